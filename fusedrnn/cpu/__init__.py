@@ -1,0 +1,1 @@
+"""The launchers of `fusedrnn.kernels` again, compiled for the CPU by Numba."""

@@ -1,0 +1,209 @@
+"""A vector register as a Numba type, so that kernels do not depend on the auto-vectoriser.
+
+A `Vector` holds LANES floats and has `+ - * /`, also with a scalar on either side. Nothing here
+assumes finite values.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from fusedrnn.cpu.tiles import TILE
+
+Vector: TypeAlias = Any
+LANES = TILE.lanes
+I32, I64 = ir.IntType(32), ir.IntType(64)
+VECTOR, INDICES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, VECTOR)
+
+
+_vector = _VectorType()
+
+
+# Emitters: these take LLVM's builder and values, and write instructions.
+
+
+def emit_broadcast(b: Any, scalar: Any) -> Any:
+    first = b.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
+    return b.shuffle_vector(first, first, INDICES(None))
+
+
+def emit_call(b: Any, name: str, *args: Any) -> Any:
+    kind = ir.FunctionType(VECTOR, [VECTOR] * len(args))
+    return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}.v{LANES}f32"), args)
+
+
+def emit_address(b: Any, pointer: Any, offset: Any) -> Any:
+    return b.bitcast(b.gep(pointer, [offset]), VECTOR.as_pointer())
+
+
+def _constant(value: float) -> Any:
+    return VECTOR([value] * LANES)
+
+
+def _emit_masked(b: Any, name: str, result: Any, before: list[Any], count: Any, after: list[Any]) -> Any:
+    count = b.trunc(b.select(b.icmp_signed("<", count, I64(0)), I64(0), count), I32)
+    mask = b.icmp_signed("<", INDICES(list(range(LANES))), emit_broadcast(b, count))
+    args = [*before, I32(4), mask, *after]
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.masked.{name}.v{LANES}f32.p0"), args)
+
+
+def _emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
+    """(s, p) with exp(x) = s * (1 + p): s a power of two, and p accurate near zero."""
+    x = b.select(b.fcmp_ordered("<", x, _constant(-88)), _constant(-88), x)  # where s is zero
+    x = b.select(b.fcmp_ordered(">", x, _constant(89)), _constant(89), x)  # where s is infinite
+    # Adding 1.5 * 2^23 rounds to an integer, which then sits in the low bits, with the exponent's bias.
+    rounder = _constant(1.5 * 2**23 + 127)
+    shifted = emit_call(b, "fmuladd", x, _constant(1 / math.log(2)), rounder)
+    power = b.fsub(shifted, rounder)
+    high = 355 / 512  # log 2 in two parts, the first short enough for an exact product
+    rest = emit_call(b, "fmuladd", power, _constant(-high), x)
+    rest = emit_call(b, "fmuladd", power, _constant(high - math.log(2)), rest)
+    series = _constant(1 / math.factorial(7))
+    for order in range(6, 0, -1):
+        series = emit_call(b, "fmuladd", series, rest, _constant(1 / math.factorial(order)))
+    scale = b.bitcast(b.shl(b.bitcast(shifted, INDICES), INDICES([23] * LANES)), VECTOR)
+    return scale, b.fmul(series, rest)
+
+
+def _emit_exp(b: Any, x: Any) -> Any:
+    scale, part = _emit_exp_parts(b, x)
+    return b.fmul(scale, b.fadd(part, _constant(1)))
+
+
+def _emit_sigmoid(b: Any, x: Any) -> Any:
+    return b.fdiv(_constant(1), b.fadd(_constant(1), _emit_exp(b, b.fneg(x))))
+
+
+def _emit_tanh(b: Any, x: Any) -> Any:
+    scale, part = _emit_exp_parts(b, b.fmul(emit_call(b, "fabs", x), _constant(-2)))
+    expm1 = emit_call(b, "fmuladd", scale, part, b.fsub(scale, _constant(1)))
+    return emit_call(b, "copysign", b.fdiv(expm1, b.fadd(expm1, _constant(2))), x)
+
+
+def _emit_clamp(b: Any, x: Any, limit: Any) -> Any:
+    size = emit_call(b, "fabs", x)
+    over = b.and_(b.fcmp_ordered(">", size, limit), b.fcmp_ordered("<", size, _constant(math.inf)))
+    return b.select(over, emit_call(b, "copysign", limit, x), x)
+
+
+def _as_vectors(context: Any, b: Any, signature: Any, args: Any) -> list[Any]:
+    return [
+        arg if kind == _vector else emit_broadcast(b, context.cast(b, arg, kind, types.float32))
+        for arg, kind in zip(args, signature.args, strict=True)
+    ]
+
+
+def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda context, b, signature, args: emit(b, *_as_vectors(context, b, signature, args))
+
+
+def _unary(emit: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, x: (_vector(x), _lowering(emit)))
+
+
+def _binary(emit: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, x, y: (_vector(x, y), _lowering(emit)))
+
+
+def _define_operator(functions: tuple[Any, ...], instruction: str) -> None:
+    lowering = _lowering(lambda b, x, y: getattr(b, instruction)(x, y, flags=["contract"]))
+    for function in functions:
+        type_callable(function)(lambda _: lambda x, y: _vector if _vector in (x, y) else None)
+        for pair in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
+            lower_builtin(function, *pair)(lowering)
+
+
+_define_operator((operator.add, operator.iadd), "fadd")
+_define_operator((operator.sub, operator.isub), "fsub")
+_define_operator((operator.mul, operator.imul), "fmul")
+_define_operator((operator.truediv, operator.itruediv), "fdiv")
+
+splat = _unary(lambda b, x: x)
+sqrt = _unary(lambda b, x: emit_call(b, "sqrt", x))
+exp = _unary(_emit_exp)  # zero below -87.7 and infinite above 88.3, so never a denormal of its own
+sigmoid = _unary(_emit_sigmoid)
+tanh = _unary(_emit_tanh)
+maximum = _binary(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))  # y, if either is NaN
+clamp = _binary(_emit_clamp)  # to [-limit, limit], leaving what is not finite as it is
+
+
+@intrinsic
+def load(_: Any, pointer: Any, offset: Any, count: Any) -> Any:
+    """`pointer[offset:]`, of which only the first `count` lanes are read. The others are zero."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        address, result = emit_address(b, args[0], args[1]), cgutils.alloca_once(b, VECTOR)
+        with b.if_else(b.icmp_signed(">=", args[2], I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                b.store(b.load(address, align=4), result)
+            with part:
+                b.store(_emit_masked(b, "load", VECTOR, [address], args[2], [_constant(0)]), result)
+        return b.load(result)
+
+    return _vector(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def store(_: Any, pointer: Any, offset: Any, count: Any, value: Any) -> Any:
+    """Write the first `count` lanes of `value`, or all of them, to `pointer[offset:]`."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        address = emit_address(b, args[0], args[1])
+        with b.if_else(b.icmp_signed(">=", args[2], I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                b.store(args[3], address, align=4)
+            with part:
+                _emit_masked(b, "store", ir.VoidType(), [args[3], address], args[2], [])
+
+    return types.void(pointer, types.int64, types.int64, _vector), emit
+
+
+@intrinsic
+def total(_: Any, x: Any) -> Any:
+    """The sum of the lanes, in a fixed order."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        value, step = args[0], LANES
+        while step := step // 2:
+            value = b.fadd(value, b.shuffle_vector(value, value, INDICES([i ^ step for i in range(LANES)])))
+        return b.extract_element(value, I32(0))
+
+    return types.float32(_vector), emit
+
+
+@intrinsic
+def transpose_block(_: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+    """Copy LANES x LANES floats, transposed."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        rows = [b.load(emit_address(b, args[0], b.mul(args[1], I64(i))), align=4) for i in range(LANES)]
+        step = LANES
+        while step := step // 2:  # swap the off-diagonal blocks of this size
+            upper = INDICES([i - step + LANES if i & step else i for i in range(LANES)])
+            lower = INDICES([i + LANES if i & step else i + step for i in range(LANES)])
+            rows = [
+                b.shuffle_vector(rows[i & ~step], rows[i | step], lower if i & step else upper)
+                for i in range(LANES)
+            ]
+        for i, row in enumerate(rows):
+            b.store(row, emit_address(b, args[2], b.mul(args[3], I64(i))), align=4)
+
+    return types.void(source, types.int64, target, types.int64), emit

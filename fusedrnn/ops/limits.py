@@ -1,0 +1,53 @@
+"""Checks on limits and thresholds, and their scaling under a `GradScaler`."""
+
+import math
+import numbers
+from collections.abc import Callable
+
+import torch
+
+GradScale = float | Callable[[], float] | None
+
+
+def check_limit(name: str, value: float | None, *, optional: bool = True) -> None:
+    """A limit is a positive number or, where it is optional, None for off."""
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not value > 0:
+        hint = " (None switches it off)" if optional else ""
+        raise ValueError(f"{name} must be a positive number{hint}, got {value!r}")
+
+
+def check_probability(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a probability from 0 to 1, got {value!r}")
+
+
+def check_grad_scale(grad_scale: GradScale) -> None:
+    if not callable(grad_scale):
+        check_limit("grad_scale", grad_scale)
+
+
+def loss_scale(name: str, grad_scale: GradScale, device: torch.device) -> float:
+    """The factor by which the limit `name`, which acts during backward, must be multiplied.
+
+    Call it during forward, and only where a backward pass can follow.
+    """
+    if grad_scale is None:
+        if autocast_dtype(device) == torch.float16:
+            raise RuntimeError(
+                f"{name} under float16 autocast needs grad_scale, or it would act on the scaled gradient: "
+                "pass grad_scale=scaler.get_scale, or grad_scale=1.0 if the loss is not scaled"
+            )
+        return 1.0
+    scale = float(grad_scale() if callable(grad_scale) else grad_scale)
+    if not 0 < scale < math.inf:
+        raise ValueError(f"grad_scale must be positive and finite, got {scale!r}")
+    return scale
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype that autocast asks for on this device, or None where it is off."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None

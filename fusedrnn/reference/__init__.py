@@ -1,0 +1,1 @@
+"""Each op in plain PyTorch: the oracle of the tests, and the back end of last resort."""

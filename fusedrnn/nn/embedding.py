@@ -1,0 +1,50 @@
+"""`nn.Embedding` with a reproducible gradient, and dropout of whole words."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedrnn.ops.embedding import embedding
+from fusedrnn.ops.limits import check_probability
+
+
+class Embedding(nn.Embedding):
+    """Takes `nn.Embedding`'s arguments, and sums the gradients of repeated ids in a fixed order.
+
+    With `sparse=True` the gradient is a COO tensor that has each touched row once, sorted.
+    In training, `row_dropout` is the chance that a call reads a word as zeros wherever it
+    occurs. The other words are scaled by 1 / (1 - row_dropout).
+    """
+
+    def __init__(self, *args: Any, row_dropout: float = 0.0, **kwargs: Any) -> None:
+        check_probability("row_dropout", row_dropout)
+        super().__init__(*args, **kwargs)
+        self.row_dropout = row_dropout
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, row_dropout: float = 0.0, **kwargs: Any) -> "Embedding":
+        """`nn.Embedding.from_pretrained`, with `row_dropout`."""
+        check_probability("row_dropout", row_dropout)
+        module = super().from_pretrained(*args, **kwargs)
+        module.row_dropout = row_dropout
+        return module
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        output = embedding(
+            input,
+            weight,
+            self.padding_idx,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.sparse,
+        )
+        if self.training and self.row_dropout:
+            mask = nn.functional.dropout(weight.new_ones(weight.shape[0], 1), self.row_dropout)
+            output = output * torch.embedding(mask, input)
+        return output
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", row_dropout={self.row_dropout}" if self.row_dropout else "")

@@ -1,0 +1,122 @@
+"""Embedding lookup, with a gradient that sums repeated ids in a fixed order.
+
+Forward is PyTorch's gather, which already runs at the speed of memory and checks the ids.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn.ops import backend as backends
+from fusedrnn.ops.library import register
+from fusedrnn.reference import embedding as reference
+
+_FEW_IDS = 64  # up to here PyTorch's CPU loop over the ids costs less than calling a Function
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.embedding`, whose gradient has the same bits on every run.
+
+    `input` holds ids of any shape, `weight` is [V, D], and the result is [*input.shape, D].
+    With `sparse` the gradient is a COO tensor that has each touched row once, sorted.
+    """
+    if weight.dim() != 2:
+        raise RuntimeError(f"weight must be 2-D, got shape {tuple(weight.shape)}")
+    num_rows = weight.shape[0]
+    if padding_idx is not None and not -num_rows <= padding_idx < num_rows:
+        # The type that torch raises.
+        raise AssertionError(f"padding_idx must be within the table's {num_rows} rows, got {padding_idx}")
+    padding = -1 if padding_idx is None else padding_idx % num_rows
+    compiling = torch.compiler.is_compiling()
+    backend = backends.choose(
+        weight.device,
+        weight.dtype,
+        native_obstacle="PyTorch's sparse gradient repeats rows" if sparse else None,
+        # PyTorch's second derivative leaves out the scaling by frequency.
+        prefer_native=not (compiling or scale_grad_by_freq) and weight.is_cpu and input.numel() <= _FEW_IDS,
+    ).name
+    if max_norm is not None:
+        _renormalize(weight.detach(), input, max_norm, norm_type)
+    if compiling:
+        # Dynamo refuses a Function with a sparse gradient, and export would drop it.
+        return _lookup_op(input, weight, padding, scale_grad_by_freq, sparse, backend)
+    if torch._C._are_functorch_transforms_active():
+        backend, sparse = "reference", False  # the transforms have no sparse tensors
+    elif backend == "native" or not (weight.requires_grad and torch.is_grad_enabled()):
+        return torch.embedding(weight, input, padding, scale_grad_by_freq)
+    return EmbeddingFunction.apply(input, weight, padding, scale_grad_by_freq, sparse, backend)
+
+
+def _renormalize(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
+    if weight.is_cpu and not torch.compiler.is_compiling():
+        _check_range(ids, len(weight))  # torch would first change rows, counting negative ids from the end
+    torch.embedding_renorm_(weight, ids.contiguous(), max_norm, norm_type)
+
+
+def _check_range(ids: Tensor, num_rows: int) -> None:
+    for extreme in ids.aminmax() if ids.numel() else ():
+        if not 0 <= int(extreme) < num_rows:
+            raise IndexError(f"index out of range: id {int(extreme)} in a table of {num_rows} rows")
+
+
+def _lookup(ids: Tensor, weight: Tensor, padding_idx: int, mean: bool, sparse: bool, backend: str) -> Tensor:
+    return torch.embedding(weight, ids)
+
+
+def _gradient(
+    grad: Tensor, ids: Tensor, num_rows: int, padding_idx: int, mean: bool, sparse: bool, backend: str
+) -> Tensor:
+    return reference.gradient(grad, ids, num_rows, padding_idx, mean, sparse)
+
+
+def _fake_gradient(
+    grad: Tensor, ids: Tensor, num_rows: int, padding_idx: int, mean: bool, sparse: bool, backend: str
+) -> Tensor:
+    if sparse:
+        return reference.sparse_rows(ids.new_empty(0), grad.new_empty(0, grad.shape[1]), num_rows)
+    return grad.new_empty(num_rows, grad.shape[1])
+
+
+class EmbeddingFunction(torch.autograd.Function):
+    """Saves the ids only. Backward sorts them, and adds up each run of equal ones."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(_lookup)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ids, weight, *ctx.options, ctx.backend = inputs
+        ctx.num_rows = weight.shape[0]
+        ctx.save_for_backward(ids)
+        ctx.save_for_forward(ids)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ids = ctx.saved_tensors[0].flatten().long()
+        arguments: Any = (grad.reshape(ids.shape[0], grad.shape[-1]), ids, ctx.num_rows, *ctx.options)
+        if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+            return None, reference.gradient(*arguments), None, None, None, None
+        return None, _gradient_op(*arguments, ctx.backend), None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor, *options: None) -> Tensor:
+        return torch.embedding(tangent, ctx.saved_tensors[0])
+
+
+_gradient_op = register("embedding_backward", _gradient, _fake_gradient)
+_lookup_op = register(
+    "embedding",
+    _lookup,
+    _lookup,
+    setup_context=EmbeddingFunction.setup_context,
+    backward=EmbeddingFunction.backward,
+)

@@ -1,0 +1,208 @@
+"""What SGD and Adam share: components, limits, their counts, and the checks on parameters."""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedrnn.ops.limits import check_limit
+from fusedrnn.ops.step import step, touched_rows
+from fusedrnn.optim.groups import Group, components_of, parameter_name
+from fusedrnn.reference.step import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Rule, Update
+
+_UNSUPPORTED = {
+    "foreach": "every step is already a multi-tensor one",
+    "fused": "every step is already fused",
+    "capturable": "a step cannot be captured in a CUDA graph",
+    "differentiable": "autograd cannot see into a step",
+}
+_OUR_KEYS = ("max_change", "global_max_change", "component", "chunks", "names")
+
+
+class MaxChangeStats(NamedTuple):
+    steps: int  # calls of `step`, the skipped ones included
+    skipped: int  # steps that held a NaN or an infinity
+    global_limited: int  # steps that `global_max_change` scaled down
+    limited: dict[str, int]  # for each component, the steps that `max_change` scaled down
+
+
+class LimitedOptimizer(torch.optim.Optimizer):
+    """An optimizer with max-change. A subclass gives its rule, and the names of its state."""
+
+    def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
+        self._steps = 0
+        self._counts = torch.zeros(LIMITED, dtype=torch.int64)  # follows the parameters to their device
+        self._check_settings(defaults)
+        super().__init__(params, defaults)
+
+    def _rule(self, group: Group) -> Rule:
+        raise NotImplementedError
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        """The keys in `state` of an `Update`'s average, square and peak, as far as it has them."""
+        raise NotImplementedError
+
+    def _check_settings(self, group: Group) -> None:
+        for name, reason in _UNSUPPORTED.items():
+            if group.get(name):
+                raise ValueError(f"fusedrnn.optim does not support {name}={group[name]!r}: {reason}")
+        for name in ("lr", "weight_decay", "momentum", "eps"):
+            if not group.get(name, 0) >= 0:
+                raise ValueError(f"{name} must not be negative or NaN, got {group[name]!r}")
+        check_limit("max_change", group["max_change"])
+        check_limit("global_max_change", group["global_max_change"])
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group, which may also have `max_change`, `component` and `chunks`."""
+        super().add_param_group(param_group)
+        try:
+            self._check_last_group()
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def _check_last_group(self) -> None:
+        group = self.param_groups[-1]
+        component, chunks = group.get("component"), group.get("chunks", 1)
+        if not isinstance(component, str | None):
+            raise TypeError(f"component must be a name, got {component!r}")
+        names = [parameter_name(group, len(self.param_groups) - 1, i) for i in range(len(group["params"]))]
+        try:
+            self._check_settings(group)
+            if type(chunks) is not int or chunks < 1:
+                raise ValueError(f"chunks must be a positive integer, got {chunks!r}")
+        except ValueError as error:
+            raise ValueError(f"{error}, in the group of {component or ', '.join(names[:3])}") from None
+        if len(set(group["params"])) < len(names):
+            raise ValueError(f"a parameter appears twice in the group of {component or names[0]}")
+        for name, param in zip(names, group["params"], strict=True):
+            if param.requires_grad and (problem := _problem(param, chunks)):
+                raise ValueError(f"parameter {name}{f' of {component}' if component else ''} {problem}")
+        self._global_max_change()
+        seen = collections.Counter(
+            name
+            for index, each in enumerate(self.param_groups)
+            for name in {each.get("component"), *(part.name for part in components_of([each], index))}
+            - {None}
+        )
+        if repeated := [name for name, count in seen.items() if count > 1]:
+            raise ValueError(f"the component name {repeated[0]!r} is used by two groups")
+
+    def _global_max_change(self) -> float | None:
+        limit, *others = {group["global_max_change"] for group in self.param_groups}
+        if others:
+            raise ValueError("global_max_change bounds the whole step, so it must be the same in every group")
+        return limit
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. Returns what `closure`, which recomputes the loss and gradients, returned."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._step()
+        return loss
+
+    @torch._disable_dynamo  # the step is fused already, and a graph would be specialised on the rate
+    @torch.no_grad()
+    def _step(self) -> None:
+        updates: list[Update] = []
+        bounds: list[float] = []
+        for group_index, group in enumerate(self.param_groups):
+            rule, chunks, first = self._rule(group), group.get("chunks", 1), len(bounds)
+            whole = group.get("component") is not None
+            bounds += [_bound("max_change", group["max_change"])] * chunks * (whole or len(group["params"]))
+            for index, param in enumerate(group["params"]):
+                if param.grad is None:
+                    continue
+                try:
+                    tensors = self._tensors(param, param.grad, group)
+                except (IndexError, ValueError) as error:
+                    name = parameter_name(group, group_index, index)
+                    raise type(error)(f"cannot update {name}: {error}") from None
+                updates.append(Update(rule, first + (0 if whole else index * chunks), chunks, *tensors))
+        overall = _bound("global_max_change", self._global_max_change())
+        if updates:
+            limits = None
+            if any(group["max_change"] or group["global_max_change"] for group in self.param_groups):
+                self._counts = self._padded_counts(len(bounds)).to(updates[0].param.device)
+                limits = Limits(bounds, overall, self._counts)
+            step(updates, limits)
+        self._steps += 1
+
+    def _tensors(self, param: Tensor, grad: Tensor, group: Group) -> list[Any]:
+        """An `Update`'s tensors. The kernels use bare addresses, so each is checked at every step."""
+        if problem := _problem(param, group.get("chunks", 1)):
+            raise ValueError(f"it {problem}")
+        if not (grad.layout == torch.strided or grad.is_sparse and grad.sparse_dim()):
+            raise ValueError(f"it has a {grad.layout} gradient, where a dense one or COO rows are needed")
+        if grad.shape != param.shape or grad.device != param.device:
+            raise ValueError(f"it is {_describe(param)}, but its gradient is {_describe(grad)}")
+        rows, grad = touched_rows(grad) if grad.is_sparse else (None, grad)
+        tensors = [param, grad.to(param.dtype), rows]
+        if names := self._state_names(group):
+            state = self.state[param]
+            # torch's SGD keeps no count: there a momentum buffer shows that a step has been taken.
+            steps = state.get("step", state.get(names[0]) is not None)
+            state["step"] = torch.as_tensor(steps, dtype=torch.float32, device=param.device)
+            tensors.append(state["step"])
+            for name in names:
+                if (value := state.get(name)) is None:
+                    value = state[name] = torch.zeros_like(param)
+                elif value.is_sparse:  # the momentum of torch's SGD for a sparse gradient
+                    value = state[name] = value.to_dense()
+                if (value.shape, value.dtype, value.device) != (param.shape, param.dtype, param.device):
+                    raise ValueError(f"it is {_describe(param)}, but its {name} is {_describe(value)}")
+                tensors.append(value)
+        return tensors
+
+    def _padded_counts(self, num_components: int) -> Tensor:
+        missing = LIMITED + num_components - len(self._counts)
+        with torch.inference_mode(False):  # the counts outlive the mode
+            return torch.nn.functional.pad(self._counts, (0, missing)) if missing else self._counts
+
+    def max_change_stats(self) -> MaxChangeStats:
+        """How often the limits have acted. On a GPU this waits for the steps so far."""
+        names = [component.name for component in components_of(self.param_groups)]
+        counts = self._padded_counts(len(names)).tolist()
+        limited = dict(zip(names, counts[LIMITED:], strict=True))
+        return MaxChangeStats(self._steps, counts[SKIPPED], counts[GLOBAL_LIMITED], limited)
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's dictionary, and the counts behind `max_change_stats` as plain numbers."""
+        return super().state_dict() | {"max_change": {"steps": self._steps, "counts": self._counts.tolist()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load our state, or that of torch's optimizer of this name, which leaves the limits as they are."""
+        before = self.param_groups
+        super().load_state_dict(state_dict)
+        for group, old in zip(self.param_groups, before, strict=True):
+            if "max_change" not in group:
+                group.update({key: old[key] for key in _OUR_KEYS if key in old})
+            for key, value in self.defaults.items():
+                group.setdefault(key, value)
+        saved = state_dict.get("max_change", {"steps": 0, "counts": [0] * LIMITED})
+        self._steps, self._counts = saved["steps"], torch.tensor(saved["counts"], device="cpu")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_steps": self._steps, "_counts": self._counts}
+
+
+def _bound(name: str, limit: float | None) -> float:
+    check_limit(name, limit)  # a schedule may have changed it
+    return math.inf if limit is None else float(limit)
+
+
+def _problem(param: Tensor, chunks: int) -> str | None:
+    if param.dtype in (torch.float16, torch.bfloat16):
+        return f"is {param.dtype}, in which small steps round away: keep float32 weights and use autocast"
+    if param.dtype not in (torch.float32, torch.float64) or param.layout != torch.strided:
+        return f"must be a dense float32 or float64 tensor, got {param.layout} {param.dtype}"
+    if chunks > 1 and (param.dim() == 0 or len(param) % chunks):
+        return f"has shape {tuple(param.shape)}, which chunks={chunks} does not divide along axis 0"
+    return None
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"

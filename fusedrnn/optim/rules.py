@@ -1,0 +1,136 @@
+"""SGD, Adam and AdamW: torch's arguments and state names, turned into a `Rule`."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusedrnn.optim.base import LimitedOptimizer
+from fusedrnn.optim.groups import Group
+from fusedrnn.reference.step import Rule
+
+
+def _settings(arguments: dict[str, Any]) -> Group:
+    """A constructor's `locals()`, as the defaults of its groups."""
+    return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
+
+
+class SGD(LimitedOptimizer):
+    """`torch.optim.SGD` with max-change, for dense and sparse gradients.
+
+    Each component's step is scaled down to a norm of at most `max_change`, and then the whole
+    step to `global_max_change`. With either set, a step that is not finite is skipped. A sparse
+    gradient moves only the rows that it touches, so their momentum and decay are lazy.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_change: float | None = None,
+        global_max_change: float | None = None,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def _check_settings(self, group: Group) -> None:
+        super()._check_settings(group)
+        if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+
+    def _rule(self, group: Group) -> Rule:
+        return Rule(
+            lr=float(group["lr"]),
+            sign=-1.0 if group["maximize"] else 1.0,
+            weight_decay=float(group["weight_decay"]),
+            momentum=float(group["momentum"]),
+            dampening=float(group["dampening"]),
+            nesterov=bool(group["nesterov"] and group["momentum"]),
+        )
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] else ()
+
+
+class Adam(LimitedOptimizer):
+    """`torch.optim.Adam` with max-change, for dense and sparse gradients. The limits are as in `SGD`.
+
+    A sparse gradient moves only the rows that it touches. Steps are counted for the whole table.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        max_change: float | None = None,
+        global_max_change: float | None = None,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def _check_settings(self, group: Group) -> None:
+        super()._check_settings(group)
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"betas must be two numbers, at least 0 and below 1, got {group['betas']!r}")
+
+    def _is_decoupled(self, group: Group) -> bool:
+        return group["decoupled_weight_decay"]
+
+    def _rule(self, group: Group) -> Rule:
+        decay, decoupled = float(group["weight_decay"]), self._is_decoupled(group)
+        return Rule(
+            lr=float(group["lr"]),
+            sign=-1.0 if group["maximize"] else 1.0,
+            weight_decay=0.0 if decoupled else decay,
+            decoupled_decay=decay if decoupled else 0.0,
+            momentum=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            eps=float(group["eps"]),
+        )
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, as `Adam`. The decay is part of the step, so the limits bound it too."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_change: float | None = None,
+        global_max_change: float | None = None,
+    ) -> None:
+        super().__init__(params, decoupled_weight_decay=True, **_settings(locals()))
+
+    def _is_decoupled(self, group: Group) -> bool:
+        return True  # as in torch, even after loading the state of an Adam

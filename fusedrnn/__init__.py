@@ -1,11 +1,25 @@
 """Fused LSTM kernels for PyTorch, with Kaldi's training safeguards."""
 
-from fusedrnn import functional
+from fusedrnn import functional, optim
+from fusedrnn.nn.clip import ClipGradient
+from fusedrnn.nn.embedding import Embedding
+from fusedrnn.nn.lstm import LSTM, explain
+from fusedrnn.nn.lstm_cell import LSTMCell
+from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.ops.backend import use_backend
+from fusedrnn.optim.report import report
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "LSTM",
+    "LSTMP",
+    "ClipGradient",
+    "Embedding",
+    "LSTMCell",
+    "explain",
     "functional",
+    "optim",
+    "report",
     "use_backend",
 ]

@@ -104,6 +104,10 @@ def _emit_clamp(b: Any, x: Any, limit: Any) -> Any:
     return b.select(over, emit_call(b, "copysign", limit, x), x)
 
 
+def _emit_flush(b: Any, x: Any) -> Any:
+    return b.select(b.fcmp_ordered("<", emit_call(b, "fabs", x), _constant(2.0**-100)), _constant(0), x)
+
+
 def _as_vectors(context: Any, b: Any, signature: Any, args: Any) -> list[Any]:
     return [
         arg if kind == _vector else emit_broadcast(b, context.cast(b, arg, kind, types.float32))
@@ -141,6 +145,7 @@ sqrt = _unary(lambda b, x: emit_call(b, "sqrt", x))
 exp = _unary(_emit_exp)  # zero below -87.7 and infinite above 88.3, so never a denormal of its own
 sigmoid = _unary(_emit_sigmoid)
 tanh = _unary(_emit_tanh)
+flush = _unary(_emit_flush)  # zero for what is about to decay into a denormal, which is slow on many CPUs
 maximum = _binary(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))  # y, if either is NaN
 clamp = _binary(_emit_clamp)  # to [-limit, limit], leaving what is not finite as it is
 

@@ -1,0 +1,26 @@
+"""Allocation of the kernels' large buffers."""
+
+import ctypes
+import mmap
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+_madvise = None
+if hasattr(mmap, "MADV_HUGEPAGE"):
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def floats(*shape: int) -> torch.Tensor:
+    """An uninitialised float32 tensor, on huge pages where Linux has them to give.
+
+    The allocator hands large buffers back to the system, and faulting them in again 4 KB at a
+    time can take as long as the arithmetic.
+    """
+    tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
+    if _madvise is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
+        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        _madvise(start, size, mmap.MADV_HUGEPAGE)
+    return tensor

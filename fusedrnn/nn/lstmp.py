@@ -1,0 +1,190 @@
+"""`LSTMP`, Kaldi's projected LSTM layer."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedrnn import scan
+from fusedrnn.nn.clip import CountsClipping
+from fusedrnn.ops import backend, lstm_layer, lstm_steps
+from fusedrnn.ops.clip import ClipCounts, Clipping
+from fusedrnn.ops.limits import GradScale, check_limit
+from fusedrnn.ops.lstm_gradients import Rule
+from fusedrnn.ops.lstm_layer import State
+from fusedrnn.ops.lstm_steps import as_flag, is_integer
+
+
+class LSTMP(CountsClipping):
+    """One time-major layer of Kaldi's LSTM, with peepholes, one bias and Kaldi's initial values.
+
+    Args:
+        proj_size: R, the part of the projection that recurs. Zero for no projection.
+        nonrec_proj_size: P, the part that is only output.
+        delay: frame t reads the state of frame t + delay. A positive one runs back in time.
+        decay_time: multiply the state passed on by 1 - |delay| / decay_time.
+        clip_threshold, clip_mode, grad_scale: as in `fusedrnn.LSTM`.
+        zeroing_threshold: on a boundary, zero a state's gradient whose norm is above this.
+        zeroing_interval: frame t of row n is a boundary if (t - n) mod this is below |delay|.
+    """
+
+    weight_hr: Tensor | None
+    bias_hr: Tensor | None
+    _rules: list[Rule] | None = None  # set by NaturalGradient
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        proj_size: int = 0,
+        nonrec_proj_size: int = 0,
+        *,
+        delay: int = -1,
+        decay_time: float | None = None,
+        clip_threshold: float | None = 30.0,
+        clip_mode: str = "joint",
+        zeroing_threshold: float | None = None,
+        zeroing_interval: int = 20,
+        grad_scale: GradScale = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.input_size, self.hidden_size = input_size, hidden_size
+        self.proj_size, self.nonrec_proj_size = proj_size, nonrec_proj_size
+        self.delay, self.decay_time = delay, decay_time
+        self.clip_threshold, self.clip_mode, self.grad_scale = clip_threshold, clip_mode, grad_scale
+        self.zeroing_threshold, self.zeroing_interval = zeroing_threshold, zeroing_interval
+        self._check_options()
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        H, outputs = hidden_size, proj_size + nonrec_proj_size
+        self.weight_ih, self.weight_hh = parameter(4 * H, input_size), parameter(4 * H, proj_size or H)
+        self.bias, self.peephole = parameter(4 * H), parameter(3, H)
+        self.register_parameter("weight_hr", parameter(outputs, H) if proj_size else None)
+        self.register_parameter("bias_hr", parameter(outputs) if proj_size else None)
+        self._create_counts(1, 1, self.bias.device)
+        self.reset_parameters()
+
+    def _check_options(self) -> None:
+        lowest = {
+            "input_size": 1,
+            "hidden_size": 1,
+            "proj_size": 0,
+            "nonrec_proj_size": 0,
+            "zeroing_interval": 1,
+        }
+        for name, least in lowest.items():
+            if not is_integer(value := getattr(self, name)) or value < least:
+                raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+        if self.nonrec_proj_size and not self.proj_size:
+            raise ValueError(f"nonrec_proj_size={self.nonrec_proj_size} needs a proj_size above zero")
+        if not is_integer(self.delay) or self.delay == 0:
+            raise ValueError(f"delay must be an integer other than zero, got {self.delay!r}")
+        self._clipping.check()
+        check_limit("decay_time", self.decay_time)
+        if self.decay_time is not None and self.decay_time <= abs(self.delay):
+            raise ValueError(f"decay_time must exceed |delay| = {abs(self.delay)}, got {self.decay_time!r}")
+        if self.decay_time is not None and self.clip_mode != "joint":
+            raise ValueError(f"decay_time needs clip_mode='joint', got {self.clip_mode!r}")
+
+    def reset_parameters(self) -> None:
+        """Normal: weights with a deviation of 1 / sqrt(fan-in), biases and peepholes with 1."""
+        gate_inputs = self.input_size + (self.proj_size or self.hidden_size)
+        fan_in = {"weight_ih": gate_inputs, "weight_hh": gate_inputs, "weight_hr": self.hidden_size}
+        for name, parameter in self.named_parameters():
+            nn.init.normal_(parameter, std=fan_in.get(name, 1) ** -0.5)
+
+    def forward(
+        self,
+        input: Tensor,
+        hx: State | None = None,
+        *,
+        lengths: lstm_steps.Lengths = None,
+        grad_window: lstm_steps.GradWindow = None,
+        first_frame_time: int = 0,
+    ) -> tuple[Tensor, State]:
+        """Takes `input` [T, B, I], and returns the output [T, B, R + P] and the state `(r, c)`.
+
+        The state, like `hx`, is [|delay|, B, R] and [|delay|, B, H]: the last frames that each row
+        computed, in time order and already decayed. `first_frame_time` is Kaldi's t of `input[0]`,
+        and only places the zeroing boundaries. `lengths` and `grad_window` are as in `fusedrnn.LSTM`.
+        """
+        self._check_options()
+        if input.dim() != 3:
+            raise ValueError(f"LSTMP: Expected input to be 3D, got {input.dim()}D instead")
+        (T, B, _), H, chains = input.shape, self.hidden_size, abs(self.delay)
+        lstm_layer.check_input(input, T, self.input_size)
+        weights = self.weight_ih, self.weight_hh, self.bias, self.weight_hr, self.bias_hr, self.peephole
+        dtype, cell_dtype = lstm_layer.result_dtypes(input, hx, weights)
+        hx = lstm_layer.initial_state(input, hx, (chains, B), self.proj_size or H, H, cell_dtype)
+        lengths = None if lengths is None else lstm_steps.checked_lengths(lengths, input)
+        start, stop = lstm_steps.window_bounds(grad_window, T)
+
+        # A delay of d makes |d| chains that never meet. Chain j, with the frames j, j + |d|, ...,
+        # runs as B more rows of one layer with a delay of one.
+        steps = (T + chains - 1) // chains
+        flags = self._flags(input, steps * chains, lengths, start, stop, first_frame_time)
+        folded = input if chains == 1 else F.pad(input, (0, 0, 0, 0, 0, steps * chains - T))
+        options = scan.Options(
+            start=start // chains,
+            stop=(stop + chains - 1) // chains,
+            reverse=self.delay > 0,
+            decay=1.0 if self.decay_time is None else 1 - chains / self.decay_time,
+        )
+        end = T if lengths is None else lengths  # the frame `end + j` belongs to chain (end + j) mod |d|
+        state, cell = _rotated(hx, -end) if self.delay > 0 else hx
+        output, state, cell = lstm_layer.run_layer(
+            self._choose(input).name,
+            folded.reshape(steps, chains * B, self.input_size),
+            (state.flatten(0, 1)[None], cell.flatten(0, 1)[None]),
+            lstm_layer.single_direction(*weights),
+            self._clipping.apply_to(options, input.device, lstm_layer.differentiable(input, *hx, *weights)),
+            dtype,
+            flags=None if flags is None else flags.reshape(1, steps, chains * B),
+            counts=self._counts_for(0, input) if self._clipping.enabled else None,
+            rule=None if self._rules is None else self._rules[0],
+        )
+        hx = state[0].unflatten(0, (chains, B)), cell[0].unflatten(0, (chains, B))
+        output = output.reshape(steps * chains, B, output.shape[-1])[:T]
+        return output, hx if self.delay > 0 else _rotated(hx, end)
+
+    def _flags(
+        self, input: Tensor, frames: int, lengths: Tensor | None, start: int, stop: int, first_frame_time: int
+    ) -> Tensor | None:
+        if abs(self.delay) == 1 and lengths is None and self.zeroing_threshold is None:
+            return None
+        T, B, _ = input.shape
+        t, row = torch.arange(frames, device=input.device).unsqueeze(1), torch.arange(B, device=input.device)
+        skip = t >= (T if lengths is None else lengths)
+        boundary = (t + first_frame_time - row) % self.zeroing_interval < abs(self.delay)
+        frozen = (t < start) | (t >= stop)
+        return as_flag(skip, scan.SKIP) | as_flag(frozen, scan.FROZEN) | as_flag(boundary, scan.BOUNDARY)
+
+    def _choose(self, input: Tensor) -> backend.Choice:
+        return backend.choose(input.device, input.dtype, native_obstacle="PyTorch has no Kaldi layer")
+
+    @property
+    def _clipping(self) -> Clipping:
+        return Clipping(self.clip_threshold, self.clip_mode, self.grad_scale, self.zeroing_threshold)
+
+    def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
+        """Each clipper's counts since the last reset: "cr" for "joint", else "c" and "r"."""
+        return self._clipping.by_clipper(self._read_counts(reset)[0][0])
+
+    def extra_repr(self) -> str:
+        names = "proj_size", "nonrec_proj_size", "delay", "decay_time", "clip_threshold", "clip_mode"
+        options = [f"{name}={getattr(self, name)!r}" for name in (*names, "zeroing_threshold")]
+        return ", ".join([str(self.input_size), str(self.hidden_size), *options])
+
+
+def _rotated(hx: State, shift: Tensor | int) -> State:
+    """Slot j of row b gets slot (j + shift[b]) mod |delay|."""
+    chains = hx[0].shape[0]
+    if chains == 1:
+        return hx
+    slots = ((torch.arange(chains, device=hx[0].device).unsqueeze(1) + shift) % chains).unsqueeze(-1)
+    return hx[0].gather(0, slots.expand_as(hx[0])), hx[1].gather(0, slots.expand_as(hx[1]))

@@ -1,0 +1,170 @@
+"""One LSTM layer on our kernels: the registered ops, and the `autograd.Function` over them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn.ops import lstm_gradients
+from fusedrnn.ops.backend import launchers
+from fusedrnn.ops.library import register
+from fusedrnn.reference import lstm as reference
+from fusedrnn.scan import NO_CLIP, SKIP, Options, Saved, Weights
+
+# The ops take flat arguments: three inputs and the six `Weights`, which have gradients; then
+# flags, state mask and counts; then the `Options`, the back end, and whether to keep activations.
+_DIFFERENTIABLE, _TENSORS = 9, 12
+
+
+def _forward(
+    input: Tensor,
+    state: Tensor,
+    cell: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias: Tensor | None,
+    weight_hr: Tensor | None,
+    bias_hr: Tensor | None,
+    peephole: Tensor | None,
+    flags: Tensor | None,
+    state_mask: Tensor | None,
+    counts: Tensor | None,
+    start: int,
+    stop: int,
+    reverse: bool,
+    bptt_steps: int,
+    decay: float,
+    clip_mode: int,
+    clip_threshold: float,
+    zeroing_threshold: float,
+    backend: str,
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    run = launchers(backend, "lstm")
+    weights = Weights(weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole)
+    options = Options(start, stop, reverse, decay=decay) if keep else Options(0, 0, reverse, decay=decay)
+    (T, B, _), (D, _, R) = input.shape, state.shape
+
+    gates = run.matmul(input.flatten(0, 1).expand(D, -1, -1), weight_ih.mT).unflatten(1, (T, B))
+    result = run.forward_scan(gates, state, cell, weights, flags, state_mask, options)
+    output = result.output
+    if result.hidden is not None:
+        assert weight_hr is not None and D == 1
+        rest = run.matmul(result.hidden.flatten(1, 2), weight_hr[:, R:].mT)[0].unflatten(0, (T, B))
+        if bias_hr is not None:
+            rest += bias_hr[0, R:]
+        if flags is not None:
+            rest.masked_fill_((flags[0] & SKIP != 0).unsqueeze(-1), 0)
+        output = torch.cat([output, rest], -1)
+    return output, result.state, result.cell, *result.saved
+
+
+def _forward_fake(*args: Any) -> tuple[Tensor, ...]:
+    input, state, cell = args[:3]
+    weights, options, keep = Weights(*args[3:_DIFFERENTIABLE]), Options(*args[_TENSORS:-2]), args[-1]
+    (T, B, _), (D, _, R), H = input.shape, state.shape, cell.shape[-1]
+    steps = options.stop - options.start if keep else 0
+    width = R if weights.projection is None else weights.projection.shape[1]
+    return (
+        input.new_empty(T, B, D * width),
+        state.new_empty(state.shape),
+        cell.new_empty(cell.shape),
+        cell.new_empty(D, steps, B, 4 * H),
+        cell.new_empty(D, steps, B, H),
+        input.new_empty(D, steps, B, R),
+    )
+
+
+def _backward(
+    grads: list[Tensor],
+    saved: list[Tensor],
+    inputs: list[Tensor | None],
+    wanted: list[bool],
+    start: int,
+    stop: int,
+    reverse: bool,
+    bptt_steps: int,
+    decay: float,
+    clip_mode: int,
+    clip_threshold: float,
+    zeroing_threshold: float,
+    backend: str,
+) -> list[Tensor]:
+    """The clip counts, then the wanted gradients."""
+    options = Options(start, stop, reverse, bptt_steps, decay, clip_mode, clip_threshold, zeroing_threshold)
+    return lstm_gradients.gradients(grads, Saved(*saved), inputs, wanted, options, backend)
+
+
+def _backward_fake(grads: Any, saved: Any, inputs: Any, wanted: Any, *_: Any) -> list[Tensor]:
+    counts = inputs[0].new_empty(len(inputs[1]), 2, 3, dtype=torch.int64)
+    return [counts, *(x.new_empty(x.shape) for x, want in zip(inputs, wanted, strict=False) if want)]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    # Counts stay out of the saved tensors, since another call may add to them before this one's turn.
+    ctx.counts, ctx.options = inputs[_TENSORS - 1], Options(*inputs[_TENSORS:-2])
+    ctx.backend, ctx.kept = inputs[-2:]
+    ctx.output_shape, ctx.rule = output[0].shape, None
+    ctx.save_for_backward(*inputs[: _TENSORS - 1], *output[3:])
+    ctx.mark_non_differentiable(*output[3:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    *inputs, gates, cell, state = ctx.saved_tensors
+    saved, wanted = [gates, cell, state], list(ctx.needs_input_grad[:_DIFFERENTIABLE])
+    shapes = ctx.output_shape, inputs[1].shape, inputs[2].shape
+    given = [x.new_zeros(s) if g is None else g for g, x, s in zip(grads, inputs, shapes, strict=False)]
+
+    if torch.is_grad_enabled() and ctx.rule is None:
+        found = _through_reference(given, inputs, wanted, ctx.counts, ctx.options)
+    else:
+        if not ctx.kept:  # the program was exported under no_grad
+            saved = list(lstm_op(*inputs, None, *ctx.options, ctx.backend, True)[3:])
+        if ctx.rule is None:
+            counts, *found = lstm_backward_op(given, saved, inputs, wanted, *ctx.options, ctx.backend)
+        else:
+            arguments = given, Saved(*saved), inputs, wanted, ctx.options, ctx.backend, ctx.rule
+            counts, *found = lstm_gradients.gradients(*arguments)
+        if ctx.counts is not None and ctx.options.clip_mode != NO_CLIP:
+            ctx.counts.add_(counts)
+    remaining = iter(found)
+    return tuple(next(remaining) if want else None for want in ctx.needs_input_grad)
+
+
+def _through_reference(
+    grads: list[Tensor], inputs: list[Any], wanted: list[bool], counts: Tensor | None, options: Options
+) -> list[Tensor]:
+    """Gradients that can be differentiated again."""
+    # A view of its own keeps each input's gradient to this call, where one tensor is passed twice
+    # or the state descends from the same weights.
+    sources = [None if x is None else x.view_as(x) for x in inputs[:_DIFFERENTIABLE]]
+    wide: list[Any] = [None if x is None else x.float() for x in sources]
+    flags, state_mask = inputs[_DIFFERENTIABLE:]
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        results = reference.lstm(*wide[:3], Weights(*wide[3:]), flags, state_mask, counts, options)  # type: ignore[call-arg]
+    live = [
+        (result, grad.float()) for result, grad in zip(results, grads, strict=True) if result.requires_grad
+    ]
+    outputs, upstream = zip(*live, strict=True)
+    chosen = [x for x, want in zip(sources, wanted, strict=True) if want and x is not None]
+    return list(torch.autograd.grad(outputs, chosen, upstream, create_graph=True, materialize_grads=True))
+
+
+lstm_op = register("lstm", _forward, _forward_fake, setup_context=_setup_context, backward=_differentiate)
+lstm_backward_op = register("lstm_backward", _backward, _backward_fake)
+
+
+class LSTMFunction(torch.autograd.Function):
+    """Takes the arguments of `torch.ops.fusedrnn.lstm`, then a `lstm_gradients.Rule` or None."""
+
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, ...]:
+        return lstm_op(*args[:-1])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        _setup_context(ctx, inputs[:-1], output)
+        ctx.rule = inputs[-1]
+
+    backward = staticmethod(_differentiate)

@@ -1,0 +1,37 @@
+"""PyTorch's own LSTM as a back end, and when `auto` prefers it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn.ops import backend
+from fusedrnn.ops.limits import autocast_dtype
+
+
+def choose(input: Tensor, hidden_size: int, *, slow_natively: bool, **extras: bool) -> backend.Choice:
+    """The back end for a stack of layers on `input` [T, B, I].
+
+    `extras` says which of the options that PyTorch lacks are in use. `slow_natively` marks a
+    projection or packed input, for which cuDNN has no persistent kernel and oneDNN none at all.
+    """
+    used = [name for name, on in extras.items() if on]
+    return backend.choose(
+        input.device,
+        input.dtype,
+        native_obstacle=f"PyTorch's own LSTM has no {' or '.join(used)}" if used else None,
+        prefer_native=not slow_natively and _native_is_as_fast(input, hidden_size),
+    )
+
+
+def _native_is_as_fast(input: Tensor, hidden_size: int) -> bool:
+    return True
+
+
+def call(op: Any, input: Tensor, state: Tensor, cell: Tensor, weights: list[Any]) -> tuple[Tensor, ...]:
+    """`op(input, (state, cell), weights)` in the cell's dtype, since it has only one for everything."""
+    if input.dtype == state.dtype == cell.dtype == weights[0].dtype and autocast_dtype(input.device) is None:
+        return op(input, (state, cell), weights)
+    weights = [None if weight is None else weight.to(cell.dtype) for weight in weights]
+    with torch.autocast(input.device.type, enabled=False):
+        return op(input.to(cell.dtype), (state.to(cell.dtype), cell), weights)

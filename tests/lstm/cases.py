@@ -1,0 +1,131 @@
+"""Running an LSTM forward and backward, and seeded random cases over its options."""
+
+import copy
+import random
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+import fusedrnn
+from tests.helpers.backends import device_of, running_on
+from tests.helpers.compare import assert_matches
+
+
+def upstream(tensor, seed):
+    """A random gradient for `tensor` that every dtype holds exactly."""
+    values = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(seed))
+    return ((values * 16).round() / 16).to(tensor)
+
+
+def results(module, input, hx=None, *, call=None, pack=None, **options):
+    """The outputs and every gradient by name, with the inputs moved to the module's dtype and device."""
+    like = next(module.parameters())
+    leaves = {"input": input} | ({} if hx is None else {"h_0": hx[0], "c_0": hx[1]})
+    leaves = {name: x.detach().to(like).requires_grad_() for name, x in leaves.items()}
+    x = leaves["input"]
+    if pack is not None:
+        x = pack_padded_sequence(x, pack, module.batch_first, enforce_sorted=False)
+    output, (h, c) = (call or module)(x, None if hx is None else (leaves["h_0"], leaves["c_0"]), **options)
+    found = {"output": output.data if isinstance(output, PackedSequence) else output, "h_n": h, "c_n": c}
+    loss = sum((x * upstream(x, seed)).sum() for seed, x in enumerate(found.values()))
+    leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad}
+    grads = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+    return found | {f"grad of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
+
+
+def results_on(backend, module, *args, dtype=torch.float32, **options):
+    """`results` from a copy of the module on one back end, with its clip counts."""
+    module = copy.deepcopy(module).to(device_of(backend), dtype)
+    with running_on(backend):
+        return results(module, *args, **options), module.clip_stats()
+
+
+def twins(*args, dtype=torch.float32, options=None, **kwargs):
+    """Our LSTM, and a float64 nn.LSTM with the same weights."""
+    ours = fusedrnn.LSTM(*args, **kwargs, **(options or {})).to(dtype)
+    stock = nn.LSTM(*args, **kwargs).double()
+    stock.load_state_dict(ours.state_dict())
+    return ours, stock
+
+
+def random_state(module, B):
+    slots = abs(module.delay) if hasattr(module, "delay") else module.num_layers * (1 + module.bidirectional)
+    return torch.randn(slots, B, module.proj_size or module.hidden_size), torch.randn(
+        slots, B, module.hidden_size
+    )
+
+
+def with_peepholes(module):
+    for name, parameter in module.named_parameters():
+        if "peephole" in name:
+            nn.init.normal_(parameter, std=0.5)
+    return module
+
+
+def assert_like_reference(backend, module, *args, dtype=torch.float32, **options):
+    """Values, gradients and clip counts against the float64 reference, under the same dropout seed."""
+    torch.manual_seed(1)
+    with fusedrnn.use_backend("reference"):
+        oracle = copy.deepcopy(module).to(device_of(backend), dtype)
+        # On a GPU, masks for one seed differ between dtypes.
+        dropping = any(getattr(module, name, 0) for name in ("dropout", "weight_dropout"))
+        oracle = oracle if dropping and device_of(backend) == "cuda" else oracle.double()
+        expected = results(oracle, *args, **options)
+    torch.manual_seed(1)
+    got, counts = results_on(backend, module, *args, dtype=dtype, **options)
+    assert_matches(got, expected, dtype)
+    if dtype == torch.float32:
+        assert counts == oracle.clip_stats()
+
+
+def random_case(seed, *, sizes=(1, 3, 16, 21, 40), rows=(1, 2, 7, 19), most_steps=7):
+    """(module, input, hx, forward options), with each option on about half the time."""
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+
+    def maybe(value, otherwise=None):
+        return value if draw.random() < 0.45 else otherwise
+
+    T, B, inputs, H = draw.randint(1, most_steps), draw.choice(rows), draw.choice(sizes), draw.choice(sizes)
+    R = maybe(draw.randrange(H), 0)
+    mode = draw.choice(["joint", "joint", "split", "value"])
+    clipping = {"clip_mode": mode, "clip_threshold": draw.choice([None, 0.3, 0.2 * H**0.5, 0.2 * H**0.5])}
+    start = draw.randrange(T + 1)
+    options = {
+        "lengths": maybe(torch.randint(0, T + 1, (B,))),
+        "grad_window": maybe((maybe(None, start), maybe(None, start + draw.randint(1, T)))),
+    }
+    if seed % 3 == 2:
+        module = fusedrnn.LSTMP(
+            inputs,
+            H,
+            R,
+            maybe(draw.choice(sizes), 0) if R else 0,
+            delay=draw.choice([-3, -2, -1, 1, 2, 3]),
+            decay_time=maybe(10) if mode == "joint" else None,
+            zeroing_threshold=None if mode == "value" else maybe(0.15 * H**0.5),
+            zeroing_interval=4,
+            **clipping,
+        )
+        options["first_frame_time"], shape = draw.randint(-5, 5), (T, B)
+    else:
+        layers = draw.choice([1, 1, 2])
+        module = fusedrnn.LSTM(
+            inputs,
+            H,
+            layers,
+            bias=draw.random() < 0.8,
+            batch_first=maybe(True, False),
+            dropout=maybe(0.25, 0) if layers > 1 else 0,
+            bidirectional=maybe(True, False),
+            proj_size=R,
+            peephole=maybe(True, False),
+            bptt_steps=maybe(draw.randint(1, 4)),
+            weight_dropout=maybe(0.25, 0),
+            recurrent_dropout=maybe(0.25, 0),
+            **clipping,
+        )
+        shape = (B, T) if module.batch_first else (T, B)
+        options["reset"] = maybe(torch.rand(shape) < 0.25)
+    return with_peepholes(module), torch.randn(*shape, inputs), maybe(None, random_state(module, B)), options

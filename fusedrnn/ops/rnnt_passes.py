@@ -1,0 +1,164 @@
+"""The forward and backward passes of the transducer losses, on either back end's launchers.
+
+A row is one node of a lattice, and `labels` is as in `fusedrnn.reference.rnnt`. The launchers take
+contiguous tensors, fill their last argument, and read no logits of a row whose label is negative:
+
+- `score_rows`: logits [N, V] to scores [N, 3], which are the log-probabilities of the blank and of the
+  label, and the row's log-sum-exp, its normalizer.
+- `sum_paths`: the log-probability of all paths from the first node to each node (alpha), and from each
+  node to the last (beta). Float64, because a gradient is the exponent of a difference of these large sums.
+- `differentiate_rows`: the logits' gradient, from terms [N, 4]: the share of all alignments that leave
+  the node by its blank and by its label (its flows), its normalizer, and its utterance's `grad_losses`.
+- `join` and `join_backward`: the joiner's activation for pairs [N, 2] of an encoder and a predictor row.
+  The backward one adds to its last two arguments.
+"""
+
+import math
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fusedrnn.ops.backend import launchers
+from fusedrnn.reference.rnnt import lattice_lengths
+
+# The flows out of each frame, and of each label position, sum to at least one. A node with less than
+# this adds less to a gradient than float32's rounding does, so the joiner's backward pass leaves it out.
+_NEGLIGIBLE_FLOW = 2.0**-36
+
+
+def loss_forward(
+    logits: Tensor, labels: Tensor, blank: int, clamp: float, normalize: bool, backend: str
+) -> tuple[Tensor, Tensor]:
+    """The losses [B], and for backward each node's flows and normalizer [B, T, U+1, 3]."""
+    kernels = launchers(backend, "rnnt")
+    scores = labels.new_empty((*labels.shape, 3), dtype=torch.float32)
+    kernels.score_rows(_rows(kernels, logits), labels.contiguous(), blank, normalize, scores)
+    return _solve_lattices(kernels, scores, labels)
+
+
+def loss_backward(
+    grad_losses: Tensor,
+    saved: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    blank: int,
+    clamp: float,
+    normalize: bool,
+    backend: str,
+) -> Tensor:
+    kernels = launchers(backend, "rnnt")
+    rows, terms = _rows(kernels, logits), _terms(saved, grad_losses)
+    grad = rows.new_empty(logits.shape)
+    kernels.differentiate_rows(rows, labels.contiguous(), terms, blank, clamp, normalize, grad)
+    return grad.to(logits.dtype)
+
+
+def joint_forward(
+    encoder: Tensor,
+    predictor: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    labels: Tensor,
+    blank: int,
+    activation: str,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """As `loss_forward`, making the logits a block of nodes at a time, and none for the padding."""
+    kernels = launchers(backend, "rnnt")
+    nodes = (labels >= 0).nonzero(as_tuple=True)
+    node_labels = labels[nodes]
+    node_scores = labels.new_empty((len(node_labels), 3), dtype=torch.float32)
+    for block, _, _, logits in _joiner_blocks(kernels, encoder, predictor, weight, bias, activation, nodes):
+        kernels.score_rows(logits, node_labels[block], blank, True, node_scores[block])
+    scores = node_scores.new_zeros((*labels.shape, 3)).index_put_(nodes, node_scores)
+    return _solve_lattices(kernels, scores, labels)
+
+
+def joint_backward(
+    grad_losses: Tensor,
+    saved: Tensor,
+    encoder: Tensor,
+    predictor: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    labels: Tensor,
+    blank: int,
+    activation: str,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Makes each block's logits again, and turns them into their gradient in place."""
+    kernels = launchers(backend, "rnnt")
+    negligible = saved[..., 0] + saved[..., 1] < _NEGLIGIBLE_FLOW  # which a NaN is not
+    nodes = ((labels >= 0) & ~negligible).nonzero(as_tuple=True)
+    node_labels, terms = labels[nodes], _terms(saved, grad_losses)[nodes]
+    inputs = encoder, predictor, weight, bias
+    grads = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in inputs]
+    grad_encoder, grad_predictor, grad_weight, grad_bias = grads
+    matrix = _rows(kernels, weight)
+    product, grad_hidden = torch.empty_like(matrix), matrix.new_empty(0)
+    for block, pairs, hidden, grad in _joiner_blocks(kernels, *inputs, activation, nodes):
+        kernels.differentiate_rows(grad, node_labels[block], terms[block], blank, 0.0, True, grad)
+        grad_weight += torch.mm(grad.T, hidden, out=product)
+        grad_bias += grad.sum(0, dtype=torch.float32)
+        torch.mm(grad, matrix, out=grad_hidden.resize_as_(hidden))
+        kernels.join_backward(
+            grad_hidden, hidden, pairs, activation, grad_encoder.flatten(0, 1), grad_predictor.flatten(0, 1)
+        )
+    dtype = weight.dtype
+    return grad_encoder.to(dtype), grad_predictor.to(dtype), grad_weight.to(dtype), grad_bias.to(dtype)
+
+
+def _rows(kernels: ModuleType, tensor: Tensor) -> Tensor:
+    """The tensor as a contiguous matrix, in the dtype that the kernels compute in."""
+    return tensor.to(kernels.compute_dtype(tensor.dtype)).contiguous().flatten(0, -2)
+
+
+def _terms(saved: Tensor, grad_losses: Tensor) -> Tensor:
+    return torch.cat([saved, grad_losses[:, None, None, None].expand(*saved.shape[:3], 1)], -1).contiguous()
+
+
+def _joiner_blocks(
+    kernels: ModuleType,
+    encoder: Tensor,
+    predictor: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    activation: str,
+    nodes: tuple[Tensor, ...],
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """For each block of the nodes (b, t, u): its slice, pairs, activations and logits, in reused buffers."""
+    b, t, u = nodes
+    pairs = torch.stack([b * encoder.shape[1] + t, b * predictor.shape[1] + u], 1)
+    encoder, predictor, weight = (_rows(kernels, tensor) for tensor in (encoder, predictor, weight))
+    bias = bias.to(weight.dtype)
+    # With few rows a product is bound by reading the weights. A multiple of 256 keeps every block aligned.
+    size = 256 * max(1, kernels.BLOCK_ELEMENTS // (256 * max(weight.shape)))
+    logits, hidden = (weight.new_empty(min(size, len(pairs)), columns) for columns in weight.shape)
+    for start in range(0, len(pairs), size):
+        block, count = slice(start, start + size), min(size, len(pairs) - start)
+        kernels.join(encoder, predictor, pairs[block], activation, hidden[:count])
+        torch.addmm(bias, hidden[:count], weight.T, out=logits[:count])
+        yield block, pairs[block], hidden[:count], logits[:count]
+
+
+def _solve_lattices(kernels: ModuleType, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The losses, and `scores` with its log-probabilities replaced by flows."""
+    frames, targets = lattice_lengths(labels)
+    paths = scores.new_full((2, *labels.shape), -math.inf, dtype=torch.float64)
+    kernels.sum_paths(scores, frames, targets, paths)
+    alpha, beta = paths
+    blank_scores, label_scores, _ = scores.unbind(-1)
+    last = torch.arange(len(labels), device=labels.device), frames - 1, targets
+    total = alpha[last] + blank_scores[last]
+
+    alpha -= alpha[last][:, None, None]
+    after_blank = F.pad(beta, (0, 0, -1, 1), value=-math.inf)
+    after_label = F.pad(beta, (-1, 1), value=-math.inf)
+    blank_scores.copy_(after_blank.add_(alpha).add_(blank_scores)).exp_()
+    label_scores.copy_(after_label.add_(alpha).add_(label_scores)).exp_()
+    # Every alignment ends in this blank. The ratio is 1, or NaN where the loss is not finite.
+    blank_scores[last] = (total - total).exp().float()
+    return -total.float(), scores

@@ -1,0 +1,105 @@
+"""Recordings, and their log mel filterbanks as Kaldi computes them."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fusedrnn.trainer.speech.files import (
+    FRAMES_PER_SECOND,
+    MAX_SECONDS,
+    import_extra,
+    mistake,
+    refuse_pipe,
+    require_file,
+)
+
+NUM_BINS = 23
+_WINDOW_MS = 25
+_LOWEST_RATE, _HIGHEST_RATE = 4000, 384000
+_FULL_SCALE = 32768  # Kaldi works on 16-bit sample values
+_LOUDEST = 1e6  # times full scale; far louder samples would overflow the power spectrum
+# What programs that write to a stream, and cannot go back to the header, leave there as the length.
+_UNKNOWN_WAV_BYTES, _UNKNOWN_SAMPLES = 0x7FFF0000, 2**62
+
+
+def audio_features(path: str | Path, sample_rate: int, num_bins: int = NUM_BINS) -> torch.Tensor:
+    """The features [frames, num_bins] of one recording, equal to those that it has in a corpus."""
+    refuse_pipe(str(path), "")
+    check_rate(Path(path), "", read_rate(Path(path), ""), sample_rate)
+    return torch.from_numpy(compute_features(Path(path), "", num_bins)[0])
+
+
+def read_rate(path: Path, origin: str) -> int:
+    """The sample rate, after every check that the header alone allows."""
+    with _opened(path, origin) as sound:
+        return sound.samplerate
+
+
+def check_rate(path: Path, origin: str, rate: int, expected: int) -> None:
+    if rate != expected:
+        raise mistake(origin, f"{path} has a sample rate of {rate} Hz, but the run's is {expected} Hz")
+
+
+def compute_features(path: Path, origin: str, num_bins: int) -> tuple[np.ndarray, bytes]:
+    """The features, and a digest of the samples: features may round differently on another machine."""
+    fbank = import_extra("kaldi_native_fbank")
+    with _opened(path, origin) as sound:
+        options = fbank.FbankOptions()
+        options.frame_opts.samp_freq = sound.samplerate
+        options.frame_opts.frame_length_ms = _WINDOW_MS
+        options.frame_opts.frame_shift_ms = 1000 / FRAMES_PER_SECOND
+        options.frame_opts.dither = 0  # so that a recording always has the same features
+        options.mel_opts.num_bins = num_bins
+        extractor, digest, count = fbank.OnlineFbank(options), hashlib.sha256(), 0
+        while len(block := sound.read(2**16, dtype="float32", always_2d=True)):
+            if not np.abs(block).max() < _LOUDEST:
+                raise mistake(origin, f"{path} is damaged: it has samples that are huge or not finite")
+            samples = block.mean(1) * _FULL_SCALE
+            extractor.accept_waveform(sound.samplerate, samples.tolist())
+            digest.update(samples.tobytes())
+            count += len(samples)
+        if count < sound.frames:
+            raise mistake(origin, f"{path} is damaged: it ends after {count} of {sound.frames} samples")
+    extractor.input_finished()
+    features = np.array([extractor.get_frame(i) for i in range(extractor.num_frames_ready)], np.float32)
+    return features, digest.digest()
+
+
+@contextlib.contextmanager
+def _opened(path: Path, origin: str) -> Iterator[Any]:
+    soundfile = import_extra("soundfile")
+    require_file(path, origin)
+    if path.suffix.lower() == ".raw":
+        raise mistake(origin, f"{path} is raw audio, which has no header; save it as WAV or FLAC")
+    try:
+        # An absolute path, since libsndfile takes "-" for standard input.
+        with soundfile.SoundFile(os.path.abspath(path)) as sound:
+            if problem := _header_problem(sound):
+                raise mistake(origin, f"{path} {problem}")
+            yield sound
+    except soundfile.LibsndfileError as error:
+        raise mistake(origin, f"{path} is damaged, or not WAV or FLAC: {error.error_string}") from None
+
+
+def _header_problem(sound: Any) -> str | None:
+    rate, seconds = sound.samplerate, sound.frames / sound.samplerate
+    if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+        return f"has a sample rate of {rate} Hz; it must be from {_LOWEST_RATE} to {_HIGHEST_RATE} Hz"
+    if sound.frames >= _UNKNOWN_SAMPLES:
+        return "has no length in its header; encode it again, to a file and not to a stream"
+    if seconds > MAX_SECONDS:
+        return f"is too long: {seconds:.1f} s, and the limit is {MAX_SECONDS // 60} minutes; split it"
+    # libsndfile reads what is left of a WAV file that was cut short, and says so only in its log.
+    cut = re.search(r"^data : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE)
+    if cut and int(cut[2]) < int(cut[1]) < _UNKNOWN_WAV_BYTES:
+        return f"is damaged: it ends after {cut[2]} of its {cut[1]} bytes of samples"
+    if sound.frames * 1000 < _WINDOW_MS * rate:
+        return f"is too short: {seconds * 1000:.1f} ms, and one frame takes {_WINDOW_MS} ms"
+    return None

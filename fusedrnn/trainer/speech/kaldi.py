@@ -1,0 +1,136 @@
+"""Kaldi's script files, matrices and alignments.
+
+Kaldi's own readers run a name that is a pipe. So scripts are parsed here, and kaldi-native-io is given
+only the absolute path of a regular file, with an offset.
+"""
+
+import os
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from fusedrnn.trainer.speech.files import (
+    FRAMES_PER_SECOND,
+    MAX_SECONDS,
+    import_extra,
+    mistake,
+    read_lines,
+    refuse_pipe,
+    require_file,
+)
+
+MAX_FRAMES = MAX_SECONDS * FRAMES_PER_SECOND
+MAX_LABEL = 999_999
+_LOCATION = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[([^\[\]]*)\])?")
+_RANGE = re.compile(r"(\d{1,9}):(\d{1,9})")
+_OVERSHOOT = 3  # a range that was worked out from times can end a little past its matrix
+_BINARY_INTEGER = np.dtype([("size", "u1"), ("value", "<i4")])
+
+
+class ScriptEntry(NamedTuple):
+    key: str
+    archive: Path
+    offset: int
+    ranges: str  # of rows, or of rows and columns, as in "20:30,7:12"; empty for the whole matrix
+    origin: str
+
+
+def read_script(path: Path) -> list[ScriptEntry]:
+    entries = []
+    for number, line in enumerate(read_lines(path), 1):
+        if not (fields := line.strip().split(maxsplit=1)):
+            continue
+        origin = f"{path}, line {number}"
+        if len(fields) < 2 or not (location := _LOCATION.fullmatch(fields[1])):
+            raise mistake(origin, "expected an utterance's key, then FILE:OFFSET")
+        name, offset, ranges = location.groups("")
+        refuse_pipe(name, origin)
+        archive = path.parent / name
+        if not os.path.exists(archive) and os.path.exists(name):  # Kaldi's are relative to where it ran
+            archive = Path(name)
+        require_file(archive, origin)
+        entries.append(ScriptEntry(fields[0], archive, int(offset or 0), ranges, origin))
+    if not entries:
+        raise mistake("", f"{path} lists no utterances")
+    return entries
+
+
+def read_matrix(entry: ScriptEntry) -> np.ndarray:
+    """Binary, compressed or text, as float32."""
+    kaldi = import_extra("kaldi_native_io")
+    location = f"{entry.archive.absolute()}:{entry.offset}"
+    damaged = mistake(entry.origin, f"{entry.archive} has no whole matrix at byte {entry.offset}")
+    try:
+        shape = kaldi.MatrixShape.read(location)
+        if shape.num_rows == 0:
+            raise mistake(entry.origin, f"{entry.key} is too short: it has no frames")
+        # No format takes less than a byte for a value, so a damaged header cannot claim all the memory.
+        if not 0 < shape.num_rows <= shape.num_rows * shape.num_cols <= entry.archive.stat().st_size:
+            raise damaged
+        rows, columns = _slices(entry, shape.num_rows, shape.num_cols)
+        if rows.stop - rows.start > MAX_FRAMES:
+            raise mistake(entry.origin, f"{entry.key} is too long: the limit is {MAX_FRAMES} frames")
+        matrix = kaldi.FloatMatrix.read(location)
+    except (RuntimeError, UnicodeDecodeError):  # the second where its message quotes the file's bytes
+        raise damaged from None
+    features = matrix.numpy()[rows, columns].copy()
+    if not np.isfinite(features).all():
+        raise mistake(entry.origin, f"{entry.key} has features that are not finite")
+    return features
+
+
+def _slices(entry: ScriptEntry, *shape: int) -> list[slice]:
+    """Kaldi's ranges include both ends."""
+    rows, _, columns = entry.ranges.replace(" ", "").partition(",")
+    slices = []
+    for text, size in zip((rows, columns), shape, strict=True):
+        ends = _RANGE.fullmatch(f"0:{size - 1}" if text in ("", ":") else text)
+        if not ends or not int(ends[1]) <= min(int(ends[2]), size - 1) or int(ends[2]) >= size + _OVERSHOOT:
+            raise mistake(entry.origin, f"the range [{entry.ranges}] does not fit a matrix of shape {shape}")
+        slices.append(slice(int(ends[1]), min(int(ends[2]) + 1, size)))
+    return slices
+
+
+def read_alignments(path: Path, offset: int = 0) -> Iterator[tuple[str, int, np.ndarray]]:
+    """Each key from `offset` on, with its own offset and its labels. The archive is binary or text.
+
+    kaldi-native-io's reader gives no offsets, and writes its complaints straight to standard error.
+    """
+    require_file(path)
+    with path.open("rb") as file:
+        file.seek(offset)
+        while line := file.readline(16 * MAX_FRAMES):
+            try:
+                key, binary, _ = line.partition(b" \0B")
+                if binary:
+                    file.seek(offset + len(key) + len(binary))
+                words = key.decode("utf-8-sig").split()
+                labels = _binary_labels(file) if binary else [w for w in words[1:] if w not in ("[", "]")]
+                values = np.array(labels, np.int64)
+            except (ValueError, OverflowError, struct.error):
+                raise mistake(
+                    f"{path}, byte {offset}", "damaged, or not an uncompressed archive of integer vectors"
+                ) from None
+            if len(values) > MAX_FRAMES:
+                raise mistake(f"{path}, {words[0]}", f"too long: the limit is {MAX_FRAMES} frames")
+            if len(values) and not 0 <= values.min() <= values.max() <= MAX_LABEL:
+                raise mistake(f"{path}, byte {offset}", f"labels must be from 0 to {MAX_LABEL}")
+            if words:
+                yield words[0], offset, values.astype(np.int32)
+            offset = file.tell()
+
+
+def _binary_labels(file: BinaryIO) -> np.ndarray:
+    """Each integer, the count included, follows a byte that gives its size. Stops just past the limit."""
+    size, count = struct.unpack("<Bi", file.read(_BINARY_INTEGER.itemsize))
+    if size != 4 or count < 0:
+        raise ValueError
+    count = min(count, MAX_FRAMES + 1)
+    integers = np.frombuffer(file.read(count * _BINARY_INTEGER.itemsize), _BINARY_INTEGER, count)
+    if (integers["size"] != 4).any():
+        raise ValueError
+    return integers["value"]

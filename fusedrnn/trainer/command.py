@@ -1,0 +1,131 @@
+"""The `fusedrnn` command."""
+
+import argparse
+import contextlib
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+import fusedrnn
+from fusedrnn.trainer.errors import RunFailed, UserError
+from fusedrnn.trainer.loop import Trainer
+from fusedrnn.trainer.recipe import Recipe
+from fusedrnn.trainer.recipes.lm import LanguageModelling
+from fusedrnn.trainer.run_folder import RunFolder, read_model, to_json
+from fusedrnn.trainer.settings import add_flags, count, non_negative, settle, whole
+from fusedrnn.trainer.workers import choose_device, joined
+
+RECIPES: dict[str, type[Recipe]] = {recipe.name: recipe for recipe in (LanguageModelling,)}
+
+
+def train(arguments: argparse.Namespace) -> int:
+    kind = RECIPES[arguments.recipe]
+    folder = RunFolder(arguments.out)
+    with joined(choose_device(arguments.device)) as workers, contextlib.closing(folder):
+        checkpoint = workers.from_first(lambda: folder.open(arguments.resume))
+        if checkpoint and checkpoint["recipe"] != kind.name:
+            raise UserError(f"{folder.path} holds a {checkpoint['recipe']} run, not {kind.name}")
+        if checkpoint and (size := len(checkpoint["workers"])) != workers.size:
+            raise UserError(f"{folder.path} had {size} worker(s), and cannot resume with {workers.size}")
+        settings = settle(
+            kind.settings_type, kind.presets, vars(arguments), checkpoint and checkpoint["settings"]
+        )
+
+        corpus = kind.read_corpus(settings, workers.size)
+        if checkpoint and checkpoint["fingerprint"] != corpus.fingerprint:
+            raise UserError(f"{folder.path} was trained on other data, and cannot resume with this")
+        if workers.from_first(lambda: corpus.fingerprint) != corpus.fingerprint:
+            raise UserError(f"worker {workers.rank} has read other data than worker 0")
+
+        torch.manual_seed(settings.seed)  # the same weights on every worker
+        recipe = kind(settings, corpus.facts, workers.device)
+        if not checkpoint:
+            recipe.initialise()
+        torch.manual_seed(settings.seed + 1 + workers.rank)  # but their own dropout masks
+        return Trainer(recipe, corpus, folder, workers).run(checkpoint, arguments.max_steps)
+
+
+def trained(arguments: argparse.Namespace, wanted: type[Recipe] | None = None) -> tuple[Path, Any]:
+    """The file that `RUN` stands for, and the recipe with its model."""
+    path, saved = read_model(arguments.run)
+    kind = RECIPES.get(saved["recipe"])
+    if kind is None or wanted not in (None, kind):
+        raise UserError(f"{path} holds a {saved['recipe']} model, which this command cannot use")
+    recipe = kind(kind.settings_type(**saved["settings"]), saved["facts"], choose_device(arguments.device))
+    recipe.model.load_state_dict(saved["model"])
+    return path, recipe
+
+
+def evaluate(arguments: argparse.Namespace) -> int:
+    path, recipe = trained(arguments)
+    data = recipe.read_scored(arguments.data)
+    print(f"scoring {path} on {arguments.data}")
+    print(to_json(recipe.evaluate(data)))
+    return 0
+
+
+def generate(arguments: argparse.Namespace) -> int:
+    _, recipe = trained(arguments, LanguageModelling)
+    torch.manual_seed(arguments.seed)
+    print(recipe.generate(arguments.prompt, arguments.words, arguments.temperature))
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see {self.prog} --help)")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fusedrnn", description=fusedrnn.__doc__)
+    parser.add_argument("--version", action="version", version=fusedrnn.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(group: Any, name: str, action: Any, help: str | None) -> argparse.ArgumentParser:
+        command = group.add_parser(name, help=help, description=help, allow_abbrev=False)
+        command.set_defaults(action=action)
+        command.add_argument("--device", help="cpu, cuda or cuda:N [a GPU, if there is one]")
+        return command
+
+    recipes = commands.add_parser("train", help="Train a model.").add_subparsers(dest="recipe", required=True)
+    for name, kind in RECIPES.items():
+        command = add(recipes, name, train, kind.__doc__)
+        command.add_argument(
+            "--out", type=Path, default=f"runs/{name}", help="the run's folder [%(default)s]"
+        )
+        command.add_argument("--resume", action="store_true", help="go on from its checkpoint, if it has one")
+        command.add_argument("--max-steps", type=count, metavar="N", help="validate, save and stop at step N")
+        add_flags(command, kind.settings_type, kind.presets)
+
+    run_help = "a run's folder, for its best model, or a .pt file in it"
+    command = add(commands, "eval", evaluate, "Score a trained model. The last line printed is JSON.")
+    command.add_argument("run", type=Path, help=run_help)
+    command.add_argument("--data", type=Path, required=True, help="what to score it on")
+
+    command = add(commands, "generate", generate, "Continue a text with a language model.")
+    command.add_argument("run", type=Path, help=run_help)
+    command.add_argument("prompt", help="the words to start from")
+    command.add_argument("--words", type=count, default=50, help="how many to add [%(default)s]")
+    command.add_argument("--temperature", type=non_negative, default=1.0, help="0 takes the likeliest word")
+    command.add_argument("--seed", type=whole, default=0, help="another seed gives another text")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = make_parser().parse_args(argv)
+        return arguments.action(arguments)
+    except (UserError, RunFailed) as error:
+        print("fusedrnn:", *str(error).splitlines(), file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except (RuntimeError, ValueError) as error:
+        if not re.search("back end cannot run|FUSEDRNN_BACKEND", str(error)):
+            raise
+        print("fusedrnn:", error, file=sys.stderr)  # the user forced that back end
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,95 @@
+"""A word-level LSTM language model, with the regularisers of AWD-LSTM (Merity, Keskar and Socher, 2017)."""
+
+import dataclasses
+
+from torch import Tensor, nn
+
+import fusedrnn
+from fusedrnn.trainer.errors import UserError
+from fusedrnn.trainer.language.decoder import decoder_loss
+from fusedrnn.trainer.settings import Settings, count, flag, fraction, non_negative, or_none, positive
+
+State = list[tuple[Tensor, Tensor]]  # h and c of each layer
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSettings(Settings):
+    embedding_size: int = flag(64, count, "width of the word vectors")
+    hidden_size: int = flag(512, count, "cells in a layer")
+    layers: int = flag(1, count, "LSTM layers")
+    projection: bool = flag(True, bool, "project each layer's output to the embedding's width")
+    untied: bool = flag(False, bool, "give the decoder its own weights, and the embedding sparse gradients")
+    bptt_steps: int | None = flag(None, or_none(count), "cut the gradient every so many steps of a window")
+    clip_threshold: float | None = flag(None, or_none(positive), "limit on the gradient in the recurrence")
+    word_dropout: float = flag(0.0, fraction, "dropout of whole words")
+    input_dropout: float = flag(0.1, fraction, "dropout on the word vectors")
+    layer_dropout: float = flag(0.0, fraction, "dropout between layers")
+    output_dropout: float = flag(0.1, fraction, "dropout on the last layer's output")
+    weight_dropout: float = flag(0.0, fraction, "dropout on the recurrent weights")
+    activation_penalty: float = flag(0.0, non_negative, "weight of the last output's mean square")
+    change_penalty: float = flag(0.0, non_negative, "weight of the mean square of its change over a step")
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, vocabulary_size: int, settings: ModelSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        width = settings.embedding_size
+        if settings.projection and settings.hidden_size <= width:
+            raise UserError(f"--hidden-size must exceed --embedding-size ({width}), or add --no-projection")
+        self.embedding = fusedrnn.Embedding(
+            vocabulary_size, width, sparse=settings.untied, row_dropout=settings.word_dropout
+        )
+        # A module for each layer, since the dropout between them holds its mask over time.
+        self.layers = nn.ModuleList()
+        for index in range(settings.layers):
+            narrowed = index == settings.layers - 1 and not (settings.untied or settings.projection)
+            layer = fusedrnn.LSTM(
+                width,
+                settings.embedding_size if narrowed else settings.hidden_size,
+                proj_size=settings.embedding_size if settings.projection else 0,
+                bptt_steps=settings.bptt_steps,
+                clip_threshold=settings.clip_threshold,
+                weight_dropout=settings.weight_dropout,
+            )
+            self.layers.append(layer)
+            width = layer.proj_size or layer.hidden_size
+        self.decoder = nn.Linear(width, vocabulary_size)
+        if not settings.untied:
+            self.decoder.weight = self.embedding.weight
+
+    def dropped(self, sequence: Tensor, probability: float) -> Tensor:
+        """Dropout on [T, B, H], with one mask for all T steps."""
+        if not self.training or not probability:
+            return sequence
+        return sequence * nn.functional.dropout(sequence.new_ones(sequence.shape[1:]), probability)
+
+    def features(self, words: Tensor, state: State | None) -> tuple[Tensor, State]:
+        """The last layer's output for [T, B] ids, and the state to carry on with, detached."""
+        sequence = self.embedding(words)
+        carried = []
+        for index, layer in enumerate(self.layers):
+            probability = self.settings.layer_dropout if index else self.settings.input_dropout
+            sequence, (hidden, cell) = layer(
+                self.dropped(sequence, probability), state[index] if state else None
+            )
+            carried.append((hidden.detach(), cell.detach()))
+        return sequence, carried
+
+    def summed_loss(self, features: Tensor, targets: Tensor) -> Tensor:
+        return decoder_loss(
+            features.flatten(0, -2), self.decoder.weight, self.decoder.bias, targets.flatten()
+        )
+
+    def forward(self, words: Tensor, targets: Tensor, state: State | None) -> tuple[Tensor, Tensor, State]:
+        """The objective for a token, the summed cross-entropy, and the next state."""
+        settings = self.settings
+        output, state = self.features(words, state)
+        dropped = self.dropped(output, settings.output_dropout)
+        total = self.summed_loss(dropped, targets)
+        objective = total / targets.numel()
+        if settings.activation_penalty:
+            objective = objective + settings.activation_penalty * dropped.square().mean()
+        if settings.change_penalty and len(output) > 1:
+            objective = objective + settings.change_penalty * output.diff(dim=0).square().mean()
+        return objective, total.detach(), state

@@ -1,0 +1,292 @@
+"""The training loop, for every recipe and any number of workers."""
+
+import dataclasses
+import math
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import fusedrnn
+from fusedrnn.trainer.errors import RunFailed
+from fusedrnn.trainer.recipe import Corpus, Recipe
+from fusedrnn.trainer.rounds import Rounds
+from fusedrnn.trainer.run_folder import BEST, CHECKPOINT, FORMAT_VERSION, RunFolder, from_bytes, to_bytes
+from fusedrnn.trainer.watchdog import Watchdog, deferred_signals
+from fusedrnn.trainer.workers import Workers
+
+MAX_SKIPS_IN_A_ROW = 10
+COMPILE_SECONDS = 300.0  # what the first step gets on top of the stall timeout
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where the run stands. It is the same on every worker."""
+
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0
+    skips_in_a_row: int = 0
+    validated_step: int = -1
+    best_loss: float = math.inf
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, corpus: Corpus, folder: RunFolder, workers: Workers) -> None:
+        self.recipe, self.corpus, self.folder, self.workers = recipe, corpus, folder, workers
+        self.settings = recipe.settings
+        self.optimizer = recipe.make_optimizer()
+        averaging = self.settings.sync == "average" and workers.size > 1
+        self.rounds = Rounds(recipe.model) if averaging else None
+        self.model = recipe.model if averaging else workers.sharing_gradients(recipe.model)
+        self.progress = Progress()
+        self.watchdog = Watchdog(self.settings.stall_timeout, workers.rank)
+
+        self.signals: list[int] = []  # those that this worker has received
+        self.stop_signal = 0  # the one that all workers know of
+        self.save_due = False
+        self.saved_at = time.monotonic()
+        self.units, self.seconds = 0.0, 0.0  # since the speed was last logged
+
+    def run(self, checkpoint: dict[str, Any] | None, max_steps: int | None = None) -> int:
+        """Train from `checkpoint`, or from the start. Returns the exit status."""
+        if checkpoint:
+            self.restore(checkpoint)
+        self.introduce()
+        with deferred_signals() as self.signals, self.watchdog:
+            self.workers.from_first(lambda: self.folder.start(checkpoint))
+            if not checkpoint:
+                self.save(self.snapshot())
+            self.watchdog.progress(COMPILE_SECONDS)
+            while self.progress.epoch < self.settings.epochs:
+                if not self.train_epoch(max_steps):
+                    return self.stop()
+                self.end_epoch()
+        self.log(f"finished {self.progress.epoch} epochs; best valid loss {self.progress.best_loss:.4f}")
+        return 0
+
+    def train_epoch(self, max_steps: int | None) -> bool:
+        """Go through the rest of this epoch's batches. Returns False if told to stop before its end."""
+        progress, batches = self.progress, self.batches()
+        with tqdm(
+            desc=f"epoch {progress.epoch + 1}/{self.settings.epochs}",
+            initial=progress.batch,
+            total=len(batches),
+            leave=False,
+            disable=self.workers.rank > 0,
+            mininterval=0.1 if sys.stderr.isatty() else 30,
+        ) as bar:
+            while progress.batch < len(batches):
+                if self.stop_signal or (max_steps is not None and progress.step >= max_steps):
+                    return False
+                # A snapshot is written only once the next step has shown that its weights still work.
+                mid_round = self.rounds and self.rounds.steps
+                snapshot = self.snapshot() if self.save_due and not mid_round else None
+                done = (progress.epoch + progress.batch / len(batches)) / self.settings.epochs
+                loss = self.step(batches[progress.batch], done)
+                if snapshot is not None and math.isfinite(loss):
+                    self.save(snapshot)
+                if progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+                    raise self.diverged(f"{progress.skips_in_a_row} steps in a row were not finite")
+                if self.rounds and (
+                    self.rounds.steps == self.settings.sync_every or progress.batch == len(batches)
+                ):
+                    self.merge(self.rounds)
+                self.watchdog.progress()
+                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                bar.update()
+        return True
+
+    def step(self, batch: Any, done: float) -> float:
+        """One update. Returns the mean loss over the workers, or NaN if the step was skipped."""
+        started, progress = time.perf_counter(), self.progress
+        rate = self.recipe.rate(batch, done)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.zero_grad()
+        loss = self.recipe.loss(self.model, batch)
+        loss.objective.backward()
+        norm = fusedrnn.optim.clip_grad_norm_(self.model.parameters(), self.settings.clip_norm or math.inf)
+        finite = loss.objective.isfinite() & norm.isfinite()
+        own_total = loss.total.where(finite, math.nan).item()  # the step's one wait for the device
+
+        results = self.confer(own_total, loss.units)
+        healthy = [(total, units) for total, units in results if math.isfinite(total)]
+        if not self.rounds and len(healthy) < len(results):
+            healthy, own_total = [], math.nan  # workers that share gradients skip together
+        progress.step += 1
+        progress.batch += 1
+        progress.skips_in_a_row = 0 if healthy else progress.skips_in_a_row + 1
+
+        if math.isfinite(own_total):
+            self.optimizer.step()
+        else:
+            self.recipe.forget()
+        if self.rounds:
+            self.rounds.add(own_total, loss.units)
+        elif healthy:
+            self.recipe.after_update(progress.step)
+
+        if healthy:
+            mean = sum(total for total, _ in healthy) / sum(units for _, units in healthy)
+        else:
+            mean = math.nan
+            self.log(f"step {progress.step}: skipped, as the loss or its gradient is not finite")
+        self.record("train", loss=mean, lr=rate)
+        self.units += sum(units for _, units in results)
+        self.seconds += time.perf_counter() - started
+        return mean
+
+    def confer(self, total: float, units: int) -> list[tuple[float, float]]:
+        """Returns each worker's loss and its units. They also agree here on stopping and on saving."""
+        due = time.monotonic() - self.saved_at >= 60 * self.settings.checkpoint_minutes
+        news = self.workers.exchange([total, units, max(self.signals, default=0), due])
+        totals, counts, signals, dues = zip(*news, strict=True)
+        self.stop_signal, self.save_due = int(max(signals)), any(dues)
+        return list(zip(totals, counts, strict=True))
+
+    def merge(self, rounds: Rounds) -> None:
+        losses = [loss for (loss,) in self.workers.exchange([rounds.loss])]
+        why = "" if rounds.merged_before else "; the first round keeps the best alone"
+        kept = rounds.merge()
+        for rank, loss in enumerate(losses):
+            if rank not in kept:
+                self.log(f"step {self.progress.step}: worker {rank} left out, with loss {loss:.4g}{why}")
+        if self.workers.rank not in kept:  # its momentum belongs to the weights that were dropped
+            self.optimizer.state.clear()
+            self.recipe.forget()
+        if kept:
+            self.recipe.after_update(self.progress.step)
+
+    def end_epoch(self) -> None:
+        loss = self.validate()
+        self.log(fusedrnn.report(self.recipe.model, self.optimizer))
+        if note := self.recipe.end_epoch(loss, self.optimizer):
+            self.log(note)
+        self.recipe.forget()
+        self.progress.epoch += 1
+        self.progress.batch = 0
+        if math.isfinite(loss):
+            self.save(self.snapshot())
+        elif self.progress.epoch == self.settings.epochs:
+            raise self.diverged("the validation loss is not finite")
+
+    def stop(self) -> int:
+        """Leave in mid-run, on a signal or at `--max-steps`, without moving the schedule."""
+        progress = self.progress
+        if self.rounds:
+            self.rounds.pause()
+        if self.stop_signal and progress.skips_in_a_row:
+            self.log("the last step was not finite, so the checkpoint stays as it was")
+        else:
+            unscored = not self.stop_signal and progress.validated_step != progress.step
+            if unscored and not math.isfinite(self.validate()):
+                raise self.diverged("the validation loss is not finite")
+            self.save(self.snapshot())
+        cause = signal.Signals(self.stop_signal).name if self.stop_signal else "--max-steps"
+        self.log(f"stopped by {cause} after step {progress.step}; --resume goes on")
+        return 128 + self.stop_signal if self.stop_signal else 0
+
+    def validate(self) -> float:
+        progress = self.progress
+        own = self.recipe.evaluate(self.corpus.valid, self.watchdog.progress)
+        scores = self.workers.from_first(lambda: own)  # so that unlike machines cannot take unlike turns
+        self.record("valid", **scores)
+        line = ", ".join(f"{name} {value:.5g}" for name, value in scores.items())
+        speed = (
+            f"; trained on {self.units / self.seconds:,.0f} {self.recipe.unit} a second" if self.units else ""
+        )
+        self.log(f"epoch {progress.epoch + 1}, step {progress.step}: valid {line}{speed}")
+        self.units, self.seconds = 0.0, 0.0
+        if math.isfinite(scores["loss"]):
+            progress.validated_step = progress.step
+        if scores["loss"] < progress.best_loss:
+            progress.best_loss = scores["loss"]
+            best = self.portable(self.recipe.scored_model())
+            self.workers.from_first(lambda: self.folder.write(BEST, to_bytes(best)))
+        return scores["loss"]
+
+    def diverged(self, cause: str) -> RunFailed:
+        self.log(fusedrnn.report(self.recipe.model, self.optimizer))
+        self.workers.exchange([0])  # the first exit has torchrun end the rest, so wait for the report
+        return RunFailed(
+            f"training diverged at step {self.progress.step}: {cause}. {self.folder.path / CHECKPOINT} "
+            "is the last good state; try --resume with a lower --lr"
+        )
+
+    def batches(self) -> Sequence[Any]:
+        return self.recipe.batches(
+            self.corpus.train, self.progress.epoch, self.workers.rank, self.workers.size
+        )
+
+    def introduce(self) -> None:
+        size = sum(weight.numel() for weight in self.model.parameters())
+        place = str(self.workers.device)
+        if self.workers.size > 1:
+            place += f", {self.workers.size} workers with --sync {self.settings.sync}"
+        self.log(f"{self.recipe.name}, preset {self.settings.preset}: {size:,} parameters on {place}")
+        self.log(self.recipe.explain(self.batches()[0]))
+        self.log(f"writing to {self.folder.path}, from step {self.progress.step}")
+
+    def log(self, text: str) -> None:
+        if self.workers.rank == 0:
+            tqdm.write(text)
+            sys.stdout.flush()
+
+    def record(self, split: str, **numbers: float) -> None:
+        if self.workers.rank == 0:
+            place = {"step": self.progress.step, "epoch": self.progress.epoch + 1, "split": split}
+            self.folder.record(place | numbers)
+
+    def portable(self, model: torch.nn.Module) -> dict[str, Any]:
+        """All that `eval` and the other commands need of a run."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "recipe": self.recipe.name,
+            "settings": dataclasses.asdict(self.settings),
+            "facts": self.recipe.facts,
+            "step": self.progress.step,
+            "model": model.state_dict(),
+        }
+
+    def snapshot(self) -> bytes:
+        """The contents of a checkpoint on the first worker, and nothing on the others."""
+        device = self.workers.device
+        own = {"recipe": self.recipe.worker_state(), "random": {"cpu": torch.get_rng_state()}}
+        if device.type != "cpu":
+            own["random"][device.type] = torch.get_device_module(device).get_rng_state(device)
+        if self.rounds:
+            own |= {"rounds": self.rounds.state_dict(), "optimizer": self.optimizer.state_dict()}
+        workers = [from_bytes(data) for data in self.workers.collect(to_bytes(own))]
+        if self.workers.rank > 0:
+            return b""
+        state = {
+            "fingerprint": self.corpus.fingerprint,
+            "progress": dataclasses.asdict(self.progress),
+            "optimizer": None if self.rounds else self.optimizer.state_dict(),
+            "schedule": self.recipe.state_dict(),
+            "workers": workers,
+            "metrics_bytes": self.folder.metrics_bytes(),
+        }
+        return to_bytes(self.portable(self.recipe.model) | state)
+
+    def save(self, snapshot: bytes) -> None:
+        self.workers.from_first(lambda: self.folder.write(CHECKPOINT, snapshot))
+        self.saved_at, self.save_due = time.monotonic(), False
+        self.watchdog.progress()
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        device, own = self.workers.device, checkpoint["workers"][self.workers.rank]
+        self.progress = Progress(**checkpoint["progress"])
+        self.recipe.model.load_state_dict(checkpoint["model"])
+        self.recipe.load_state(checkpoint["schedule"], own["recipe"])
+        self.optimizer.load_state_dict((own if self.rounds else checkpoint)["optimizer"])
+        if self.rounds:
+            self.rounds.load_state_dict(own["rounds"])
+        torch.set_rng_state(own["random"]["cpu"])
+        if device.type != "cpu" and device.type in own["random"]:
+            torch.get_device_module(device).set_rng_state(own["random"][device.type], device)

@@ -1,0 +1,1 @@
+"""One file for each job that the trainer knows."""

@@ -90,7 +90,14 @@ def cut_short(path, format):
     os.truncate(path, path.stat().st_size // 2)
 
 
+def streamed_flac(path):
+    soundfile.write(path, noise(), 8000, format="FLAC")
+    data = path.read_bytes()
+    path.write_bytes(data[:22] + bytes(4) + data[26:])  # the number of samples
+
+
 FAULTS = {
+    "has no length in its header": streamed_flac,
     "does not exist": lambda path: None,
     "is not a file": os.mkdir,
     "is damaged, or not WAV or FLAC": lambda path: path.write_text("not a recording"),

@@ -75,7 +75,22 @@ def _lookup(ids: Tensor, weight: Tensor, padding_idx: int, mean: bool, sparse: b
 def _gradient(
     grad: Tensor, ids: Tensor, num_rows: int, padding_idx: int, mean: bool, sparse: bool, backend: str
 ) -> Tensor:
-    return reference.gradient(grad, ids, num_rows, padding_idx, mean, sparse)
+    if backend == "reference":
+        return reference.gradient(grad, ids, num_rows, padding_idx, mean, sparse)
+    slots, order = ids.sort(stable=True)
+    if slots.is_cpu:
+        _check_range(slots, num_rows)
+    skip, width = padding_idx, grad.shape[1]
+    if sparse:
+        if padding_idx >= 0:
+            kept = (slots != padding_idx).nonzero()[:, 0]
+            slots, order, skip = slots[kept], order[kept], -1
+        rows, slots = slots.unique_consecutive(return_inverse=True)
+        sums = grad.new_empty(len(rows), width)
+    else:
+        sums = grad.new_zeros(num_rows, width)
+    backends.launchers(backend, "embedding").sum_runs(sums, grad.contiguous(), slots, order, skip, mean)
+    return reference.sparse_rows(rows, sums, num_rows) if sparse else sums
 
 
 def _fake_gradient(

@@ -3,13 +3,68 @@
 import torch
 from torch import Tensor
 
+from fusedrnn.ops import backend as backends
 from fusedrnn.reference import step as reference
 from fusedrnn.reference.step import Limits, Update
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def step(updates: list[Update], limits: Limits | None) -> None:
     """Take one step in place. With `limits`, a step that is not finite changes only the counts."""
+    kinds: dict[tuple[torch.device, torch.dtype], list[Update]] = {}
+    for update in updates:
+        kinds.setdefault((update.param.device, update.param.dtype), []).append(update)
+    if limits and len(kinds) > 1:
+        _step_by_reference(updates, limits, "the limits span several devices or dtypes")
+        return
+    for (device, dtype), alike in kinds.items():
+        if any(type(update.grad) is not Tensor for update in alike):
+            _step_by_reference(alike, limits, "a gradient is of a tensor subclass")
+            continue
+        plain = not limits and all(update.rows is None for update in alike)
+        obstacle = None if plain else "PyTorch's optimizers have no max-change and no lazy rows"
+        backend = backends.choose(device, dtype, native_obstacle=obstacle).name
+        if backend in ("triton", "cpu"):
+            _launch(backend, alike, limits)
+        else:
+            reference.step(alike, limits)
+
+
+def _step_by_reference(updates: list[Update], limits: Limits | None, reason: str) -> None:
+    if (backend := backends.requested()) not in ("auto", "reference"):
+        raise RuntimeError(f"the {backend!r} back end cannot run this call: {reason}")
     reference.step(updates, limits)
+
+
+def _launch(backend: str, updates: list[Update], limits: Limits | None) -> None:
+    packed = [_packed(update) for update in updates]
+    backends.launchers(backend, "step").step(packed, limits)
+    written = []
+    for update, twin in zip(updates, packed, strict=True):
+        for target, result in zip(update.targets(), twin.targets(), strict=True):
+            if result is not target:
+                target.copy_(result)
+            written.append(target)
+    # Autograd cannot see a write through an address, and must notice if it saved the old value.
+    torch.autograd.graph.increment_version(written)
+
+
+def _packed(update: Update) -> Update:
+    """The update with all its tensors in one layout that has no gaps and has axis 0 outermost."""
+    layout = torch.contiguous_format
+    if update.rows is None and not update.param.is_contiguous():
+        layout = _CHANNELS_LAST.get(update.param.dim(), layout)
+    if all(tensor.is_contiguous(memory_format=layout) for tensor in (update.grad, *update.targets())):
+        return update
+    tensors = {name: getattr(update, name) for name in ("param", "grad", "average", "square", "peak")}
+    return update._replace(
+        **{
+            name: tensor.contiguous(memory_format=layout)
+            for name, tensor in tensors.items()
+            if tensor is not None
+        }
+    )
 
 
 def touched_rows(grad: Tensor) -> tuple[Tensor, Tensor]:

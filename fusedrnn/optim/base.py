@@ -105,6 +105,7 @@ class LimitedOptimizer(torch.optim.Optimizer):
         return loss
 
     @torch._disable_dynamo  # the step is fused already, and a graph would be specialised on the rate
+    @torch.inference_mode(False)  # state made here outlives the mode
     @torch.no_grad()
     def _step(self) -> None:
         updates: list[Update] = []
@@ -146,6 +147,8 @@ class LimitedOptimizer(torch.optim.Optimizer):
             # torch's SGD keeps no count: there a momentum buffer shows that a step has been taken.
             steps = state.get("step", state.get(names[0]) is not None)
             state["step"] = torch.as_tensor(steps, dtype=torch.float32, device=param.device)
+            if state["step"].dim():
+                raise ValueError(f"its step must be a scalar, got {_describe(state['step'])}")
             tensors.append(state["step"])
             for name in names:
                 if (value := state.get(name)) is None:
@@ -159,8 +162,7 @@ class LimitedOptimizer(torch.optim.Optimizer):
 
     def _padded_counts(self, num_components: int) -> Tensor:
         missing = LIMITED + num_components - len(self._counts)
-        with torch.inference_mode(False):  # the counts outlive the mode
-            return torch.nn.functional.pad(self._counts, (0, missing)) if missing else self._counts
+        return torch.nn.functional.pad(self._counts, (0, missing)) if missing else self._counts
 
     def max_change_stats(self) -> MaxChangeStats:
         """How often the limits have acted. On a GPU this waits for the steps so far."""
@@ -183,7 +185,7 @@ class LimitedOptimizer(torch.optim.Optimizer):
             for key, value in self.defaults.items():
                 group.setdefault(key, value)
         saved = state_dict.get("max_change", {"steps": 0, "counts": [0] * LIMITED})
-        self._steps, self._counts = saved["steps"], torch.tensor(saved["counts"], device="cpu")
+        self._steps, self._counts = saved["steps"], torch.tensor(saved["counts"], dtype=torch.int64)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_steps": self._steps, "_counts": self._counts}

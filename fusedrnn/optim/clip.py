@@ -27,9 +27,14 @@ def clip_grad_norm_(
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
-    """`torch.nn.utils.clip_grad_value_`, for sparse gradients too. Repeated rows are summed first."""
+    """`torch.nn.utils.clip_grad_value_`, for sparse gradients too. Repeated rows are summed first.
+
+    An infinity becomes a NaN rather than the limit, so that the step is still skipped.
+    """
     _check("clip_value", clip_value)
     if dense := [param for param in _dense(parameters) if param.grad is not None]:
+        grads = [param.grad.detach() for param in dense if param.grad is not None]
+        torch._foreach_add_(grads, grads, alpha=0)  # 0 x inf
         torch.nn.utils.clip_grad_value_(dense, clip_value, foreach)
 
 

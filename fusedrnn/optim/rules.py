@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusedrnn.optim.base import LimitedOptimizer
 from fusedrnn.optim.groups import Group
 from fusedrnn.reference.step import Rule
+
+# With no eps at all, an element that has never had a gradient, or an idle vector lane, is 0 / 0.
+_SMALLEST_EPS = torch.finfo(torch.float32).tiny
 
 
 def _settings(arguments: dict[str, Any]) -> Group:
@@ -103,7 +107,7 @@ class Adam(LimitedOptimizer):
             decoupled_decay=decay if decoupled else 0.0,
             momentum=float(group["betas"][0]),
             beta2=float(group["betas"][1]),
-            eps=float(group["eps"]),
+            eps=max(float(group["eps"]), _SMALLEST_EPS),
         )
 
     def _state_names(self, group: Group) -> tuple[str, ...]:

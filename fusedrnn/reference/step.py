@@ -36,6 +36,10 @@ class Update(NamedTuple):
     square: Tensor | None = None  # Adam's second moment
     peak: Tensor | None = None  # AMSGrad's largest second moment
 
+    def targets(self) -> list[Tensor]:
+        """The parameter, and the state that has its shape."""
+        return [tensor for tensor in (self.param, self.average, self.square, self.peak) if tensor is not None]
+
 
 class Limits(NamedTuple):
     """Bounds on the norm of a step. Infinity is no bound."""
@@ -110,9 +114,7 @@ def _propose(update: Update) -> tuple[Tensor, list[Tensor]]:
 
 
 def _commit(update: Update, change: Tensor, state: list[Tensor], finite: Tensor | None) -> None:
-    targets = (update.param, update.average, update.square, update.peak)
-    for target, value in zip(targets, [_read(update, update.param) - change, *state], strict=False):
-        assert target is not None
+    for target, value in zip(update.targets(), [_read(update, update.param) - change, *state], strict=True):
         if finite is not None:
             value = torch.where(finite, value, _read(update, target))
         if update.rows is None:

@@ -1,0 +1,227 @@
+"""The optimizer step in one launch: measure, find the factors, apply.
+
+The step is bound by memory, so measuring stores nothing and applying computes it again. Sums run
+over fixed blocks, so the result does not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from numba import float32, types
+from numba.extending import intrinsic
+
+from fusedrnn.cpu import step_table as table
+from fusedrnn.cpu.team import Kernel, Longs, Team, at, device_function, given, wait
+from fusedrnn.cpu.vectors import LANES, load, maximum, splat, sqrt, store, total
+from fusedrnn.reference.step import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update
+
+BLOCK = 16384
+
+
+def _pointer_to(element: Any) -> Any:
+    """An intrinsic that turns an address into a pointer."""
+    kind = types.CPointer(element)
+    return intrinsic(
+        lambda _, address: (
+            kind(types.int64),
+            lambda c, b, s, args: b.inttoptr(args[0], c.get_value_type(kind)),
+        )
+    )
+
+
+_floats, _doubles, _longs = map(_pointer_to, (types.float32, types.float64, types.int64))
+
+
+class _Coefficients(NamedTuple):
+    """A rule at this step, as float32."""
+
+    sign: Any
+    weight_decay: Any
+    shrinkage: Any  # the rate times the decoupled decay
+    momentum: Any
+    gain: Any  # the gradient's weight in the new average
+    nesterov: Any
+    beta2: Any
+    square_gain: Any
+    rate: Any  # with the first moment's bias correction
+    correction: Any  # the second moment's, as a factor on its root
+    eps: Any
+
+
+@device_function
+def _coefficients(segment: Longs, rule: Any) -> _Coefficients:
+    momentum, beta2, rate = rule[table.MOMENTUM], rule[table.BETA2], rule[table.LR]
+    gain = correction = 1.0
+    if segment[table.SQUARE]:
+        steps = _floats(segment[table.STEPS])[0] + 1.0
+        gain, rate, correction = 1 - momentum, rate / (1 - momentum**steps), 1 / math.sqrt(1 - beta2**steps)
+    elif segment[table.AVERAGE] and _floats(segment[table.STEPS])[0] > 0:
+        gain = 1 - rule[table.DAMPENING]
+    return _Coefficients(
+        float32(rule[table.SIGN]),
+        float32(rule[table.WEIGHT_DECAY]),
+        float32(rule[table.LR] * rule[table.DECOUPLED_DECAY]),
+        float32(momentum),
+        float32(gain),
+        float32(rule[table.NESTEROV]),
+        float32(beta2),
+        float32(1 - beta2),
+        float32(rate),
+        float32(correction),
+        float32(rule[table.EPS]),
+    )
+
+
+@device_function
+def _span(
+    segment: Longs, rule: _Coefficients, source: int, target: int, count: int, scale: Any, commit: bool
+) -> Any:
+    """`count` elements from `source` in the gradient and `target` in the rest, their step times `scale`.
+
+    Takes that step if `commit`, and otherwise returns the sum of its squares.
+    """
+    grads, params = at(_floats(segment[table.GRAD]), source), _floats(segment[table.PARAM])
+    averages, squares = _floats(segment[table.AVERAGE]), _floats(segment[table.SQUARE])
+    peaks = _floats(segment[table.PEAK])
+    sums = splat(0.0)
+    for offset in range(0, count, LANES):
+        place, left = target + offset, count - offset
+        grad = load(grads, offset, left) * rule.sign
+        if rule.weight_decay:
+            grad += load(params, place, left) * rule.weight_decay
+        direction = grad
+        if given(averages):
+            direction = load(averages, place, left) * rule.momentum + grad * rule.gain
+            if commit:
+                store(averages, place, left, direction)
+            if rule.nesterov:
+                direction = grad + direction * rule.momentum
+        if given(squares):
+            square = load(squares, place, left) * rule.beta2 + grad * rule.square_gain * grad
+            if commit:
+                store(squares, place, left, square)
+            if given(peaks):
+                square = maximum(load(peaks, place, left), square)
+                if commit:
+                    store(peaks, place, left, square)
+            direction /= sqrt(square) * rule.correction + rule.eps
+            if not commit:
+                sums += square * 0.0  # a second moment that overflowed counts as a NaN
+        change = direction * rule.rate
+        if rule.shrinkage:
+            change += load(params, place, left) * rule.shrinkage
+        change *= scale
+        if commit:
+            store(params, place, left, load(params, place, left) - change)
+        else:
+            sums += change * change
+    return total(sums)
+
+
+@device_function
+def _block(segment: Longs, rule: _Coefficients, index: int, scale: float, commit: bool) -> float:
+    """`_span` over the rows, or parts of rows, in one block of the gradient."""
+    rows, width = _longs(segment[table.ROWS]), segment[table.WIDTH]
+    source, stop = index * BLOCK, min((index + 1) * BLOCK, segment[table.SIZE])
+    result = 0.0
+    while source < stop:
+        slot, column = divmod(source, width)
+        row, count = rows[slot] if given(rows) else 0, min(width - column, stop - source)
+        if segment[table.ROW_START] <= row < segment[table.ROW_STOP]:
+            result += _span(segment, rule, source, row * width + column, count, float32(scale), commit)
+        source += count
+    return result
+
+
+class _Work(NamedTuple):
+    segments: Longs
+    rules: int  # this and the next three are addresses of float64
+    bounds: int
+    partials: int  # [blocks] each one's sum of squares
+    factors: int  # [components + 1] each one's factor, then the global one or NaN to skip
+    block_starts: Longs
+    counts: Longs
+    num_segments: int
+    num_components: int
+
+
+@device_function
+def _sweep(team: Team, work: _Work, commit: bool) -> None:
+    """Threads take blocks in turn, which evens out tensors of any mix of sizes."""
+    partials, factors = _doubles(work.partials), _doubles(work.factors)
+    for index in range(work.num_segments):
+        segment = at(work.segments, index * table.COLUMNS)
+        rule = _coefficients(segment, at(_doubles(work.rules), index * table.RULE_COLUMNS))
+        first, blocks = segment[table.FIRST_BLOCK], max(1, -(-segment[table.SIZE] // BLOCK))
+        scale = 1.0
+        if commit and work.num_components:
+            scale = factors[segment[table.COMPONENT]] * factors[work.num_components]
+        for block in range((team.member - first) % team.size, blocks, team.size):
+            result = _block(segment, rule, block, scale, commit)
+            if result == math.inf:
+                result = _block(segment, rule, block, table.SHRINK, commit) / table.SHRINK**2
+            if not commit:
+                partials[first + block] = result
+
+
+@device_function
+def _decide(work: _Work) -> None:
+    bounds, partials, factors = _doubles(work.bounds), _doubles(work.partials), _doubles(work.factors)
+    last, overall = work.num_components, 0.0
+    for component in range(last):
+        square = 0.0
+        for block in range(work.block_starts[component], work.block_starts[component + 1]):
+            square += partials[block]
+        norm = math.sqrt(square)
+        factors[component] = bounds[component] / norm if norm > bounds[component] else 1.0
+        overall += (factors[component] * norm) ** 2
+    norm = math.sqrt(overall)
+    if not norm < math.inf:
+        factors[last] = math.nan
+        work.counts[SKIPPED] += 1
+        return
+    factors[last] = bounds[last] / norm if norm > bounds[last] else 1.0
+    work.counts[GLOBAL_LIMITED] += factors[last] < 1
+    for component in range(last):
+        work.counts[LIMITED + component] += factors[component] < 1
+
+
+@Kernel
+def _step(team: Team, work: _Work) -> None:
+    take = True
+    # One call of `_sweep`, with `commit` a run-time value, keeps compiling short.
+    for phase in range(0 if work.num_components else 1, 2):
+        if take:
+            _sweep(team, work, phase == 1)
+        wait(team)
+        if phase == 0:
+            if team.member == 0:
+                _decide(work)
+            wait(team)
+            take = not math.isnan(_doubles(work.factors)[work.num_components])
+    for index in range(work.num_segments if take and team.member == 0 else 0):
+        segment = at(work.segments, index * table.COLUMNS)
+        if segment[table.STEPS] and segment[table.CHUNK] == 0:
+            _floats(segment[table.STEPS])[0] += 1
+
+
+def step(updates: list[Update], limits: Limits | None) -> None:
+    """`reference.step` for float32 tensors, each update's in one dense layout."""
+    built = table.build(updates, limits, BLOCK)
+    partials = built.rules.new_empty(built.num_blocks)
+    factors = torch.empty_like(built.bounds)
+    work = _Work(
+        built.segments,
+        built.rules.data_ptr(),
+        built.bounds.data_ptr(),
+        partials.data_ptr(),
+        factors.data_ptr(),
+        built.block_starts,
+        limits.counts if limits else None,
+        built.num_segments,
+        built.num_components,
+    )
+    _step(work, threads=1 + sum(update.grad.numel() for update in updates) // (2 * BLOCK))

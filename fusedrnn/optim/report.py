@@ -39,7 +39,7 @@ def report(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> 
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows]
     if stats:
-        lines.append(f"{stats.steps} steps: {stats.global_limited} limited globally, {stats.skipped} skipped")
+        lines.append(f"steps {stats.steps}, limited globally {stats.global_limited}, skipped {stats.skipped}")
     return "\n".join(lines)
 
 

@@ -55,7 +55,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def step(updates: list[Update], limits: Limits | None) -> None:
-    """Change the parameters and their state in place, with no host sync for dense gradients."""
+    """Change the parameters and their state in place."""
     if limits is None:
         for update in updates:
             _commit(update, *_propose(update), None)

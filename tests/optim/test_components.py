@@ -80,7 +80,7 @@ def test_report_shows_deviation_clipping_and_limits():
     text = report(model, optimizer)
     assert proportion > 0 and table(text)["lstm.gates_l0"][2:] == [f"{proportion:.1%}", "25.0%"]
     assert table(text)["out"] == ["800", f"{deviation:.4g}", "-", "25.0%"]
-    assert text.endswith("4 steps: 1 limited globally, 1 skipped")
+    assert text.endswith("steps 4, limited globally 1, skipped 1")
     assert report(model, optimizer) == text
 
 

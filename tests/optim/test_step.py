@@ -5,9 +5,12 @@ import math
 
 import pytest
 import torch
+import triton.language as tl
 
 import fusedrnn
 from fusedrnn import optim
+from fusedrnn.kernels.device import INTERPRETED
+from fusedrnn.ops.backend import launchers
 from tests.helpers.backends import OURS, SHARED, device_of, running_on, triton_launches
 from tests.helpers.compare import assert_matches
 from tests.optim.twins import RULES, Twin, assert_same_bits, build, parameters, snapshot, sparse_gradient
@@ -187,6 +190,21 @@ def test_launches_do_not_grow_with_the_tensors():
         return names
 
     assert launches(1) == launches(6) and len(launches(1)) == 5
+
+
+def test_more_segments_than_one_load_of_the_table_holds(monkeypatch):
+    kernels = launchers("triton", "step")
+    if INTERPRETED:  # where hundreds of programs would take too long
+        monkeypatch.setattr(kernels, "LIST", tl.constexpr(2))
+    count = 2 * kernels.LIST.value + 1
+    with running_on("triton") as device:
+        params = parameters(*[(3,)] * count, device=device)
+        optimizer, twin = build("adam", params, max_change=0.1, global_max_change=0.2), Twin("adam", params)
+        for param in params:
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+    twin.step([(0.1, [(index, ...)]) for index in range(count)], 0.2)
+    assert_follows(optimizer, twin)
 
 
 def test_the_cpu_result_does_not_depend_on_the_threads():

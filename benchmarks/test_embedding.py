@@ -1,0 +1,58 @@
+"""A sparse table's lookup, backward and Adam step, against `nn.Embedding` with `SparseAdam`."""
+
+import pytest
+import torch
+from torch import nn
+
+import fusedrnn
+
+IDS, WIDTH = 5600, 128
+
+
+def skewed_batches(num_rows, device):
+    """Zipf's law, with the frequent words scattered over the table. Each round gets new ids."""
+    ranks = (num_rows ** torch.rand(32, IDS, dtype=torch.float64)).long() - 1
+    return torch.randperm(num_rows)[ranks].to(device)
+
+
+def trainer(table, optimizer, batches, upstream):
+    steps = 0
+
+    def step():
+        nonlocal steps
+        optimizer.zero_grad()
+        table(batches[steps % len(batches)]).backward(upstream)
+        optimizer.step()
+        steps += 1
+
+    return step
+
+
+@pytest.mark.parametrize("num_rows", [1_000_000, 100_000])
+def test_sparse_adam_step(race, device, num_rows):
+    torch.manual_seed(0)
+    batches, upstream = skewed_batches(num_rows, device), torch.randn(IDS, WIDTH, device=device)
+    stock = nn.Embedding(num_rows, WIDTH, sparse=True, device=device)
+    table = fusedrnn.Embedding.from_pretrained(stock.weight.detach().clone(), freeze=False, sparse=True)
+    # SparseAdam adds eps before its bias correction, so the two agree only where eps is negligible.
+    ours = trainer(table, fusedrnn.optim.Adam(table.parameters(), eps=1e-20), batches, upstream)
+    peer = trainer(stock, torch.optim.SparseAdam(stock.parameters(), eps=1e-20), batches, upstream)
+    for _ in range(2):
+        ours()
+        peer()
+    rows = batches[:3].unique()
+    torch.testing.assert_close(table.weight[rows], stock.weight[rows], rtol=0, atol=2e-5)
+    race(ours, {"SparseAdam": peer}, rounds=30, rows=num_rows, width=WIDTH, ids=IDS)
+
+
+def test_dense_gradient(race, device):
+    torch.manual_seed(0)
+    stock = nn.Embedding(33278, 400, device=device)
+    table = fusedrnn.Embedding.from_pretrained(stock.weight.detach(), freeze=False)
+    ids, upstream = skewed_batches(33278, device)[0], torch.randn(IDS, 400, device=device)
+
+    def gradient(module):
+        return torch.autograd.grad(module(ids), module.weight, upstream)
+
+    torch.testing.assert_close(gradient(table), gradient(stock), rtol=1e-4, atol=1e-3)
+    race(lambda: gradient(table), {"nn.Embedding": lambda: gradient(stock)}, rows=33278, width=400, ids=IDS)

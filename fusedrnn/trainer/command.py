@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import re
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,9 @@ from fusedrnn.trainer.settings import add_flags, count, non_negative, settle, wh
 from fusedrnn.trainer.workers import choose_device, joined
 
 RECIPES: dict[str, type[Recipe]] = {recipe.name: recipe for recipe in (LanguageModelling,)}
+
+# Errors from below that are the user's to mend: a forced back end that cannot run, or too large a model.
+_ASKED_TOO_MUCH = re.compile("back end cannot run|FUSEDRNN_BACKEND|out of memory|can't allocate memory")
 
 
 def train(arguments: argparse.Namespace) -> int:
@@ -116,6 +120,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a word or a path may lie outside the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = make_parser().parse_args(argv)
         return arguments.action(arguments)
@@ -123,9 +129,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("fusedrnn:", *str(error).splitlines(), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except (RuntimeError, ValueError) as error:
-        if not re.search("back end cannot run|FUSEDRNN_BACKEND", str(error)):
+        if not _ASKED_TOO_MUCH.search(str(error)):
             raise
-        print("fusedrnn:", error, file=sys.stderr)  # the user forced that back end
+        print("fusedrnn:", str(error).splitlines()[0], file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -51,6 +51,7 @@ class Trainer:
         self.save_due = False
         self.saved_at = time.monotonic()
         self.units, self.seconds = 0.0, 0.0  # since the speed was last logged
+        self.warm = False  # the first step compiles kernels, so the speed leaves it out
 
     def run(self, checkpoint: dict[str, Any] | None, max_steps: int | None = None) -> int:
         """Train from `checkpoint`, or from the start. Returns the exit status."""
@@ -137,8 +138,10 @@ class Trainer:
             mean = math.nan
             self.log(f"step {progress.step}: skipped, as the loss or its gradient is not finite")
         self.record("train", loss=mean, lr=rate)
-        self.units += sum(units for _, units in results)
-        self.seconds += time.perf_counter() - started
+        if self.warm:
+            self.units += sum(units for _, units in results)
+            self.seconds += time.perf_counter() - started
+        self.warm = True
         return mean
 
     def confer(self, total: float, units: int) -> list[tuple[float, float]]:

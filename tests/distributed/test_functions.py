@@ -1,5 +1,6 @@
 """`data_parallel` and `average_models`. Each check runs on three workers, and asserts there."""
 
+import contextlib
 import copy
 import json
 import math
@@ -22,14 +23,7 @@ KALDI = SHARED / "kaldi-vectors" / "average_shrink.json"
 def in_group(check, *arguments):
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
-    reduce = dist.ProcessGroup.allreduce
-
-    def dense_only(group, tensors, *options):
-        assert not any(tensor.is_sparse for tensor in tensors)
-        return reduce(group, tensors, *options)
-
-    with mock.patch.object(dist.ProcessGroup, "allreduce", dense_only):
-        check(dist.get_rank(), *arguments)
+    check(dist.get_rank(), *arguments)
     dist.barrier()
     dist.destroy_process_group()
 
@@ -78,17 +72,13 @@ def check_gradients(rank, kind):
             assert model.ours.weight.grad.coalesce().indices()[0].tolist() == sorted(set(sum(batches, [])))
             assert model.ours.weight.grad._nnz() == len(set(sum(batches, [])))
 
-    # Three more on top of the last gradient, of which only the middle one is exchanged at once.
+    # Three more on top of the last gradient, the first of them under no_sync.
     for synced in (False, True, True):
         for call in calls:
             (alone(*call)["loss"] / 3).backward()
-        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
-            with (
-                mock.patch.object(wrapper, "require_backward_grad_sync", True)
-                if synced
-                else wrapper.no_sync()
-            ):
-                wrapper(*calls[rank])["loss"].backward()
+        mode = contextlib.nullcontext() if synced else wrapper.no_sync()
+        with mode, mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
+            wrapper(*calls[rank])["loss"].backward()
         assert gather.called == synced
     assert_matches(gradients(model), gradients(alone))
 

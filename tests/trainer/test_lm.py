@@ -1,5 +1,6 @@
 """The language-model recipe, through the command."""
 
+import io
 import json
 import math
 
@@ -14,7 +15,7 @@ from fusedrnn.trainer.language.model import LanguageModel
 from fusedrnn.trainer.recipes.lm import LanguageModelling, LanguageSettings
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
-from tests.trainer.runs import TINY, checkpoint, metrics, refusal, train, write_corpus
+from tests.trainer.runs import TINY, checkpoint, files, metrics, refusal, train, write_corpus
 from tests.trainer.twin import both_losses
 
 
@@ -34,7 +35,7 @@ def test_train_eval_and_generate(tmp_path, out, capsys):
     train(data, out, *TINY, "--epochs", 3, "--embedding-size", 12, "--hidden-size", 24)
     log = capsys.readouterr().out
     assert "tokens a second" in log and log.count("deviation") == 3  # the report, after each epoch
-    assert set(files_of(out)) == {"best.pt", "checkpoint.pt", "metrics.jsonl"}
+    assert set(files(out)) == {"best.pt", "checkpoint.pt", "metrics.jsonl"}
     assert checkpoint(out)["format_version"] == 1
     best = min(metrics(out, "valid"), key=lambda line: line["loss"])
     assert best["perplexity"] == pytest.approx(math.exp(best["loss"])) and best["perplexity"] < 3
@@ -51,8 +52,12 @@ def test_train_eval_and_generate(tmp_path, out, capsys):
     assert printed(capsys, "generate", out, "").split()
 
 
-def files_of(run):
-    return [path.name for path in run.glob("[!.]*")]
+def test_generate_on_an_ascii_terminal(data, out, monkeypatch):
+    train(data, out, *TINY, "--max-steps", 1)
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert main(["generate", str(out), "café"]) == 0
+    assert terminal.buffer.getvalue().startswith(rb"caf\xe9")
 
 
 def test_no_flags_train_on_pythons_documentation(tmp_path, monkeypatch, capsys):
@@ -206,6 +211,7 @@ def test_chunked_loss_equals_cross_entropy(monkeypatch, scale):
         ("--device abacus", "--device abacus"),
         ("--device cuda:99", "--device cuda:99"),
         ("--hidden-size 6", "--hidden-size"),
+        ("--hidden-size 1000000000000000", "memory"),
         ("--speed 11", "--speed"),
     ],
 )

@@ -50,7 +50,7 @@ def test_ways_of_saving_change_nothing(tmp_path, saved):
 BAD = {
     "missing": (None, "No such file"),
     "empty": (b"", "empty"),
-    "blank": (b"\xef\xbb\xbf \r\n" * 1 + b"\n" * 200, "empty"),
+    "blank": (b"\xef\xbb\xbf \r\n" + b"\n" * 200, "empty"),
     "latin-1": (CLEAN.encode("latin-1"), "not UTF-8"),
     "utf-16": (CLEAN.encode("utf-16"), "not UTF-8"),
     "utf-16-unmarked": (sentences(20).encode("utf-16-le"), "not UTF-8"),

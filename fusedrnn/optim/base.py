@@ -1,6 +1,5 @@
 """What SGD and Adam share: components, limits, their counts, and the checks on parameters."""
 
-import collections
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -82,14 +81,10 @@ class LimitedOptimizer(torch.optim.Optimizer):
             if param.requires_grad and (problem := _problem(param, chunks)):
                 raise ValueError(f"parameter {name}{f' of {component}' if component else ''} {problem}")
         self._global_max_change()
-        seen = collections.Counter(
-            name
-            for index, each in enumerate(self.param_groups)
-            for name in {each.get("component"), *(part.name for part in components_of([each], index))}
-            - {None}
-        )
-        if repeated := [name for name, count in seen.items() if count > 1]:
-            raise ValueError(f"the component name {repeated[0]!r} is used by two groups")
+        if component is not None and any(
+            each.get("component") == component for each in self.param_groups[:-1]
+        ):
+            raise ValueError(f"the component name {component!r} is used by two groups")
 
     def _global_max_change(self) -> float | None:
         limit, *others = {group["global_max_change"] for group in self.param_groups}

@@ -1,5 +1,6 @@
 """Components: the sets of parameters whose step is limited as one."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -68,13 +69,17 @@ def parameter_name(group: Group, group_index: int, index: int) -> str:
     return names[index] if len(names) == len(group["params"]) else f"group{group_index}.param{index}"
 
 
-def components_of(groups: list[Group], start: int = 0) -> Iterator[Component]:
-    """The components that parameter groups define, in order. `start` is the first group's index."""
-    for group_index, group in enumerate(groups, start):
+def components_of(groups: list[Group]) -> Iterator[Component]:
+    """The components that parameter groups define, in order, under distinct names."""
+    taken = set()
+    for group_index, group in enumerate(groups):
         params, chunks = group["params"], group.get("chunks", 1)
         wholes = [(group.get("component", ""), params)]
         if group.get("component") is None:
             wholes = [(parameter_name(group, group_index, i), [param]) for i, param in enumerate(params)]
-        for name, members in wholes:
-            for chunk in range(chunks):
-                yield Component(f"{name}[{chunk}]" if chunks > 1 else name, group, members, chunk)
+        for (whole, members), chunk in itertools.product(wholes, range(chunks)):
+            name = f"{whole}[{chunk}]" if chunks > 1 else whole
+            while name in taken:  # the `named_parameters()` of two modules can both have a "weight"
+                name = f"group{group_index}.{name}"
+            taken.add(name)
+            yield Component(name, group, members, chunk)

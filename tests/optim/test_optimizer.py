@@ -210,6 +210,11 @@ def test_a_bad_group_is_refused_and_not_kept(dtype, group, message):
     assert len(optimizer.param_groups) == 1
 
 
+def test_parameters_of_one_name_are_counted_apart():
+    optimizer = optim.SGD([{"params": nn.Embedding(1, 1).named_parameters()} for _ in range(2)])
+    assert list(optimizer.max_change_stats().limited) == ["weight", "group1.weight"]
+
+
 def test_components_pass_on_their_parameters_names():
     with pytest.raises(ValueError, match="parameter 0.weight of 0 is torch.float16"):
         optim.Adam(optim.components(nn.Sequential(nn.Linear(2, 2).half())))

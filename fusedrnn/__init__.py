@@ -1,11 +1,13 @@
 """Fused LSTM kernels for PyTorch, with Kaldi's training safeguards."""
 
-from fusedrnn import functional, optim
+from fusedrnn import distributed, functional, optim
 from fusedrnn.nn.clip import ClipGradient
 from fusedrnn.nn.embedding import Embedding
 from fusedrnn.nn.lstm import LSTM, explain
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
+from fusedrnn.nn.max_change import MaxChange
+from fusedrnn.nn.rnnt import RNNTLoss
 from fusedrnn.ops.backend import use_backend
 from fusedrnn.optim.report import report
 
@@ -17,6 +19,9 @@ __all__ = [
     "ClipGradient",
     "Embedding",
     "LSTMCell",
+    "MaxChange",
+    "RNNTLoss",
+    "distributed",
     "explain",
     "functional",
     "optim",

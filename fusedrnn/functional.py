@@ -3,5 +3,7 @@
 from fusedrnn.ops.clip import clip_gradient
 from fusedrnn.ops.embedding import embedding
 from fusedrnn.ops.lstm_layer import lstm
+from fusedrnn.ops.max_change import max_change
+from fusedrnn.ops.rnnt import rnnt_joint_loss, rnnt_loss
 
-__all__ = ["clip_gradient", "embedding", "lstm"]
+__all__ = ["clip_gradient", "embedding", "lstm", "max_change", "rnnt_joint_loss", "rnnt_loss"]

@@ -13,7 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
-torch.backends.cudnn.rnn.fp32_precision = "ieee"
+torch.backends.cudnn.allow_tf32 = False  # tests of values need all of float32
 pytest.register_assert_rewrite("tests.helpers")
 
 

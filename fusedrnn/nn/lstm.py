@@ -113,8 +113,8 @@ class LSTM(CountsClipping, nn.RNNBase):
         data, weights = layout.data, [getattr(self, name) for name in self._flat_weights_names]
         if data.dtype != weights[0].dtype and not torch._C._is_any_autocast_enabled():
             raise ValueError(
-                f"RNN input dtype ({data.dtype}) does not match weight dtype ({weights[0].dtype}). Convert input: "
-                f"input.to({weights[0].dtype}), or convert model: model.to({data.dtype})"
+                f"RNN input dtype ({data.dtype}) does not match weight dtype ({weights[0].dtype}). "
+                f"Convert input: input.to({weights[0].dtype}), or convert model: model.to({data.dtype})"
             )
         lstm_layer.check_input(data, layout.steps, self.input_size)
         dtype, cell_dtype = lstm_layer.result_dtypes(data, hx, weights)
@@ -219,16 +219,22 @@ class LSTM(CountsClipping, nn.RNNBase):
         return x, torch.cat(states), torch.cat(cells)
 
     def _layer_weights(self, named: dict[str, Tensor], layer: int) -> Weights:
-        def stacked(kind: str) -> Any:
-            found = [named[kind + suffix] for suffix in self._suffixes(layer) if kind + suffix in named]
-            return None if not found else found[0].unsqueeze(0) if len(found) == 1 else torch.stack(found)
+        def each(kind: str) -> list[Any]:
+            return [named.get(kind + suffix) for suffix in self._suffixes(layer)]
 
+        def stacked(found: list[Any]) -> Any:
+            return (
+                None if found[0] is None else found[0].unsqueeze(0) if len(found) == 1 else torch.stack(found)
+            )
+
+        # The biases are added first: behind a view each, their two `.grad`s would share one buffer.
+        biases = [lstm_layer.total_bias(*pair) for pair in zip(each("bias_ih"), each("bias_hh"), strict=True)]
         return Weights(
-            input=stacked("weight_ih"),
-            recurrent=F.dropout(stacked("weight_hh"), self.weight_dropout, self.training),
-            bias=lstm_layer.total_bias(stacked("bias_ih"), stacked("bias_hh")),
-            projection=stacked("weight_hr"),
-            peephole=stacked("peephole"),
+            input=stacked(each("weight_ih")),
+            recurrent=F.dropout(stacked(each("weight_hh")), self.weight_dropout, self.training),
+            bias=stacked(biases),
+            projection=stacked(each("weight_hr")),
+            peephole=stacked(each("peephole")),
         )
 
     def _suffixes(self, layer: int) -> list[str]:

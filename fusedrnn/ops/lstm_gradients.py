@@ -118,7 +118,7 @@ def gradients(
         cells=cells,
         live=live,
     )
-    found = [grad_input, *grad_initial, *rule(rows, wanted[3:], run.matmul)]
+    found: list[Any] = [grad_input, *grad_initial, *rule(rows, wanted[3:], run.matmul)]
     return [result.counts, *(grad for grad, want in zip(found, wanted, strict=True) if want)]
 
 

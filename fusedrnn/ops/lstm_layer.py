@@ -35,7 +35,7 @@ def result_dtypes(input: Tensor, hx: State | None, weights: Sequence[Any]) -> tu
                     f"found input tensor at {device} and {kind} tensor at {x.device}"
                 )
             castable = cast is not None and x.is_floating_point() and x.dtype != torch.float64
-            if x.dtype != dtype and not castable and not (x is cell and x.dtype == torch.float32):
+            if x.dtype != dtype and not castable and not (x.dtype == torch.float32 and x is cell):
                 raise RuntimeError(
                     f"Input and {kind} tensors are not the same dtype, "
                     f"found input tensor with {dtype} and {kind} tensor with {x.dtype}"
@@ -123,10 +123,10 @@ def run_layer(
     keep = differentiable(*tensors)
 
     if backend == "reference":
-        arguments = (*tensors[:3], Weights(*tensors[3:]), flags, state_mask, counts, options)
+        arguments: Any = (*tensors[:3], Weights(*tensors[3:]), flags, state_mask, counts, options)
         casting = autocast_dtype(input.device) is not None
         with torch.autocast(input.device.type, enabled=False) if casting else contextlib.nullcontext():
-            results = lstm_probe.run(*arguments, rule) if rule and keep else reference.lstm(*arguments)  # type: ignore[call-arg]
+            results = lstm_probe.run(rule, *arguments) if rule and keep else reference.lstm(*arguments)
     elif keep and (rule is not None or not torch.compiler.is_compiling()):
         results = LSTMFunction.apply(*tensors, flags, state_mask, counts, *options, backend, keep, rule)
     else:

@@ -26,6 +26,7 @@ class _Offsets(torch.autograd.Function):
 
 
 def run(
+    rule: Rule,
     input: Tensor,
     state: Tensor,
     cell: Tensor,
@@ -34,7 +35,6 @@ def run(
     state_mask: Tensor | None,
     counts: Tensor | None,
     options: Options,
-    rule: Rule,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (T, B, _), D, H = input.shape, len(state), cell.shape[-1]
     projected = weights.projection is not None

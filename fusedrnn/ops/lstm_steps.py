@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,8 +23,8 @@ def check_steps(name: str, value: int | None) -> None:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
 
 
-def window_bounds(grad_window: GradWindow, T: int) -> tuple[int, int]:
-    """(start, stop), cut to the call's T steps."""
+def window_bounds(grad_window: GradWindow, T: int) -> tuple[Any, Any]:
+    """(start, stop), cut to the call's T steps. Under torch.compile they may be symbolic."""
     if grad_window is None:
         return 0, T
     is_pair = isinstance(grad_window, tuple | list) and len(grad_window) == 2

@@ -158,8 +158,7 @@ def test_one_compiled_graph_serves_every_shape(sparse):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_an_exported_program_has_the_same_gradient(sparse, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")  # export needs the default
+def test_an_exported_program_has_the_same_gradient(sparse):
     table = Embedding(6, 4, padding_idx=0, scale_grad_by_freq=True, sparse=sparse)
     program = torch.export.export(table, (IDS,), dynamic_shapes=({0: torch.export.Dim("T")},))
     ids = torch.randint(6, (40, 3))

@@ -30,8 +30,16 @@ def results(module, input, hx=None, *, call=None, pack=None, **options):
     found = {"output": output.data if isinstance(output, PackedSequence) else output, "h_n": h, "c_n": c}
     loss = sum((x * upstream(x, seed)).sum() for seed, x in enumerate(found.values()))
     leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad}
-    grads = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-    return found | {f"grad of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
+    module.zero_grad()
+    loss.backward()
+    grads = {
+        f"grad of {name}": torch.zeros_like(x) if x.grad is None else x.grad for name, x in leaves.items()
+    }
+    addresses = [grad.data_ptr() for grad in grads.values() if grad.numel()]
+    assert len(set(addresses)) == len(addresses), (
+        "two gradients share memory, so clipping would scale them twice"
+    )
+    return found | grads
 
 
 def results_on(backend, module, *args, dtype=torch.float32, **options):

@@ -74,8 +74,7 @@ def test_state_dicts_load_both_ways():
 
 
 @pytest.mark.parametrize("way", ["compile", "export"])
-def test_graphs_keep_the_limit(way, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")  # export needs the default
+def test_graphs_keep_the_limit(way):
     model, input = MaxChange(nn.Linear(3, 2), 0.05, 0.5), torch.randn(4, 3)
     expected = torch.autograd.grad(model(input).sum(), list(model.parameters()))
     if way == "compile":

@@ -40,9 +40,7 @@ def test_one_graph_serves_every_size(kind):
 
 
 @both_losses
-def test_export_keeps_gradients_and_a_dynamic_time_axis(kind, monkeypatch):
-    # torch.export refuses to run while cuDNN's RNNs and convolutions differ in precision.
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
+def test_export_keeps_gradients_and_a_dynamic_time_axis(kind):
 
     class Model(torch.nn.Module):
         def forward(self, tensors):

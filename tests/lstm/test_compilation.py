@@ -1,0 +1,111 @@
+"""The LSTM kernels compile well for real cards, at real sizes, on a machine with none."""
+
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+
+import fusedrnn
+from tests.helpers.child import in_child
+from tests.helpers.dry_gpu import CARDS, DryGpu
+
+KALDI = {"input_size": 40, "hidden_size": 1024, "proj_size": 256}
+LAYERS = {  # name: (rows, module, its arguments)
+    "awd": (80, fusedrnn.LSTM, {"input_size": 400, "hidden_size": 1150}),
+    "kaldi": (100, fusedrnn.LSTM, KALDI | {"peephole": True, "clip_threshold": 30}),
+    "kaldi-2015": (100, fusedrnn.LSTMP, KALDI | {"nonrec_proj_size": 256, "clip_mode": "split", "delay": -3}),
+    "encoder": (32, fusedrnn.LSTM, {"input_size": 80, "hidden_size": 250, "bidirectional": True}),
+    "clipped": (
+        8,
+        fusedrnn.LSTM,
+        {
+            "input_size": 80,
+            "hidden_size": 250,
+            "peephole": True,
+            "clip_threshold": 1,
+            "recurrent_dropout": 0.1,
+        },
+    ),
+    "stream": (
+        1,
+        fusedrnn.LSTM,
+        {"input_size": 80, "hidden_size": 128, "clip_threshold": 1, "clip_mode": "value"},
+    ),
+    "huge": (256, fusedrnn.LSTM, {"input_size": 16, "hidden_size": 4096}),
+}
+CASES = [
+    *((name, "float16") for name in LAYERS if name != "kaldi-2015"),
+    ("kaldi-2015", "bfloat16"),
+    *((name, "tf32") for name in ("awd", "kaldi", "encoder")),
+    ("clipped", "float32"),
+]
+
+
+def _launches(gpu, name, precision, T=2, rows=None):
+    usual_rows, kind, arguments = LAYERS[name]
+    dtype = getattr(torch, precision, torch.float32)
+    torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    module = kind(**arguments, dtype=dtype, device="meta").to_empty(device="cpu")
+    input = torch.zeros(T, rows or usual_rows, module.input_size, dtype=dtype, requires_grad=True)
+    options = {"lengths": [T] * input.shape[1]} if name == "encoder" else {}
+    gpu.launches.clear()
+    # The products outside the loop would really run, on the CPU, and nothing reads them.
+    with fusedrnn.use_backend("triton"), mock.patch.object(torch, "bmm", lambda left, right, out: out):
+        output = module(input, **options)[0]
+        torch.autograd.grad(output, [input, *module.parameters()], torch.ones_like(output))
+    return list(gpu.launches)
+
+
+def compile_everything(card):
+    with DryGpu(card) as gpu:
+        found = {" ".join(case): [dataclasses.asdict(x) for x in _launches(gpu, *case)] for case in CASES}
+        with mock.patch.object(gpu, "load_binary", wraps=gpu.load_binary) as load_binary:
+            counts = [
+                len(_launches(gpu, "clipped", "float16", T, rows)) for T, rows in [(1, 1), (16, 16), (50, 7)]
+            ]
+            _launches(gpu, "encoder", "tf32", 7, 31)
+        return {"launches": found, "counts": counts, "new binaries": load_binary.call_count}
+
+
+def assert_sound(launch, card, precision):
+    binary, scan = launch["binary"], launch["binary"]["name"].startswith("lstm_")
+    assert binary["shared_bytes"] <= card.shared_bytes
+    assert launch["cooperative"] == scan
+    assert not scan or launch["programs"] <= card.sm_count
+    if precision != "float32":
+        assert binary["stack_bytes"] == 0, f"{binary['name']} spills"
+    if binary["name"] != "pad_kernel":
+        assert bool(binary["matrix_unit"]) == (card.arch >= 80 and precision != "float32")
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_kernels_compile_for(card, subtests):
+    found = in_child(compile_everything, card)
+    for case, launches in found["launches"].items():
+        with subtests.test(case):
+            scans = [x["binary"]["name"] for x in launches if x["cooperative"]]
+            assert scans == ["lstm_forward_kernel", "lstm_backward_kernel"]
+            for launch in launches:
+                assert_sound(launch, CARDS[card], case.split()[1])
+    assert len(set(found["counts"])) == 1, "the number of launches depends on T"
+    assert found["new binaries"] == 0, "a new T or B compiled a kernel"
+
+
+def compile_broken_kernel():
+    from fusedrnn.kernels import lstm_plan
+
+    plans = lstm_plan.plans
+
+    def one_warp(*args):
+        return [plan._replace(warps=1) for plan in plans(*args)]
+
+    with DryGpu("h100") as gpu, mock.patch.object(lstm_plan, "plans", one_warp), torch.no_grad():
+        with fusedrnn.use_backend("triton"):
+            fusedrnn.LSTM(1, 1150, dtype=torch.float16)(torch.zeros(1, 80, 1, dtype=torch.float16))
+        return dataclasses.asdict(gpu.launches[-1])
+
+
+def test_this_proof_fails_on_a_tile_too_large_for_its_warps():
+    with pytest.raises(AssertionError, match="spills"):
+        assert_sound(in_child(compile_broken_kernel), CARDS["h100"], "float16")

@@ -1,0 +1,47 @@
+"""What a call keeps for its backward pass."""
+
+import pytest
+import torch
+
+import fusedrnn
+from tests.helpers.backends import running_on
+
+pytestmark = pytest.mark.parametrize("backend", ["cpu", "triton"])
+T, B, H = 8, 4, 32
+
+
+def kept_floats(module, backend, **options):
+    """For each step, row and cell of a layer, beyond the parameters and the call's own input."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with running_on(backend) as device, torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        input = torch.randn(T, B, 3, device=device)
+        module.to(device)(input, **options)
+    for tensor in (input, *module.parameters()):
+        storages.pop(tensor.untyped_storage().data_ptr(), None)
+    return sum(storages.values()) / 4 / (T * B * H * module.num_layers)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"proj_size": 8}, {"num_layers": 2, "peephole": True, "clip_threshold": 1}]
+)
+def test_at_most_seven_floats(backend, arguments):
+    assert 5 < kept_floats(fusedrnn.LSTM(3, H, **arguments), backend) <= 7
+
+
+def test_steps_outside_the_window_keep_nothing(backend):
+    module = fusedrnn.LSTM(3, H, proj_size=8)
+    assert kept_floats(module, backend, grad_window=(T // 2, None)) <= 0.55 * kept_floats(module, backend)
+
+
+def test_no_grad_keeps_nothing(backend, monkeypatch):
+    run, scans = fusedrnn.ops.backend.launchers(backend, "lstm"), []
+    forward_scan = run.forward_scan
+    monkeypatch.setattr(run, "forward_scan", lambda *args: scans.append(forward_scan(*args)) or scans[-1])
+    with torch.no_grad():
+        assert kept_floats(fusedrnn.LSTM(3, H), backend) == 0
+    assert [x.numel() for x in scans[0].saved] == [0, 0, 0]

@@ -1,0 +1,291 @@
+"""With no extra option, the modules are `nn.LSTM` and `nn.LSTMCell`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
+
+import fusedrnn
+from tests.helpers.backends import OURS, device_of, running_on, triton_launches
+from tests.helpers.compare import assert_matches
+from tests.lstm.cases import random_state, results, results_on, twins
+
+ALL = (*OURS, "native")
+SHAPES = {  # T, B, and the arguments
+    "one of everything": (1, 1, {"input_size": 1, "hidden_size": 1}),
+    "deep": (3, 2, {"input_size": 5, "hidden_size": 17, "num_layers": 3, "bidirectional": True}),
+    "projected": (
+        3,
+        7,
+        {"input_size": 5, "hidden_size": 33, "proj_size": 9, "num_layers": 2, "bidirectional": True},
+    ),
+    "no bias": (3, 17, {"input_size": 4, "hidden_size": 16, "bias": False}),
+    "encoder": (4, 8, {"input_size": 80, "hidden_size": 250, "bidirectional": True}),
+    "awd": (3, 3, {"input_size": 400, "hidden_size": 1150}),
+    "long": (40, 2, {"input_size": 3, "hidden_size": 8}),
+}
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_outputs_and_every_gradient(backend, shape):
+    T, B, arguments = SHAPES[shape]
+    ours, stock = twins(**arguments)
+    input, hx = torch.randn(T, B, ours.input_size), random_state(ours, B)
+    assert_matches(results_on(backend, ours, input, hx)[0], results(stock, input, hx))
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("form", ["batch first", "unbatched", "packed", "strided", "no state"])
+def test_input_forms(backend, form):
+    ours, stock = twins(4, 6, bidirectional=True, proj_size=3, batch_first=form in ("batch first", "packed"))
+    input, hx = torch.randn(3, 3, 4), random_state(ours, 3)
+    options = {"pack": [1, 3, 2]} if form == "packed" else {}
+    if form == "unbatched":
+        input, hx = input[:, 0], (hx[0][:, 0], hx[1][:, 0])
+    if form == "strided":
+        input = torch.randn(4, 3, 6).permute(1, 2, 0)[:, ::2]
+        hx = tuple(x.mT.contiguous().mT for x in hx)
+    hx = None if form == "no state" else hx
+    assert_matches(results_on(backend, ours, input, hx, **options)[0], results(stock, input, hx, **options))
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_tiny_and_saturated_gates(backend, scale):
+    ours, stock = twins(4, 8, bias=False)
+    input = torch.randn(4, 3, 4) * scale
+    input[:, 0] /= scale if scale > 1 else 1  # one ordinary row, so that the gradients are not all zero
+    got, expected = results_on(backend, ours, input)[0], results(stock, input)
+    assert_matches(got, expected)
+    assert_matches(got["output"] * 1e4, expected["output"] * 1e4)
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_empty_batch(backend):
+    module = fusedrnn.LSTM(4, 6, 2, bidirectional=True, proj_size=3, device=device_of(backend))
+    with fusedrnn.use_backend(backend):
+        found = results(module, torch.zeros(5, 0, 4))
+    assert [found[name].shape for name in ("output", "h_n", "c_n")] == [(5, 0, 6), (4, 0, 3), (4, 0, 6)]
+    assert not any(grad.any() for name, grad in found.items() if "grad" in name)
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bits(backend, dtype):
+    ours, stock = twins(5, 20, 2, proj_size=8, dtype=dtype)
+    input, hx = torch.randn(3, 2, 5).to(dtype), tuple(x.to(dtype) for x in random_state(ours, 2))
+    got = results_on(backend, ours, input, hx, dtype=dtype)[0]
+    assert {x.dtype for x in got.values()} == {dtype}
+    assert_matches(got, results(stock, input, hx), dtype)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_keeps_the_cell_in_float32(backend, dtype):
+    ours, stock = twins(5, 12)
+    input = torch.randn(3, 2, 5)
+    with torch.autocast(device_of(backend), dtype):
+        got = results_on(backend, ours, input)[0]
+        with running_on(backend) as device:
+            _, hx = ours.to(device)(input[:2].to(device))
+            _, (_, streamed) = ours(input[2:].to(device, dtype), hx)
+    assert [got[name].dtype for name in ("output", "h_n", "c_n")] == [dtype, dtype, torch.float32]
+    assert (got["c_n"] != got["c_n"].to(dtype)).any()
+    assert_matches(got, results(stock, input), dtype)
+    assert_matches(streamed, got["c_n"], dtype)
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_a_16_bit_module_takes_a_float32_cell(backend):
+    with running_on(backend) as device:
+        module = fusedrnn.LSTM(3, 4, device=device, dtype=torch.float16)
+        state, cell = torch.zeros(1, 2, 4, device=device).half(), torch.zeros(1, 2, 4, device=device)
+        output, (h, c) = module(torch.ones(2, 2, 3, device=device).half(), (state, cell))
+    assert (output.dtype, h.dtype, c.dtype) == (torch.float16, torch.float16, torch.float32)
+
+
+@pytest.mark.parametrize("backend", ["auto", "native", "reference"])
+def test_float64(backend):
+    ours, stock = twins(3, 6, proj_size=2, dtype=torch.float64)
+    input = torch.randn(3, 2, 3)
+    with fusedrnn.use_backend(backend):
+        assert_matches(results(ours, input), results(stock, input), torch.float64)
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_backward_after_eval_repeatedly_with_frozen_weights(backend):
+    """Stale scratch memory has been known to spoil nothing but the bias gradients."""
+    ours, stock = twins(3, 10, 2, dropout=0.5, proj_size=4)
+    input = torch.randn(3, 2, 3)
+    for module in (ours, stock):
+        module.eval().weight_hh_l0.requires_grad_(False)
+        module.bias_ih_l1.requires_grad_(False)
+    stock(input.double())[0].sum().backward()
+    with running_on(backend) as device:
+        loss = ours.to(device)(input.to(device))[0].sum()
+        for turn in (1, 2, 3):
+            loss.backward(retain_graph=True)
+            got = {name: None if p.grad is None else p.grad / turn for name, p in ours.named_parameters()}
+            assert_matches(got, {name: p.grad for name, p in stock.named_parameters()})
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_dropout_between_layers_draws_the_stock_masks(backend):
+    ours, stock = twins(3, 10, 3, dropout=0.4)
+    input = torch.randn(3, 2, 3)
+    torch.manual_seed(1)
+    expected = results(stock, input)
+    torch.manual_seed(1)
+    assert_matches(results_on(backend, ours, input)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("LSTM", {"num_layers": 2, "bidirectional": True, "proj_size": 2}), ("LSTMCell", {})],
+)
+@pytest.mark.parametrize("peephole", [False, True])
+def test_a_seed_gives_the_stock_parameters(name, arguments, peephole):
+    modules = []
+    for kind, extra in ((getattr(nn, name), {}), (getattr(fusedrnn, name), {"peephole": peephole})):
+        torch.manual_seed(3)
+        modules.append(kind(3, 5, **arguments, **extra))
+        modules[-1].reset_parameters()
+    stock, ours = (module.state_dict() for module in modules)
+    assert [key for key in ours if "peephole" not in key] == list(stock)
+    assert all(torch.equal(value, stock.get(key, torch.zeros(3, 5))) for key, value in ours.items())
+    assert (len(ours) > len(stock)) == peephole
+
+
+def _moved(value, **where):
+    if isinstance(value, torch.Tensor | PackedSequence):
+        return value.to(**where)
+    return tuple(_moved(x, **where) for x in value) if isinstance(value, tuple) else value
+
+
+def _leaves(value):
+    if isinstance(value, torch.Tensor | PackedSequence):
+        return [value.data]
+    return [leaf for x in value for leaf in _leaves(x)]
+
+
+def _module_info(name):
+    return next(info for info in module_db if info.module_cls is getattr(nn, name))
+
+
+SAMPLE_SETTINGS = {"device": "cpu", "dtype": torch.float32, "requires_grad": False, "training": True}
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("name", ["LSTM", "LSTMCell"])
+def test_pytorchs_own_samples(name, backend):
+    info = _module_info(name)
+    samples = info.module_inputs_func(info, **SAMPLE_SETTINGS)
+    assert samples
+    for sample in samples:
+        given = sample.constructor_input
+        ours, stock = (getattr(home, name)(*given.args, **given.kwargs) for home in (fusedrnn, nn))
+        stock.load_state_dict(ours.state_dict())
+        args, kwargs = sample.forward_input.args, sample.forward_input.kwargs
+        with running_on(backend) as device, torch.no_grad():
+            got = ours.to(device)(
+                *_moved(args, device=device), **{k: _moved(v, device=device) for k, v in kwargs.items()}
+            )
+        assert_matches(dict(enumerate(_leaves(got))), dict(enumerate(_leaves(stock(*args, **kwargs)))))
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("name", ["LSTM", "LSTMCell"])
+def test_pytorchs_own_error_cases(name, backend):
+    info = _module_info(name)
+    cases = info.module_error_inputs_func(info, **SAMPLE_SETTINGS)
+    assert cases
+    for case in cases:
+        given, call = case.module_error_input.constructor_input, case.module_error_input.forward_input
+        with fusedrnn.use_backend(backend), pytest.raises(case.error_type, match=case.error_regex):
+            module = getattr(fusedrnn, name)(*given.args, **given.kwargs)
+            assert case.error_on == ModuleErrorEnum.FORWARD_ERROR
+            module(*call.args, **call.kwargs)
+
+
+def _state(*shape, **options):
+    return torch.zeros(*shape, **options), torch.zeros(*shape, **options)
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize(
+    "args",
+    [
+        (torch.zeros(3),),
+        (torch.zeros(2, 2, 2, 3),),
+        (torch.zeros(2, 2, 4),),
+        (torch.zeros(0, 2, 3),),
+        (torch.zeros(2, 2, 3, dtype=torch.int64),),
+        (torch.zeros(2, 2, 3), _state(2, 5)),
+        (torch.zeros(2, 3), _state(1, 1, 5)),
+        (torch.zeros(2, 2, 3), _state(1, 3, 5)),
+        (torch.zeros(2, 2, 3), _state(2, 2, 5)),
+        (torch.zeros(2, 2, 3), _state(1, 2, 5, dtype=torch.float64)),
+        (torch.zeros(2, 2, 3), _state(1, 2, 5, device="meta")),
+        (pack_padded_sequence(torch.zeros(2, 2, 4), [2, 1]),),
+    ],
+)
+def test_bad_input_raises_what_stock_raises_before_any_kernel(backend, args):
+    with pytest.raises((ValueError, RuntimeError)) as stock:
+        nn.LSTM(3, 5)(*args)
+    with fusedrnn.use_backend(backend), triton_launches() as launches, pytest.raises(stock.type):
+        fusedrnn.LSTM(3, 5)(*args)
+    assert not launches
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_a_weight_of_the_wrong_shape_is_refused(backend):
+    module = fusedrnn.LSTM(3, 5, device=device_of(backend))
+    module.weight_hh_l0 = nn.Parameter(module.weight_hh_l0[:, :4])
+    with (
+        fusedrnn.use_backend(backend),
+        pytest.raises(RuntimeError, match=r"weight_hh size \[20, 5\], got \[20, 4\]"),
+    ):
+        module(torch.zeros(2, 2, 3, device=device_of(backend)))
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_cell_with_peepholes_is_one_step_of_the_layer(backend):
+    layer, cell = fusedrnn.LSTM(3, 20, peephole=True), fusedrnn.LSTMCell(3, 20, peephole=True)
+    nn.init.normal_(layer.peephole_l0)
+    cell.load_state_dict({name.removesuffix("_l0"): value for name, value in layer.state_dict().items()})
+    input, hx = torch.randn(3, 2, 3), random_state(layer, 2)
+
+    def stepped(input, hx):
+        outputs, state = [], (hx[0][0], hx[1][0])
+        for x in input:
+            state = cell(x, state)
+            outputs.append(state[0])
+        return torch.stack(outputs), (state[0][None], state[1][None])
+
+    with running_on(backend) as device:
+        got = results(cell.to(device), input, hx, call=stepped)
+    expected = results_on("reference", layer, input, hx, dtype=torch.float64)[0]
+    assert_matches(got, {name.removesuffix("_l0"): value for name, value in expected.items()})
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_the_function_is_one_direction_of_the_module(backend):
+    _, stock = twins(3, 6, bidirectional=True, proj_size=2)
+    w = {
+        name.split("_l0")[0]: p
+        for name, p in copy.deepcopy(stock).float().named_parameters()
+        if "reverse" in name
+    }
+    input, hx = torch.randn(4, 2, 3), random_state(stock, 2)
+    output, (h, c) = stock(input.double(), _moved(hx, dtype=torch.float64))
+    with running_on(backend) as device:
+        args = _moved(
+            (input, (hx[0][1], hx[1][1]), w["weight_ih"], w["weight_hh"], w["bias_ih"] + w["bias_hh"]),
+            device=device,
+        )
+        got = fusedrnn.functional.lstm(*args, weight_hr=w["weight_hr"].to(device), reverse=True)
+    assert_matches(dict(enumerate(_leaves(got))), dict(enumerate([output[..., 2:], h[1], c[1]])))

@@ -15,7 +15,7 @@ from fusedrnn.trainer.language.model import LanguageModel
 from fusedrnn.trainer.recipes.lm import LanguageModelling, LanguageSettings
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
-from tests.trainer.runs import TINY, checkpoint, files, metrics, refusal, train, write_corpus
+from tests.trainer.runs import TINY, checkpoint, files, metrics, refusal, sentences, train, write_corpus
 from tests.trainer.twin import both_losses
 
 
@@ -76,6 +76,7 @@ def test_no_flags_train_on_pythons_documentation(tmp_path, monkeypatch, capsys):
     "flags",
     [
         "--preset small --input-dropout 0 --output-dropout 0",
+        "--preset awd-wt2 --window 12",
         "--preset awd-ptb --window 12 --untied --weight-decay 0",  # decay of a sparse table is lazy
     ],
 )
@@ -85,6 +86,20 @@ def test_follows_the_stock_twin(tmp_path, out, flags):
         ours, twin = both_losses(data, out, [*TINY, *flags.split()], steps=20)
     assert_matches(ours, twin, tolerance=1e-4)
     assert ours[-3:].mean() < ours[0]
+
+
+def test_trains_on_the_triton_kernels(data, tmp_path, capsys):
+    flags = [*TINY, *"--untied --max-change 0.1 --clip-threshold 0.01 --bptt-steps 3 --max-steps 2".split()]
+    flags += "--input-dropout 0 --output-dropout 0".split()
+    (data / "valid.txt").write_text(sentences(1))
+    weights = {}
+    for backend in ("reference", "triton"):
+        with running_on(backend) as device:
+            weights[backend] = checkpoint(train(data, tmp_path / backend, *flags, "--device", device))[
+                "model"
+            ]
+        assert f"back end of layer 0: {backend}" in capsys.readouterr().out
+    assert_matches(weights["triton"], weights["reference"])
 
 
 @pytest.mark.parametrize("limits", ["--clip-norm none", "--clip-norm 0.1 --max-change 0.05"])

@@ -1,0 +1,149 @@
+"""The work that `fusedrnn check` runs. Together the cases launch every kernel."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import fusedrnn
+
+Step = Callable[[], list[Tensor]]
+
+
+class Setting(NamedTuple):
+    """Where a case is built. Values are drawn on the CPU, so that a seed gives every setting the same."""
+
+    device: str
+    dtype: torch.dtype
+    tiny: bool  # for Triton's interpreter
+    stock: bool = False
+
+    def size(self, usual: int) -> int:
+        return max(2, round(usual**0.4)) if self.tiny else usual
+
+    def normal(self, *shape: int, deviation: float = 1.0) -> Tensor:
+        return (deviation * torch.randn(shape)).to(self.device, self.dtype).requires_grad_()
+
+
+class Case(NamedTuple):
+    build: Callable[[Setting], Step]
+    peer: str
+    gpu_precisions: tuple[str, ...]
+
+
+def _with_gradients(forward: Callable[[], Tensor], leaves: list[Tensor], upstream: Tensor | None) -> Step:
+    def step() -> list[Tensor]:
+        output = forward()
+        return [output, *torch.autograd.grad(output, leaves, upstream)]
+
+    return step
+
+
+def _lstm(at: Setting, steps: int, rows: int, cells: int, stock: dict[str, Any], **options: Any) -> Step:
+    steps, rows, cells = at.size(steps), at.size(rows), at.size(cells)
+    stock = {name: at.size(value) if name == "proj_size" else value for name, value in stock.items()}
+    lengths = torch.linspace(steps, steps // 2, rows).long()
+    call = {"lengths": lengths} if options.pop("ragged", False) and not at.stock else {}
+    layer: Any = nn.LSTM(80, cells, **stock) if at.stock else fusedrnn.LSTM(80, cells, **stock, **options)
+    for name, parameter in layer.named_parameters():
+        if name.startswith("peephole"):
+            nn.init.uniform_(parameter, -0.5, 0.5)
+    layer.to(at.device, at.dtype)
+    input = at.normal(steps, rows, 80)
+    upstream = at.normal(steps, rows, (1 + layer.bidirectional) * (layer.proj_size or cells))
+    return _with_gradients(lambda: layer(input, **call)[0], [input, *layer.parameters()], upstream)
+
+
+def _skewed_ids(at: Setting, num_rows: int) -> Tensor:
+    return ((num_rows ** torch.rand(at.size(5600))).long() - 1).to(at.device)
+
+
+def _embedding(at: Setting) -> Step:
+    weight = at.normal(at.size(10_000), at.size(200))
+    ids, lookup = _skewed_ids(at, len(weight)), F.embedding if at.stock else fusedrnn.functional.embedding
+    return _with_gradients(lambda: lookup(ids, weight), [weight], at.normal(len(ids), weight.shape[1]))
+
+
+def _sparse_adam(at: Setting) -> Step:
+    weight = at.normal(at.size(50_000), at.size(128), deviation=1e-3)
+    ids, lookup = _skewed_ids(at, len(weight)), F.embedding if at.stock else fusedrnn.functional.embedding
+    optimizer = (torch.optim.SparseAdam if at.stock else fusedrnn.optim.Adam)([weight], eps=1e-2)
+    upstream = at.normal(len(ids), weight.shape[1])
+
+    def step() -> list[Tensor]:
+        optimizer.zero_grad()
+        lookup(ids, weight, sparse=True).backward(upstream)
+        optimizer.step()
+        return [weight]
+
+    return step
+
+
+def _limited_step(at: Setting) -> Step:
+    # The weights start small, so that an error in the step is not lost among them.
+    weights = [at.normal(at.size(rows), at.size(1000), deviation=1e-4) for rows in (2000, 1000, 3)]
+    for weight in weights:
+        weight.grad = at.normal(*weight.shape).detach()
+    limits: dict[str, Any] = {} if at.stock else {"max_change": 0.75, "global_max_change": 1.0}
+    optimizer = (torch.optim.SGD if at.stock else fusedrnn.optim.SGD)(weights, lr=0.1, momentum=0.9, **limits)
+
+    def step() -> list[Tensor]:
+        if at.stock:
+            nn.utils.clip_grad_norm_(weights, 10.0)
+        optimizer.step()
+        return weights
+
+    return step
+
+
+def _transducer(at: Setting, joint: bool) -> Step:
+    rows, frames, labels, classes, width = (at.size(size) for size in (4, 100, 20, 200, 128))
+    integers: Any = [
+        x.to(at.device, torch.int32)
+        for x in (
+            torch.randint(classes - 1, (rows, labels)),
+            torch.linspace(frames, frames // 2, rows),
+            torch.linspace(labels, labels // 2, rows),
+        )
+    ]
+    loss = importlib.import_module("torchaudio").functional if at.stock else fusedrnn.functional
+    if not joint:
+        logits = at.normal(rows, frames, labels + 1, classes)
+        return _with_gradients(lambda: loss.rnnt_loss(logits, *integers), [logits], None)
+    encoder, predictor = at.normal(rows, frames, width), at.normal(rows, labels + 1, width)
+    weight, bias = at.normal(classes, width, deviation=0.1), at.normal(classes)
+
+    def forward() -> Tensor:
+        if at.stock:
+            joined = torch.tanh(encoder[:, :, None] + predictor[:, None])
+            return loss.rnnt_loss(F.linear(joined, weight, bias), *integers)
+        return loss.rnnt_joint_loss(encoder, predictor, weight, bias, *integers)
+
+    return _with_gradients(forward, [encoder, predictor, weight, bias], None)
+
+
+def _lstm_case(shape: tuple[int, int, int], precisions: str, stock: dict[str, Any], **options: Any) -> Case:
+    peer = "plain nn.LSTM" if options else "nn.LSTM"
+    return Case(lambda at: _lstm(at, *shape, stock, **options), peer, tuple(precisions.split()))
+
+
+CASES = {
+    "LSTM": _lstm_case((50, 16, 250), "float16 bfloat16 tf32 float32", {}),
+    "LSTM, wide": _lstm_case((10, 80, 1150), "float16", {}),
+    "LSTM, two ways, lengths": _lstm_case((50, 8, 250), "float16", {"bidirectional": True}, ragged=True),
+    "LSTM, projected, joint clip": _lstm_case(
+        (20, 32, 512), "float16 tf32", {"proj_size": 128}, peephole=True, clip_threshold=3.0
+    ),
+    "LSTM, split clip, truncated": _lstm_case(
+        (50, 8, 250), "float16", {}, clip_threshold=3.0, clip_mode="split", bptt_steps=4
+    ),
+    "embedding": Case(_embedding, "nn.Embedding", ("float32",)),
+    "sparse Adam step": Case(_sparse_adam, "SparseAdam", ("float32",)),
+    "momentum step, max-change": Case(_limited_step, "clipped SGD", ("float32",)),
+    "transducer loss": Case(functools.partial(_transducer, joint=False), "torchaudio", ("float32",)),
+    "joiner and loss": Case(functools.partial(_transducer, joint=True), "torchaudio", ("float16", "float32")),
+}

@@ -1,0 +1,77 @@
+"""`fusedrnn check`."""
+
+import os
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+from fusedrnn.ops import backend
+from fusedrnn.trainer import check
+from fusedrnn.trainer.check import FAILED, MISMATCH, NOT_RUN, PASSED, Job, Outcome
+from fusedrnn.trainer.check_cases import CASES
+from tests.helpers.backends import device_of, triton_launches
+
+
+@pytest.fixture
+def report(monkeypatch, capsys):
+    """Runs the command on some jobs in this process, and returns its status and output."""
+
+    def run(*jobs):
+        monkeypatch.setattr(check, "planned_jobs", lambda: list(jobs))
+        monkeypatch.setattr(check, "in_children", map)
+        return check.check(), capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_case_passes_on_the_triton_kernels_untimed(case):
+    with triton_launches() as launches:
+        outcome = check.run_job(Job(case, "triton", device_of("triton"), "float32", interpreted=True))
+    assert launches and outcome.status == PASSED
+    assert outcome.our_seconds is None and outcome.stock_seconds is None
+
+
+def test_a_pass_gives_versions_and_times_and_says_what_was_not_run(report):
+    status, out = report(Job("embedding", "cpu", "cpu", "float32"))
+    assert status == 0 and torch.__version__ in out
+    assert "x  beside nn.Embedding" in out and "Triton kernels were not run on a GPU" in out
+
+
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_a_wrong_gradient_fails_the_check(report, monkeypatch, factor):
+    kernels = backend.launchers("cpu", "embedding")
+    sum_runs = kernels.sum_runs
+    monkeypatch.setattr(kernels, "sum_runs", lambda sums, grad, *rest: sum_runs(sums, grad * factor, *rest))
+    status, out = report(Job("embedding", "cpu", "cpu", "float32"))
+    assert status == 1 and MISMATCH in out
+
+
+def test_it_is_no_success_when_no_kernel_can_run(report):
+    with mock.patch.object(backend, "_import_failure", return_value="Numba failed to import"):
+        status, out = report(Job("embedding", "cpu", "cpu", "float32"))
+    assert status == 1 and "Numba failed to import" in out and f"0 failed, 1 {NOT_RUN}" in out
+
+
+def test_the_interpreter_is_never_planned_for_timing(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert {job.interpreted for job in check.planned_jobs() if job.backend == "triton"} == {True}
+
+
+def misbehave(job):
+    if job == "die":
+        os._exit(3)
+    if job == "hang":
+        threading.Event().wait()
+    return Outcome(PASSED)
+
+
+def test_a_child_that_dies_or_hangs_fails_its_own_case_only(monkeypatch):
+    outcomes = check.in_children(misbehave, ["die", "fine", "hang"])
+    assert next(outcomes) == Outcome(FAILED, "the process died with exit code 3")
+    assert next(outcomes) == Outcome(PASSED)
+    monkeypatch.setattr(check, "TIME_LIMIT", 0.2)
+    assert list(outcomes) == [Outcome(FAILED, "no answer in 0.2 s")]

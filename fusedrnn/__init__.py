@@ -1,7 +1,10 @@
 """Fused LSTM kernels for PyTorch, with Kaldi's training safeguards."""
 
+import torch as _torch
+
 from fusedrnn import distributed, functional, optim
 from fusedrnn.nn.clip import ClipGradient
+from fusedrnn.nn.convert import convert, revert
 from fusedrnn.nn.embedding import Embedding
 from fusedrnn.nn.lstm import LSTM, explain
 from fusedrnn.nn.lstm_cell import LSTMCell
@@ -21,10 +24,15 @@ __all__ = [
     "LSTMCell",
     "MaxChange",
     "RNNTLoss",
+    "convert",
     "distributed",
     "explain",
     "functional",
     "optim",
     "report",
+    "revert",
     "use_backend",
 ]
+
+# So that a pickled model loads with weights_only=True.
+_torch.serialization.add_safe_globals([LSTM, LSTMP, ClipGradient, Embedding, LSTMCell, MaxChange, RNNTLoss])

@@ -62,7 +62,7 @@ class Tiles:
     BLOCK_R: int  # columns of the state in a slice
     CHUNK: int  # of a product's depth
     PARTS: int = 1  # programs among which backward cuts the recurrent product's depth
-    CUT: int = 1  # warps among which a product with few weight rows cuts each chunk
+    CUT: int = 1  # warps among which a resident product with few weight rows cuts each chunk
     PRELOAD: bool = False  # fetch a whole operand before the first dot, in one round trip
 
     @property
@@ -152,7 +152,9 @@ def _products(problem: Problem, tiles: Tiles) -> list[tuple[int, int, int]]:
 def _shapes(problem: Problem, card: Card, way: str) -> Iterator[Tiles]:
     """Tilings that stay within a thread's 255 registers."""
     fast = _tensor_cores(problem, card)
-    elements = (1024 if problem.backward and problem.projected else 2048) if fast else 256
+    elements = 2048 if fast else 256
+    if fast and problem.backward and problem.projected:
+        elements = 1024 if way == "resident" else 512
     longest = (256 if way == "resident" else 128) // problem.item_bytes if fast else 16
     narrowest = min(problem.H, problem.R)
     chunk = next(
@@ -177,12 +179,19 @@ def candidates(problem: Problem, card: Card) -> Iterator[Plan]:
         for tiles in _shapes(problem, card, way):
             products, batch_tiles = _products(problem, tiles), _cdiv(problem.rows, tiles.BLOCK_B)
             tallest = max(height for _, height, _ in products)
-            warps = 8 if tiles.BLOCK_B * max(tallest, 4 * tiles.BLOCK_H) > 2048 else 4
-            if _tensor_cores(problem, card) and min(height for _, height, _ in products) < 64:
+            warps = (
+                8
+                if tiles.BLOCK_B * max(tallest, 4 * tiles.BLOCK_H) > (1024 if way == "streaming" else 2048)
+                else 4
+            )
+            if way == "resident" and min(height for _, height, _ in products) < 64:
                 tiles = dataclasses.replace(tiles, CUT=min(warps, tiles.CHUNK // 16))
             free = (card.shared_bytes - _SPARE_SHARED) // problem.item_bytes
             if way == "streaming":
-                stages = min(4, free // ((tallest + tiles.BLOCK_B) * tiles.CHUNK))
+                stage = (tallest + tiles.BLOCK_B) * tiles.CHUNK
+                if problem.backward and problem.projected:  # each float32 partial sum is staged too
+                    stage += tiles.PARTS * tiles.BLOCK_B * tiles.CHUNK * 4 // problem.item_bytes
+                stages = min(4, free // stage)
                 for groups in range(1, min(batch_tiles, room) + 1 if stages else 0):
                     yield Plan(tiles, min(_slices(tiles), room // groups), groups, warps, stages)
                 continue
@@ -190,10 +199,8 @@ def candidates(problem: Problem, card: Card) -> Iterator[Plan]:
             operand = tiles.BLOCK_B * max(depth for *_, depth in products)
             # A whole operand passes through registers, 64 of each thread's at most.
             preload = operand <= free and operand * problem.item_bytes <= 64 * 4 * 32 * warps
-            # Backward builds the projection's operand from five loads, and spills if that is large.
-            fits = preload or (
-                tiles.BLOCK_B * tiles.CHUNK <= free and not (problem.backward and problem.projected)
-            )
+            # Two long chains of dots, each loading as it goes, spill.
+            fits = preload or (tiles.BLOCK_B * tiles.CHUNK <= free and not problem.projected)
             if fits and _slices(tiles) <= room:
                 tiles = dataclasses.replace(tiles, PRELOAD=preload)
                 yield Plan(tiles, _slices(tiles), min(batch_tiles, room // _slices(tiles)), warps, 1)
@@ -208,8 +215,8 @@ def step_time(problem: Problem, card: Card, plan: Plan) -> float:
     for slices, height, depth in _products(problem, tiles):
         fetched = (tiles.BLOCK_B + (0 if tiles.WAY == "resident" else height)) * depth * problem.item_bytes
         waits = 1 if tiles.PRELOAD else 1 + depth // tiles.CHUNK / plan.stages
-        # Warps take 16 weight rows or a cut of the depth each, and any left over repeat their work.
-        busy = tiles.CUT if height < 64 else height // 16
+        # In a chain of dots a warp takes 16 weight rows or a cut of the depth, and spare ones repeat work.
+        busy = plan.warps if tiles.WAY != "resident" else tiles.CUT if height < 64 else height // 16
         work = height * tiles.BLOCK_B * depth * max(1, plan.warps / busy)
         time += _cdiv(slices, plan.members) * (
             fetched / _BYTES_PER_TIME + waits * _ROUND_TRIP_TIME + work / rate

@@ -19,13 +19,14 @@ from fusedrnn.ops.lstm_layer import State
 from fusedrnn.ops.lstm_steps import GradWindow, Lengths
 from fusedrnn.scan import Options, Weights
 
-_OPTION_DEFAULTS = {
+OPTION_DEFAULTS: dict[str, Any] = {
     "peephole": False,
     "clip_threshold": None,
     "clip_mode": "joint",
     "bptt_steps": None,
     "weight_dropout": 0.0,
     "recurrent_dropout": 0.0,
+    "grad_scale": None,
 }
 
 
@@ -45,6 +46,11 @@ class LSTM(CountsClipping, nn.RNNBase):
     """
 
     _rules: list[Rule] | None = None  # for each layer; set by NaturalGradient
+
+    # nn.LSTM's public helpers, for programs that call them.
+    get_expected_cell_size = nn.LSTM.get_expected_cell_size
+    check_forward_args = nn.LSTM.check_forward_args  # type: ignore[assignment]
+    permute_hidden = nn.LSTM.permute_hidden  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -219,22 +225,16 @@ class LSTM(CountsClipping, nn.RNNBase):
         return x, torch.cat(states), torch.cat(cells)
 
     def _layer_weights(self, named: dict[str, Tensor], layer: int) -> Weights:
-        def each(kind: str) -> list[Any]:
-            return [named.get(kind + suffix) for suffix in self._suffixes(layer)]
+        def stacked(kind: str) -> Any:
+            found = [named[kind + suffix] for suffix in self._suffixes(layer) if kind + suffix in named]
+            return None if not found else found[0].unsqueeze(0) if len(found) == 1 else torch.stack(found)
 
-        def stacked(found: list[Any]) -> Any:
-            return (
-                None if found[0] is None else found[0].unsqueeze(0) if len(found) == 1 else torch.stack(found)
-            )
-
-        # The biases are added first: behind a view each, their two `.grad`s would share one buffer.
-        biases = [lstm_layer.total_bias(*pair) for pair in zip(each("bias_ih"), each("bias_hh"), strict=True)]
         return Weights(
-            input=stacked(each("weight_ih")),
-            recurrent=F.dropout(stacked(each("weight_hh")), self.weight_dropout, self.training),
-            bias=stacked(biases),
-            projection=stacked(each("weight_hr")),
-            peephole=stacked(each("peephole")),
+            input=stacked("weight_ih"),
+            recurrent=F.dropout(stacked("weight_hh"), self.weight_dropout, self.training),
+            bias=lstm_layer.total_bias(stacked("bias_ih"), stacked("bias_hh")),
+            projection=stacked("weight_hr"),
+            peephole=stacked("peephole"),
         )
 
     def _suffixes(self, layer: int) -> list[str]:
@@ -253,7 +253,7 @@ class LSTM(CountsClipping, nn.RNNBase):
         return stats
 
     def extra_repr(self) -> str:
-        changed = [name for name, default in _OPTION_DEFAULTS.items() if getattr(self, name) != default]
+        changed = [name for name, default in OPTION_DEFAULTS.items() if getattr(self, name) != default]
         return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in changed)])
 
 

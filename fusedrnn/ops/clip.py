@@ -1,14 +1,22 @@
 """Gradient clipping outside the cell, and the settings and counts of the clipping inside it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedrnn import scan
+from fusedrnn.ops.library import register
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, loss_scale
 from fusedrnn.reference import clip as reference
+from fusedrnn.reference.clip import ClipGradientFunction
+
+
+def _scale(name: str, grad_scale: GradScale, device: torch.device, differentiable: bool) -> float:
+    """A program exported with no gradients in sight may be trained later, so it keeps a given scale."""
+    needed = differentiable or (torch.compiler.is_exporting() and grad_scale is not None)
+    return loss_scale(name, grad_scale, device) if needed else 1.0
 
 
 class ClipCounts(NamedTuple):
@@ -48,7 +56,7 @@ class Clipping(NamedTuple):
         if not self.enabled:
             return options
         name = "zeroing_threshold" if self.threshold is None else "clip_threshold"
-        scale = loss_scale(name, self.grad_scale, device) if differentiable else 1.0
+        scale = _scale(name, self.grad_scale, device, differentiable)
         return options._replace(
             clip_mode=scan.CLIP_MODES.index(self.mode),
             clip_threshold=scale * (self.threshold or math.inf),
@@ -78,7 +86,31 @@ def clip_gradient(
     "value" each element is clamped. A gradient that is not finite stays so.
     """
     check_clip_arguments(threshold, mode, grad_scale)
-    if threshold is None or not (torch.is_grad_enabled() and input.requires_grad):
+    differentiable = torch.is_grad_enabled() and input.requires_grad
+    if threshold is None or not (differentiable or torch.compiler.is_exporting()):
         return input
-    scale = loss_scale("threshold", grad_scale, input.device)
-    return reference.clip_gradient(input, scale * threshold, mode == "value")
+    arguments = (
+        input,
+        threshold * _scale("threshold", grad_scale, input.device, differentiable),
+        mode == "value",
+    )
+    return (
+        clip_gradient_op(*arguments) if torch.compiler.is_compiling() else reference.clip_gradient(*arguments)
+    )
+
+
+def _identity(input: Tensor, threshold: float, by_element: bool) -> Tensor:
+    return input.clone()
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ClipGradientFunction.setup_context(ctx, (*inputs, math.inf, None, None, None), output)
+
+
+clip_gradient_op = register(
+    "clip_gradient",
+    _identity,
+    _identity,
+    setup_context=_setup_context,
+    backward=lambda ctx, gradient: ClipGradientFunction.backward(ctx, gradient)[:3],
+)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from fusedrnn.ops import lstm_gradients
 from fusedrnn.ops.backend import launchers
@@ -116,8 +117,9 @@ def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]
     shapes = ctx.output_shape, inputs[1].shape, inputs[2].shape
     given = [x.new_zeros(s) if g is None else g for g, x, s in zip(grads, inputs, shapes, strict=False)]
 
-    if torch.is_grad_enabled() and ctx.rule is None:
-        found = _through_reference(given, inputs, wanted, ctx.counts, ctx.options)
+    batched = torch._C._are_functorch_transforms_active() or any(map(is_legacy_batchedtensor, given))
+    if batched or (torch.is_grad_enabled() and ctx.rule is None):
+        found = _through_reference(given, inputs, wanted, None if batched else ctx.counts, ctx.options)
     else:
         if not ctx.kept:  # the program was exported under no_grad
             saved = list(lstm_op(*inputs, None, *ctx.options, ctx.backend, True)[3:])
@@ -135,20 +137,24 @@ def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]
 def _through_reference(
     grads: list[Tensor], inputs: list[Any], wanted: list[bool], counts: Tensor | None, options: Options
 ) -> list[Tensor]:
-    """Gradients that can be differentiated again."""
-    # A view of its own keeps each input's gradient to this call, where one tensor is passed twice
-    # or the state descends from the same weights.
-    sources = [None if x is None else x.view_as(x) for x in inputs[:_DIFFERENTIABLE]]
-    wide: list[Any] = [None if x is None else x.float() for x in sources]
-    flags, state_mask = inputs[_DIFFERENTIABLE:]
-    with torch.autocast(inputs[0].device.type, enabled=False):
-        results = reference.lstm(*wide[:3], Weights(*wide[3:]), flags, state_mask, counts, options)  # type: ignore[call-arg]
-    live = [
-        (result, grad.float()) for result, grad in zip(results, grads, strict=True) if result.requires_grad
-    ]
-    outputs, upstream = zip(*live, strict=True)
-    chosen = [x for x, want in zip(sources, wanted, strict=True) if want and x is not None]
-    return list(torch.autograd.grad(outputs, chosen, upstream, create_graph=True, materialize_grads=True))
+    """Gradients that can be differentiated again, or taken for a batch of upstream gradients."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+        # A copy of its own keeps each input's gradient to this call, even where one tensor is passed
+        # twice or the state descends from the same weights.
+        sources: list[Any] = [
+            None if x is None else x.to(torch.float32, copy=True) for x in inputs[:_DIFFERENTIABLE]
+        ]
+        (input, state, cell), (flags, state_mask) = sources[:3], inputs[_DIFFERENTIABLE:]
+        results = reference.lstm(
+            input, state, cell, Weights(*sources[3:]), flags, state_mask, counts, options
+        )
+        live = [(x, grad.float()) for x, grad in zip(results, grads, strict=True) if x.requires_grad]
+        outputs, upstream = zip(*live, strict=True)
+        chosen = [x for x, want in zip(sources, wanted, strict=True) if want]
+        return list(
+            torch.autograd.grad(outputs, chosen, upstream, create_graph=create_graph, materialize_grads=True)
+        )
 
 
 lstm_op = register("lstm", _forward, _forward_fake, setup_context=_setup_context, backward=_differentiate)

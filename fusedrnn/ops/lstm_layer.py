@@ -78,7 +78,9 @@ def total_bias(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     """PyTorch's two biases as one, added in float32 or wider."""
     if first is None or second is None:
         return second if first is None else first
-    return first.to(torch.promote_types(first.dtype, torch.float32)) + second
+    # After a plain sum, a view or a compiler can leave their two `.grad`s in one buffer, which
+    # clipping or a second backward pass then changes twice. The negation gives each its own.
+    return first.to(torch.promote_types(first.dtype, torch.float32)) - second.neg()
 
 
 def _check_weights(weights: Weights, input: Tensor, state: Tensor, cell: Tensor) -> None:
@@ -112,14 +114,15 @@ def run_layer(
     The output and state come back in `dtype`, and the cell in the dtype that it had.
     """
     _check_weights(weights, input, *hx)
+    if torch._C._are_functorch_transforms_active():
+        # The kernels see through no transform, and a transform may not write to a tensor from outside it.
+        backend, counts = "reference", None
     wide = torch.promote_types(dtype, torch.float32)
     narrow = dtype if backend == "triton" else wide  # only tensor cores gain from 16 bits
     kinds = narrow, wide, wide, narrow, narrow, wide, narrow, wide, wide
     tensors: list[Any] = [
         x if x is None else x.to(k) for x, k in zip((input, *hx, *weights), kinds, strict=True)
     ]
-    if torch._C._are_functorch_transforms_active():
-        counts = None  # a transform may not write to a tensor from outside it
     keep = differentiable(*tensors)
 
     if backend == "reference":

@@ -39,10 +39,10 @@ def lstm(
         for d in range(len(state))
     ]
     outputs, states, cells = zip(*runs, strict=True)
-    output = torch.cat(outputs, -1)
-    if options.start == options.stop:  # no step has a gradient: make that zero, not missing
-        output = output + sum(x[..., :0].sum() for x in (input, state, cell, *weights) if x is not None)
-    return output, torch.stack(states), torch.stack(cells)
+    # Empty sums tie the output to more of the graph: to the last state, so that its clipper always
+    # counts, and to every argument, so that a window with no steps gives zero gradients, not None.
+    ties = [x[..., :0].sum() for x in (*states, *cells, input, state, cell, *weights) if x is not None]
+    return torch.cat(outputs, -1) + sum(ties), torch.stack(states), torch.stack(cells)
 
 
 def _direction(

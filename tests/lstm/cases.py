@@ -26,7 +26,9 @@ def results(module, input, hx=None, *, call=None, pack=None, **options):
     x = leaves["input"]
     if pack is not None:
         x = pack_padded_sequence(x, pack, module.batch_first, enforce_sorted=False)
-    output, (h, c) = (call or module)(x, None if hx is None else (leaves["h_0"], leaves["c_0"]), **options)
+    output, (h, c) = (module if call is None else call)(
+        x, None if hx is None else (leaves["h_0"], leaves["c_0"]), **options
+    )
     found = {"output": output.data if isinstance(output, PackedSequence) else output, "h_n": h, "c_n": c}
     loss = sum((x * upstream(x, seed)).sum() for seed, x in enumerate(found.values()))
     leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad}

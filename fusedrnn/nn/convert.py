@@ -1,0 +1,110 @@
+"""Swaps a model's stock modules for ours, and back.
+
+Only a module's class changes. So its parameters, hooks and mode stay, and so does every reference to it.
+"""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from fusedrnn.nn.embedding import Embedding
+from fusedrnn.nn.lstm import LSTM, OPTION_DEFAULTS
+from fusedrnn.nn.lstm_cell import LSTMCell
+from fusedrnn.nn.lstmp import LSTMP
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_log = logging.getLogger("fusedrnn")
+_OURS: dict[type, type] = {nn.LSTM: LSTM, nn.LSTMCell: LSTMCell, nn.Embedding: Embedding}
+_STOCK = {ours: stock for stock, ours in _OURS.items()}
+_EXTRAS = {
+    LSTM: (*OPTION_DEFAULTS, "_clip_counts", "_rules"),
+    LSTMCell: ("peephole", "_rules"),
+    Embedding: ("row_dropout",),
+}
+
+
+def convert(model: Model, **lstm_options: Any) -> Model:
+    """Turn each `nn.LSTM`, `nn.LSTMCell` and `nn.Embedding` of `model` into ours, in place, and return it.
+
+    `lstm_options` are the keyword-only arguments of `fusedrnn.LSTM`; a cell takes only `peephole`.
+    The logger "fusedrnn" says, at level INFO, what was swapped and what was left.
+    """
+    if unknown := lstm_options.keys() - OPTION_DEFAULTS.keys():
+        raise TypeError(
+            f"convert has no option {', '.join(sorted(unknown))}; it has {', '.join(OPTION_DEFAULTS)}"
+        )
+    LSTM(1, 1, device="meta", **lstm_options)  # a bad value must raise before anything changes
+    options = OPTION_DEFAULTS | lstm_options
+    parameters = len(list(model.parameters()))
+
+    for name, module, kind in list(_swappable(model, _OURS)):
+        _change_class(module, _OURS[kind])
+        if isinstance(module, LSTM):
+            vars(module).update(options)
+            module._add_extras()
+        elif isinstance(module, LSTMCell):
+            module._add_extras(options["peephole"])
+            if ignored := lstm_options.keys() - {"peephole"}:
+                _log.warning("%s is a cell, which has no %s", name, " or ".join(sorted(ignored)))
+        else:
+            vars(module).update(row_dropout=0.0)
+        _log.info("swapped %s for fusedrnn.%s", name, kind.__name__)
+
+    if len(list(model.parameters())) > parameters:
+        message = (
+            "peephole=True added parameters: create the optimizer and DistributedDataParallel after convert"
+        )
+        warnings.warn(message, stacklevel=2)
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`, in place, for tools that know only stock modules, such as ONNX export and quantization.
+
+    Options that act only on gradients are dropped. One that would change the forward result raises,
+    and then nothing changes.
+    """
+    found = list(_swappable(model, _STOCK))
+    for name, module, _ in found:
+        if (peephole := getattr(module, "peephole", None)) is not None and peephole is not False:
+            raise ValueError(f"cannot revert {name}: the stock module has no peephole")
+        for option in ("weight_dropout", "recurrent_dropout", "row_dropout"):
+            if module.training and getattr(module, option, 0):
+                raise ValueError(f"cannot revert {name} in training mode: the stock module has no {option}")
+
+    for name, module, kind in found:
+        for extra in _EXTRAS[kind]:
+            vars(module).pop(extra, None)
+            module._parameters.pop(extra, None)
+        _change_class(module, _STOCK[kind])
+        _log.info("swapped %s for nn.%s", name, kind.__name__)
+    return model
+
+
+def _swappable(model: nn.Module, swaps: dict[type, type]) -> Iterator[tuple[str, nn.Module, type]]:
+    """The name, module and class of each one to swap. Logs those like them that must stay."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
+    for name, module in model.named_modules():
+        name, kind = name or "the model", parametrize.type_before_parametrizations(module)
+        if kind in swaps and "forward" not in vars(module):
+            yield name, module, kind
+        elif kind in swaps:
+            _log.info("left %s: its forward method has been replaced", name)
+        elif kind in swaps.values():
+            _log.info("left %s: it needs no swap", name)
+        elif isinstance(module, tuple(swaps)):
+            _log.info("left %s: %s is a subclass, which may have behaviour of its own", name, kind.__name__)
+        elif isinstance(module, nn.GRU | nn.RNN | LSTMP):
+            _log.info("left %s: %s has no twin", name, kind.__name__)
+
+
+def _change_class(module: nn.Module, kind: type) -> None:
+    if parametrize.is_parametrized(module):  # torch made it a subclass of its own, which holds the properties
+        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
+    module.__class__ = kind

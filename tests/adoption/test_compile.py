@@ -1,0 +1,123 @@
+"""`torch.compile`, `torch.export` and `opcheck`, for the LSTM."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import fusedrnn
+from fusedrnn.ops import lstm
+from tests.helpers.backends import device_of, running_on
+from tests.helpers.compare import assert_matches
+from tests.lstm.cases import random_state, results, with_peepholes
+
+EVERYTHING = {
+    "num_layers": 2,
+    "bidirectional": True,
+    "proj_size": 4,
+    "dropout": 0.2,
+    "peephole": True,
+    "clip_threshold": 0.4,
+    "bptt_steps": 3,
+    "weight_dropout": 0.2,
+    "recurrent_dropout": 0.2,
+    "grad_scale": lambda: 2.0,
+}
+MODULES = {
+    "plain": lambda: fusedrnn.LSTM(3, 6),
+    "everything": lambda: fusedrnn.LSTM(3, 6, **EVERYTHING),
+    "kaldi": lambda: fusedrnn.LSTMP(
+        3, 6, 4, 2, delay=-2, decay_time=9, clip_threshold=0.4, zeroing_threshold=0.3
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def call_options(name, T, B):
+    options = {} if name == "plain" else {"lengths": torch.randint(0, T + 1, (B,)), "grad_window": (1, None)}
+    return options | ({"reset": torch.rand(T, B) < 0.2} if name == "everything" else {})
+
+
+def assert_same_run(module, call, twin, T, B, **options):
+    input, hx, found = torch.randn(T, B, 3), random_state(twin, B), []
+    for owner, function in ((module, call), (twin, twin)):
+        torch.manual_seed(1)
+        found.append(results(owner, input, hx, call=function, **options))
+    assert_matches(*found)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "compiler"),
+    [
+        *((name, "cpu", "aot_eager") for name in MODULES),
+        ("plain", "triton", "aot_eager"),
+        ("everything", "auto", "inductor"),
+    ],
+)
+@torch._inductor.config.patch(fallback_random=True)
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_graph_serves_every_shape(name, backend, compiler):
+    module = with_peepholes(MODULES[name]()).to(device_of(backend))
+    twin, counter = copy.deepcopy(module), CompileCounterWithBackend(compiler)
+    compiled = torch.compile(module, backend=counter, fullgraph=True, dynamic=True)
+    with running_on(backend):
+        for T, B in ((7, 5), (12, 2), (9, 11)):
+            assert_same_run(module, compiled, twin, T, B, **call_options(name, T, B))
+    assert "fusedrnn.lstm" in counter.graphs[0].code
+    assert module.clip_stats() == twin.clip_stats()
+
+
+def test_a_cell_and_a_clipper_compile():
+    cell, clip = with_peepholes(fusedrnn.LSTMCell(3, 6, peephole=True)), fusedrnn.ClipGradient(0.1)
+    input = torch.randn(2, 3, requires_grad=True)
+
+    def loss(input):
+        return clip(cell(input, cell(input))[0]).sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    assert_matches(*(torch.autograd.grad(f(input), input)[0] for f in (compiled, loss)))
+
+
+@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_an_exported_program_has_the_right_gradients(name, grad_mode):
+    module = with_peepholes(MODULES[name]()).eval()
+    example, steps = (torch.randn(7, 5, 3), random_state(module, 5)), torch.export.Dim.DYNAMIC
+    with torch.set_grad_enabled(grad_mode):
+        program = torch.export.export(
+            copy.deepcopy(module), example, dynamic_shapes=({0: steps}, (None, None))
+        )
+    exported = program.module()
+    for T in (4, 11):
+        assert_same_run(exported, exported, module, T, 5)
+
+
+def test_an_exported_clipper_still_clips():
+    input = torch.randn(2, 4, requires_grad=True)
+    torch.export.export(fusedrnn.ClipGradient(1.0), (input.detach(),)).module()(input).sum().backward()
+    assert_matches(input.grad, torch.full((2, 4), 0.5))
+    torch.library.opcheck(torch.ops.fusedrnn.clip_gradient, (input, 1.0, False))
+
+
+@pytest.mark.parametrize(("name", "backend"), [*((name, "cpu") for name in MODULES), ("plain", "triton")])
+def test_opcheck(name, backend):
+    module = MODULES[name]()
+    with (
+        mock.patch.object(lstm, "lstm_op", wraps=lstm.lstm_op) as forward,
+        mock.patch.object(lstm, "lstm_backward_op", wraps=lstm.lstm_backward_op) as backward,
+        running_on(backend) as device,
+    ):
+        results(module.to(device), torch.randn(4, 2, 3), **call_options(name, 4, 2))
+    for op, spy, trainable in ((lstm.lstm_op, forward, True), (lstm.lstm_backward_op, backward, False)):
+        args = torch.utils._pytree.tree_map_only(
+            torch.Tensor,
+            lambda x, on=trainable: x.detach().requires_grad_(on and x.requires_grad),
+            spy.call_args.args,
+        )
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

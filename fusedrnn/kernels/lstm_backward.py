@@ -274,7 +274,7 @@ def _norm_phase(p: BackwardBuffers, at: _Rows, norms_ptr: tl.tensor, TILES: tl.c
         tl.program_id(0), TILES.H_SLICES, tl.num_programs(0), num_stages=1, disable_licm=True
     ):
         cells = piece * TILES.BLOCK_H + tl.arange(0, TILES.BLOCK_H)[None, :]
-        norm = tl.zeros((TILES.BLOCK_B, 1), tl.float32)
+        norm = tl.zeros(norms_ptr.shape, tl.float32)
         if TILES.CLIP_MODE == JOINT:
             norm = add_to_norm(norm, _grad_cell(p, at, cells, TILES.H))
         if not TILES.PROJECTED:
@@ -293,7 +293,7 @@ def _cell_phase(
     TILES: tl.constexpr,
 ) -> None:
     decay, threshold, _ = limits
-    cell_factor = tl.full((TILES.BLOCK_B, 1), decay, tl.float32)
+    cell_factor = tl.full(norms_ptr.shape, decay, tl.float32)
     state_factor = cell_factor
     if TILES.BY_NORM:
         norm = combined_norm(norms_ptr, TILES.H_SLICES)
@@ -321,7 +321,7 @@ def _cell_phase(
         grad += _output_gate(p, at, next_ptr, cells, f * read + i * g, grad_hidden, TILES)
         if TILES.CLIP_MODE == SPLIT:
             norm_here = add_to_norm(
-                tl.zeros((TILES.BLOCK_B, 1), tl.float32), tl.where(cells < TILES.H, grad, 0.0)
+                tl.zeros(norms_ptr.shape, tl.float32), tl.where(cells < TILES.H, grad, 0.0)
             )
             tl.store(norms_ptr + TILES.H_SLICES + piece, norm_here)
             tl.debug_barrier()  # as in `_other_gates`

@@ -51,10 +51,9 @@ def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor, TF32: tl.constexpr) 
 @triton.jit
 def _cut(chunk: tl.tensor, M: tl.constexpr, TILES: tl.constexpr) -> tl.tensor:
     """Warps divide the M weight rows. Where those are too few, give each warp some of the depth instead."""
-    if M < 64 and TILES.CUT > 1:
-        chunk = tl.permute(
-            tl.reshape(chunk, (chunk.shape[0], TILES.CUT, TILES.CHUNK // TILES.CUT)), (1, 0, 2)
-        )
+    CUT: tl.constexpr = TILES.CUT  # Triton 3.6 cannot take a shape straight from an attribute
+    if M < 64 and CUT > 1:
+        chunk = tl.permute(tl.reshape(chunk, (chunk.shape[0], CUT, chunk.shape[1] // CUT)), (1, 0, 2))
     return chunk
 
 
@@ -101,10 +100,12 @@ def product(
     """operand @ weights.T, as [BLOCK_B, M]. The weights go on the left, as Hopper's instructions prefer."""
     M: tl.constexpr = rows_ptr.shape[0]
     CHUNK: tl.constexpr = TILES.CHUNK
-    if M < 64 and TILES.CUT > 1:
-        sums = tl.zeros((TILES.CUT, M, TILES.BLOCK_B), tl.float32)
+    CUT: tl.constexpr = TILES.CUT
+    BLOCK_B: tl.constexpr = TILES.BLOCK_B
+    if M < 64 and CUT > 1:
+        sums = tl.zeros((CUT, M, BLOCK_B), tl.float32)
     else:
-        sums = tl.zeros((M, TILES.BLOCK_B), tl.float32)
+        sums = tl.zeros((M, BLOCK_B), tl.float32)
     lanes = tl.arange(0, CHUNK)
     if TILES.PRELOAD:
         chunks = ()  # type: tuple

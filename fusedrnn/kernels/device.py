@@ -18,9 +18,12 @@ class Card(NamedTuple):
 
 
 def current_card() -> Card | None:
-    """The limits of the current device, or None with no driver. Call it under `on_device`."""
+    """The current device's limits, or None if no card will run the kernels. Call it under `on_device`."""
     driver = _driver()
-    return None if driver is None else _card(driver, driver.get_current_device())
+    # The interpreter runs programs in turn, so the first would wait at a barrier for ever.
+    if driver is None or (INTERPRETED and isinstance(driver, DriverBase)):
+        return None
+    return _card(driver, driver.get_current_device())
 
 
 def on_device(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -32,23 +35,36 @@ def obstacle(device_type: str) -> str | None:
     """Why the kernels cannot run on tensors of this device type, if they cannot."""
     if INTERPRETED:
         return None
-    driver = _driver()
-    if driver is not None and not isinstance(driver, DriverBase):
-        return None  # a stand-in that compiles without running takes tensors from anywhere
     if device_type != "cuda":
+        driver = _driver()
+        if driver is not None and not isinstance(driver, DriverBase):
+            return None  # a stand-in that compiles without running takes tensors from anywhere
         return f"the tensors are on {device_type}; Triton needs a CUDA device, or TRITON_INTERPRET=1"
-    if driver is None:
-        return "Triton could not load its CUDA driver, for which it needs a C compiler"
-    if driver.get_current_target().backend != "cuda":
+    if failure := _driver_failure():
+        return failure
+    target = _driver().get_current_target()
+    if target.backend != "cuda":
         return "the kernels are written for NVIDIA cards"
+    if target.arch < 70:
+        return f"Triton needs a card of compute capability 7.0 or more, and this one has {target.arch / 10}"
     return None
 
 
 def _driver() -> Any:
     try:
         return triton.runtime.driver.active
-    except RuntimeError:
+    except Exception:  # with no card, or as in `_driver_failure`
         return None
+
+
+@functools.cache
+def _driver_failure() -> str | None:
+    """Remembered, since each attempt runs the C compiler."""
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # a failed build and a missing libcuda raise types of their own
+        return f"Triton could not load its driver, which needs a C compiler and Python's headers ({error})"
+    return None
 
 
 @functools.lru_cache(maxsize=64)

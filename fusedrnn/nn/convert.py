@@ -74,7 +74,7 @@ def revert(model: Model) -> Model:
         if (peephole := getattr(module, "peephole", None)) is not None and peephole is not False:
             raise ValueError(f"cannot revert {name}: the stock module has no peephole")
         for option in ("weight_dropout", "recurrent_dropout", "row_dropout"):
-            if module.training and getattr(module, option, 0):
+            if module.training and getattr(module, option, False):
                 raise ValueError(f"cannot revert {name} in training mode: the stock module has no {option}")
 
     for name, module, kind in found:

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import fusedrnn
 from fusedrnn.ops import lstm
@@ -64,12 +63,17 @@ def assert_same_run(module, call, twin, T, B, **options):
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_serves_every_shape(name, backend, compiler):
     module = with_peepholes(MODULES[name]()).to(device_of(backend))
-    twin, counter = copy.deepcopy(module), CompileCounterWithBackend(compiler)
-    compiled = torch.compile(module, backend=counter, fullgraph=True, dynamic=True)
+    twin, traced = copy.deepcopy(module), []
+
+    def note_and_compile(graph, inputs):
+        traced.append(graph.code)
+        return torch._dynamo.lookup_backend(compiler)(graph, inputs)
+
+    compiled = torch.compile(module, backend=note_and_compile, fullgraph=True, dynamic=True)
     with running_on(backend):
         for T, B in ((7, 5), (12, 2), (9, 11)):
             assert_same_run(module, compiled, twin, T, B, **call_options(name, T, B))
-    assert "fusedrnn.lstm" in counter.graphs[0].code
+    assert traced[-1].count("torch.ops.fusedrnn.lstm") == getattr(module, "num_layers", 1)
     assert module.clip_stats() == twin.clip_stats()
 
 

@@ -8,13 +8,18 @@ cell     the clip, the projection's transpose, and the gates' gradients
 finish   the split clip only: the norm of the cell's total gradient, and the three gates behind it
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from fusedrnn import scan
 from fusedrnn.kernels.clip import add_to_norm, clamp, clip_factor, combined_norm
+from fusedrnn.kernels.lstm_backward_gates import (
+    BackwardBuffers,
+    TileRows,
+    other_gates,
+    output_gate,
+    saved_gates,
+)
 from fusedrnn.kernels.recurrence import (
     BOUNDARY,
     CLEAR,
@@ -25,51 +30,14 @@ from fusedrnn.kernels.recurrence import (
     exchanged,
     hold,
     product,
-    tanh,
 )
 
 JOINT, SPLIT, VALUE = tl.constexpr(scan.JOINT), tl.constexpr(scan.SPLIT), tl.constexpr(scan.VALUE)
 CELL_CLIPPER, STATE_CLIPPER = tl.constexpr(scan.CELL_CLIPPER), tl.constexpr(scan.STATE_CLIPPER)
 
 
-class BackwardBuffers(NamedTuple):
-    """All contiguous. A primed size is padded to whole tiles, with zeros. S is stop - start."""
-
-    grad_output_ptr: Any  # [S, B, D, R]
-    grad_hidden_ptr: Any  # [D, S, B, H] or None
-    gates_ptr: Any  # [D, S, B, 4H]
-    cell_ptr: Any  # [D, S, B, H]
-    recurrent_ptr: Any  # [D, R', 4, H']
-    projection_ptr: Any  # [D, H', R'] or None
-    peephole_ptr: Any  # [D, 3, H] or None
-    flags_ptr: Any  # [D, T, B] or None
-    state_mask_ptr: Any  # [D, B, R] or None
-    grad_state_ptr: Any  # [D, N, PARTS, R]  in and out, float32
-    grad_cell_ptr: Any  # [D, N, H]  in and out, float32
-    grad_gates_ptr: Any  # [D, S, B, 4H]
-    grad_projection_ptr: Any  # [D, S, B, R] or None
-    hidden_ptr: Any  # [D, S, B, H] or None
-    grad_peephole_ptr: Any  # [D, N, 3, H] zeros, or None
-    counts_ptr: Any  # [D, 2, 3] zeros
-    operands_ptr: Any  # [2, D, N', 4, H']  the gates' gradients, for even and odd steps
-    norms_ptr: Any  # [D, N', 2, H_SLICES]  of the carried gradient, and of the cell's total one
-    counters_ptr: Any  # [D, groups, 16] zeros, each on a cache line of its own
-
-
-class _Rows(NamedTuple):
-    """A batch tile at one step. Offsets count rows, are 64-bit, and are [BLOCK_B, 1]."""
-
-    present: Any  # the row has a place among the saved steps
-    live: Any  # and a gradient
-    flags: Any
-    carried: Any  # in [D, N]
-    saved: Any  # in [D, S, B]
-    output: Any  # in [S, B, D]
-    masked: Any  # in [D, B]
-
-
 @triton.jit
-def _locate(p: BackwardBuffers, rows: tl.tensor, step: tl.tensor, sizes: tl.tuple) -> _Rows:
+def _locate(p: BackwardBuffers, rows: tl.tensor, step: tl.tensor, sizes: tl.tuple) -> TileRows:
     T, B, N, start, stop, origin, length, reverse = sizes
     d, b = tl.program_id(2).to(tl.int64), rows % B
     t = origin + rows // B * length + tl.where((reverse != 0) | (d == 1), step, length - 1 - step)
@@ -80,7 +48,7 @@ def _locate(p: BackwardBuffers, rows: tl.tensor, step: tl.tensor, sizes: tl.tupl
     slot = (t - start).to(tl.int64) * B + b
     live = (flags & (SKIP | FROZEN)) == 0
     saved = d * (stop - start) * B + slot
-    return _Rows(present, live, flags, d * N + rows, saved, slot * tl.num_programs(2) + d, d * B + b)
+    return TileRows(present, live, flags, d * N + rows, saved, slot * tl.num_programs(2) + d, d * B + b)
 
 
 @triton.jit
@@ -100,7 +68,7 @@ def _projection_rows(p: BackwardBuffers, piece: tl.tensor, TILES: tl.constexpr) 
 @triton.jit
 def _pass_back(
     p: BackwardBuffers,
-    at: _Rows,
+    at: TileRows,
     held: tl.tuple,
     operand_ptr: tl.tensor,
     piece: tl.tensor,
@@ -119,7 +87,7 @@ def _pass_back(
 
 
 @triton.jit
-def _grad_state(p: BackwardBuffers, at: _Rows, columns: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+def _grad_state(p: BackwardBuffers, at: TileRows, columns: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     parts_ptr, inside = (
         p.grad_state_ptr + at.carried * (TILES.PARTS * TILES.R) + columns,
         at.live & (columns < TILES.R),
@@ -132,7 +100,7 @@ def _grad_state(p: BackwardBuffers, at: _Rows, columns: tl.tensor, TILES: tl.con
 
 @triton.jit
 def _grad_output(
-    p: BackwardBuffers, at: _Rows, columns: tl.tensor, clip: tl.tuple, TILES: tl.constexpr
+    p: BackwardBuffers, at: TileRows, columns: tl.tensor, clip: tl.tuple, TILES: tl.constexpr
 ) -> tl.tensor:
     """The gradient of the step's output: from above, plus the clipped one from the next step."""
     factor, threshold = clip
@@ -152,115 +120,13 @@ def _projection_operand(source: tl.tuple, columns: tl.tensor, TILES: tl.constexp
 
 
 @triton.jit
-def _saved(p: BackwardBuffers, at: _Rows, cells: tl.tensor, H: tl.constexpr) -> tl.tuple:
-    """The gates i, f and g, and the cell that the step read."""
-    gates_ptr, inside = p.gates_ptr + at.saved * (4 * H) + cells, at.live & (cells < H)
-    i, f = tl.load(gates_ptr, inside, 0.0), tl.load(gates_ptr + H, inside, 0.0)
-    return (
-        i,
-        f,
-        tl.load(gates_ptr + 2 * H, inside, 0.0),
-        tl.load(p.cell_ptr + at.saved * H + cells, inside, 0.0),
-    )
-
-
-@triton.jit
-def _write_gate(
-    p: BackwardBuffers,
-    at: _Rows,
-    next_ptr: tl.tensor,
-    cells: tl.tensor,
-    grad: tl.tensor,
-    GATE: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
-    grad = tl.where(at.live, grad, 0.0)
-    tl.store(next_ptr[:, None] + GATE * TILES.H_DEPTH + cells, as_operand(grad, TILES.TF32), cells < TILES.H)
-    tl.store(p.grad_gates_ptr + (at.saved * 4 + GATE) * TILES.H + cells, grad, at.present & (cells < TILES.H))
-
-
-@triton.jit
-def _through_peephole(
-    p: BackwardBuffers,
-    at: _Rows,
-    cells: tl.tensor,
-    grad: tl.tensor,
-    cell: tl.tensor,
-    INDEX: tl.constexpr,
-    H: tl.constexpr,
-) -> tl.tensor:
-    """Add to one peephole's gradient, and return what it passes to the cell."""
-    # Only this program adds here, once a step, so the order is fixed. An atomic needs no round trip.
-    total_ptr = p.grad_peephole_ptr + (at.carried * 3 + INDEX) * H + cells
-    tl.atomic_add(total_ptr, grad * cell, at.live & (cells < H), sem="relaxed")
-    return grad * tl.load(p.peephole_ptr + (tl.program_id(2) * 3 + INDEX) * H + cells, cells < H, 0.0)
-
-
-@triton.jit
-def _output_gate(
-    p: BackwardBuffers,
-    at: _Rows,
-    next_ptr: tl.tensor,
-    cells: tl.tensor,
-    cell: tl.tensor,
-    grad_hidden: tl.tensor,
-    TILES: tl.constexpr,
-) -> tl.tensor:
-    """Write the output gate's gradient, and return what the output passes to the cell."""
-    H: tl.constexpr = TILES.H
-    o, squashed = (
-        tl.load(p.gates_ptr + (at.saved * 4 + 3) * H + cells, at.live & (cells < H), 0.0),
-        tanh(cell),
-    )
-    if p.grad_hidden_ptr is not None:
-        grad_hidden += tl.load(p.grad_hidden_ptr + at.saved * H + cells, at.live & (cells < H), 0.0).to(
-            tl.float32
-        )
-    if TILES.PROJECTED:
-        tl.store(p.hidden_ptr + at.saved * H + cells, o * squashed, at.present & (cells < H))
-    grad_o = grad_hidden * squashed * o * (1.0 - o)
-    _write_gate(p, at, next_ptr, cells, grad_o, 3, TILES)
-    grad_cell = grad_hidden * o * (1.0 - squashed * squashed)
-    if p.peephole_ptr is not None:
-        grad_cell += _through_peephole(p, at, cells, grad_o, cell, 2, H)
-    return grad_cell
-
-
-@triton.jit
-def _other_gates(
-    p: BackwardBuffers,
-    at: _Rows,
-    next_ptr: tl.tensor,
-    cells: tl.tensor,
-    saved: tl.tuple,
-    grad: tl.tensor,
-    TILES: tl.constexpr,
-) -> None:
-    """From the cell's total gradient, write those of the other gates and of the cell that the step read."""
-    i, f, g, read = saved
-    grad_i, grad_f = grad * g * i * (1.0 - i), grad * read * f * (1.0 - f)
-    _write_gate(p, at, next_ptr, cells, grad_i, 0, TILES)
-    _write_gate(p, at, next_ptr, cells, grad_f, 1, TILES)
-    _write_gate(p, at, next_ptr, cells, grad * i * (1.0 - g * g), 2, TILES)
-    grad *= f
-    if p.peephole_ptr is not None:
-        grad += _through_peephole(p, at, cells, grad_i, read, 0, TILES.H)
-        grad += _through_peephole(p, at, cells, grad_f, read, 1, TILES.H)
-    grad = tl.where((at.flags & (CLEAR | FROZEN)) == 0, grad, 0.0)
-    tl.debug_barrier()  # several warps may hold one element: all must read it before one writes it
-    tl.store(
-        p.grad_cell_ptr + at.carried * TILES.H + cells, grad, ((at.flags & SKIP) == 0) & (cells < TILES.H)
-    )
-
-
-@triton.jit
-def _grad_cell(p: BackwardBuffers, at: _Rows, cells: tl.tensor, H: tl.constexpr) -> tl.tensor:
+def _grad_cell(p: BackwardBuffers, at: TileRows, cells: tl.tensor, H: tl.constexpr) -> tl.tensor:
     return tl.load(p.grad_cell_ptr + at.carried * H + cells, at.live & (cells < H), 0.0)
 
 
 @triton.jit
 def _factor(
-    p: BackwardBuffers, at: _Rows, norm: tl.tensor, limits: tl.tuple, CLIPPER: tl.constexpr
+    p: BackwardBuffers, at: TileRows, norm: tl.tensor, limits: tl.tuple, CLIPPER: tl.constexpr
 ) -> tl.tensor:
     counts_ptr = p.counts_ptr + (tl.program_id(2) * 2 + CLIPPER) * 3
     return clip_factor(
@@ -269,7 +135,7 @@ def _factor(
 
 
 @triton.jit
-def _norm_phase(p: BackwardBuffers, at: _Rows, norms_ptr: tl.tensor, TILES: tl.constexpr) -> None:
+def _norm_phase(p: BackwardBuffers, at: TileRows, norms_ptr: tl.tensor, TILES: tl.constexpr) -> None:
     for piece in tl.range(
         tl.program_id(0), TILES.H_SLICES, tl.num_programs(0), num_stages=1, disable_licm=True
     ):
@@ -285,7 +151,7 @@ def _norm_phase(p: BackwardBuffers, at: _Rows, norms_ptr: tl.tensor, TILES: tl.c
 @triton.jit
 def _cell_phase(
     p: BackwardBuffers,
-    at: _Rows,
+    at: TileRows,
     held: tl.tuple,
     next_ptr: tl.tensor,
     norms_ptr: tl.tensor,
@@ -311,25 +177,25 @@ def _cell_phase(
         tl.program_id(0), TILES.H_SLICES, tl.num_programs(0), num_stages=1, disable_licm=True
     ):
         cells = piece * TILES.BLOCK_H + tl.arange(0, TILES.BLOCK_H)[None, :]
-        saved, grad = _saved(p, at, cells, TILES.H), _grad_cell(p, at, cells, TILES.H) * cell_factor
+        saved, grad = saved_gates(p, at, cells, TILES.H), _grad_cell(p, at, cells, TILES.H) * cell_factor
         if TILES.PROJECTED:
             weights_ptr = _projection_rows(p, piece, TILES)
             grad_hidden = product(held, weights_ptr, _projection_operand, (p, at, clip), TILES.R_DEPTH, TILES)
         else:
             grad_hidden = _grad_output(p, at, cells, clip, TILES)
         i, f, g, read = saved
-        grad += _output_gate(p, at, next_ptr, cells, f * read + i * g, grad_hidden, TILES)
+        grad += output_gate(p, at, next_ptr, cells, f * read + i * g, grad_hidden, TILES)
         if TILES.CLIP_MODE == SPLIT:
             norm_here = add_to_norm(
                 tl.zeros(norms_ptr.shape, tl.float32), tl.where(cells < TILES.H, grad, 0.0)
             )
             tl.store(norms_ptr + TILES.H_SLICES + piece, norm_here)
-            tl.debug_barrier()  # as in `_other_gates`
+            tl.debug_barrier()  # as in `other_gates`
             tl.store(p.grad_cell_ptr + at.carried * TILES.H + cells, grad, at.live & (cells < TILES.H))
         else:
             if TILES.CLIP_MODE == VALUE:
                 grad = clamp(grad, threshold)
-            _other_gates(p, at, next_ptr, cells, saved, grad, TILES)
+            other_gates(p, at, next_ptr, cells, saved, grad, TILES)
 
     if TILES.PROJECTED:
         for piece in tl.range(
@@ -345,7 +211,7 @@ def _cell_phase(
 @triton.jit
 def _finish_phase(
     p: BackwardBuffers,
-    at: _Rows,
+    at: TileRows,
     next_ptr: tl.tensor,
     norms_ptr: tl.tensor,
     limits: tl.tuple,
@@ -357,7 +223,7 @@ def _finish_phase(
     ):
         cells = piece * TILES.BLOCK_H + tl.arange(0, TILES.BLOCK_H)[None, :]
         grad = _grad_cell(p, at, cells, TILES.H) * factor
-        _other_gates(p, at, next_ptr, cells, _saved(p, at, cells, TILES.H), grad, TILES)
+        other_gates(p, at, next_ptr, cells, saved_gates(p, at, cells, TILES.H), grad, TILES)
 
 
 @triton.jit(

@@ -123,7 +123,7 @@ def plans(problem: Problem, card: Card | None) -> tuple[Plan, ...]:
 def _stepwise(problem: Problem, like: Plan) -> Plan:
     tiles = dataclasses.replace(like.tiles, WAY="stepwise")
     groups = min(_cdiv(problem.rows, tiles.BLOCK_B), 65535)  # CUDA's limit on the grid's second axis
-    return like._replace(tiles=tiles, members=_slices(tiles), groups=groups)
+    return like._replace(tiles=tiles, members=_slices(tiles), groups=groups, stages=1)
 
 
 def _tiles(problem: Problem, way: str, *sizes: int) -> Tiles:

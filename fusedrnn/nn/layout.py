@@ -39,7 +39,8 @@ class Layout(NamedTuple):
         if self.packed is not None:
             padded = self.data.new_zeros(self.steps * self.rows, self.data.shape[-1])
             input = padded.index_copy_(0, self._places(), self.data).unflatten(0, (self.steps, self.rows))
-            return input, lstm_steps.checked_lengths(self._filled().sum(0), input), None
+            filled = torch.arange(self.rows, device="cpu") < self.packed.batch_sizes.unsqueeze(1)
+            return input, lstm_steps.checked_lengths(filled.sum(0), input), None
         input = self.data.transpose(0, 1) if self.batch_first else self.data
         if reset is not None:
             lstm_steps.check_reset(reset, (self.steps,) if self.unbatched else self.data.shape[:2])
@@ -60,20 +61,22 @@ class Layout(NamedTuple):
             return output.squeeze(0 if self.batch_first else 1), (state.squeeze(1), cell.squeeze(1))
         return output, (state, cell)
 
-    def _filled(self) -> Tensor:
-        assert self.packed is not None
-        return torch.arange(self.rows, device="cpu") < self.packed.batch_sizes.unsqueeze(1)
-
     def _places(self) -> Tensor:
         """Where each packed row lies among the T * B padded ones."""
-        return self._filled().flatten().nonzero().squeeze(1).to(self.data.device, non_blocking=True)
+        assert self.packed is not None
+        sizes = self.packed.batch_sizes
+        gaps = self.rows - sizes  # the padding at each step
+        before = (gaps.cumsum(0) - gaps).repeat_interleave(sizes, output_size=len(self.data))
+        return (torch.arange(len(self.data), device="cpu") + before).to(self.data.device, non_blocking=True)
 
 
 def layout_of(input: Tensor | PackedSequence, batch_first: bool) -> Layout:
     if isinstance(input, PackedSequence):
         if input.data.dim() != 2:
             raise RuntimeError(f"input must have 2 dimensions, got {input.data.dim()}")
-        return Layout(input.data, len(input.batch_sizes), int(input.batch_sizes[0]), packed=input)
+        rows = int(input.batch_sizes[0]) if input.sorted_indices is None else len(input.sorted_indices)
+        torch._check(rows > 0)  # torch.compile cannot know it
+        return Layout(input.data, len(input.batch_sizes), rows, packed=input)
     if input.dim() not in (2, 3):
         raise ValueError(f"LSTM: Expected input to be 2D or 3D, got {input.dim()}D instead")
     data = input if input.dim() == 3 else input.unsqueeze(0 if batch_first else 1)

@@ -100,12 +100,13 @@ def _obstacle(backend: str, device_type: str, dtype: torch.dtype, warn: bool = F
         return f"the kernels take float32, float16 and bfloat16, not {dtype}"
     if device_type not in (("cpu",) if backend == "cpu" else ("cuda", "cpu")):
         return f"the tensors are on {device_type}"
-    if failure := _import_failure(backend):
-        if warn and failure not in _warned:
-            _warned.add(failure)
-            warnings.warn(f"fusedrnn is using a slower path: {failure}", RuntimeWarning, stacklevel=2)
-        return failure
-    return launchers(backend, "device").obstacle(device_type) if backend == "triton" else None
+    failure = _import_failure(backend)
+    if not failure and backend == "triton":
+        failure = launchers(backend, "device").obstacle(device_type)
+    if failure and warn and failure not in _warned:
+        _warned.add(failure)
+        warnings.warn(f"fusedrnn is using a slower path: {failure}", RuntimeWarning, stacklevel=2)
+    return failure
 
 
 # What torch.compiler.assume_constant_result sets, without the second that importing Dynamo takes.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusedrnn.ops import lstm_native, lstm_probe, lstm_steps
 from fusedrnn.ops.clip import Clipping
@@ -114,7 +115,7 @@ def run_layer(
     The output and state come back in `dtype`, and the cell in the dtype that it had.
     """
     _check_weights(weights, input, *hx)
-    if torch._C._are_functorch_transforms_active():
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         # The kernels see through no transform, and a transform may not write to a tensor from outside it.
         backend, counts = "reference", None
     wide = torch.promote_types(dtype, torch.float32)

@@ -77,6 +77,16 @@ def test_one_graph_serves_every_shape(name, backend, compiler):
     assert module.clip_stats() == twin.clip_stats()
 
 
+@pytest.mark.parametrize("lengths", [[4, 2, 2], [1, 4, 3]])
+def test_packed_input_compiles(lengths):
+    module, in_order = fusedrnn.LSTM(3, 6, bidirectional=True), lengths == sorted(lengths, reverse=True)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(torch.randn(4, 3, 3), lengths, enforce_sorted=in_order)
+    outputs = [
+        f(packed)[0].data for f in (torch.compile(module, backend="aot_eager", fullgraph=True), module)
+    ]
+    assert_matches(*(torch.autograd.grad(x.square().sum(), module.weight_hh_l0)[0] for x in outputs))
+
+
 def test_a_cell_and_a_clipper_compile():
     cell, clip = with_peepholes(fusedrnn.LSTMCell(3, 6, peephole=True)), fusedrnn.ClipGradient(0.1)
     input = torch.randn(2, 3, requires_grad=True)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.func import functional_call, grad, vmap
 
 import fusedrnn
@@ -82,3 +83,12 @@ def test_the_reference_passes_gradcheck():
     input = nn.Parameter(torch.randn(5, 2, 2, dtype=torch.float64))
     assert torch.autograd.gradcheck(lambda x: module(x, lengths=[5, 2])[0], input)
     assert torch.autograd.gradgradcheck(lambda x: module(x, lengths=[5, 2])[0], input)
+
+
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_dual_tensors(grad_mode):
+    ours, stock = twins(2, 3, proj_size=2)
+    input, tangent = torch.randn(2, 3, 1, 2)
+    with torch.set_grad_enabled(grad_mode), forward_ad.dual_level():
+        got = forward_ad.unpack_dual(ours(forward_ad.make_dual(input, tangent))[0]).tangent
+    assert_matches(got, torch.func.jvp(lambda x: stock(x)[0], (input.double(),), (tangent.double(),))[1])

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime.errors import InterpreterError, OutOfResources
 
 import fusedrnn
-from fusedrnn.kernels import lstm, lstm_backward, lstm_forward, lstm_plan, recurrence
+from fusedrnn.kernels import lstm, lstm_backward, lstm_backward_gates, lstm_forward, lstm_plan, recurrence
 from fusedrnn.kernels.device import Card
 from tests.helpers.backends import running_on, triton_launches
 from tests.helpers.concurrent_grid import concurrent_grid
@@ -163,6 +163,6 @@ def test_this_proof_fails_on_a_miscounted_barrier():
 
 @needs_interpreter
 def test_the_proof_of_values_fails_on_a_wrong_gradient():
-    with mock.patch.object(lstm_backward, "tanh", recurrence.sigmoid):
+    with mock.patch.object(lstm_backward_gates, "tanh", recurrence.sigmoid):
         with pytest.raises(AssertionError, match="grad of input: relative error"):
             check()

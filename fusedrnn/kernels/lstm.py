@@ -1,7 +1,9 @@
 """The LSTM's launchers on a GPU. `fusedrnn.scan` gives the shapes, and `cpu.lstm` the same functions."""
 
+import contextlib
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,12 +17,19 @@ from fusedrnn.kernels.lstm_backward import BackwardBuffers, lstm_backward_kernel
 from fusedrnn.kernels.lstm_forward import ForwardBuffers, lstm_forward_kernel
 from fusedrnn.kernels.lstm_plan import Plan, Problem, Tiles
 from fusedrnn.kernels.matmul import aligned, matmul, pad_into, uses_tf32
-from fusedrnn.scan import Backward, Forward, Options, Saved, Weights
+from fusedrnn.scan import NO_CLIP, Backward, Forward, Options, Saved, Weights
 
 __all__ = ["backward_scan", "forward_scan", "matmul"]
 
 Result = TypeVar("Result")
-_refused: set[tuple[torch.device, Plan]] = set()
+
+
+class _Pinned(threading.local):
+    plans: tuple[Plan, ...] = ()
+
+
+_pinned = _Pinned()
+_refused: set[tuple[torch.device, bool, int, Plan]] = set()  # with `backward` and the size of an item
 
 
 def forward_scan(
@@ -77,8 +86,9 @@ def forward_scan(
 
     if B:
         with on_device(gates):
-            precision = gates.element_size(), uses_tf32(gates.dtype)
-            _on_best_plan(run, Problem(False, D, B, H, R, projection is not None, *precision), gates.device)
+            _on_best_plan(
+                run, problem_of(False, D, B, H, R, projection is not None, gates.dtype), gates.device
+            )
     return Forward(output, state, cell, hidden, saved)
 
 
@@ -142,8 +152,7 @@ def backward_scan(
 
     if steps and B:
         with on_device(narrow):
-            precision = narrow.element_size(), uses_tf32(narrow.dtype)
-            problem = Problem(True, D, N, H, R, projection is not None, *precision, options.clip_mode)
+            problem = problem_of(True, D, N, H, R, projection is not None, narrow.dtype, options.clip_mode)
             grad_state = _on_best_plan(run, problem, narrow.device)
     grad_bias = grad_gates.sum((1, 2), dtype=torch.float32)
     grad_peephole = None if grad_peephole is None else grad_peephole.sum(1)
@@ -177,18 +186,52 @@ def _launch(kernel: Any, plan: Plan, directions: int, phases: int, *arguments: A
         )
 
 
+def problem_of(
+    backward: bool,
+    D: int,
+    rows: int,
+    H: int,
+    R: int,
+    projected: bool,
+    dtype: torch.dtype,
+    clip_mode: int = NO_CLIP,
+) -> Problem:
+    return Problem(backward, D, rows, H, R, projected, dtype.itemsize, uses_tf32(dtype), clip_mode)
+
+
+def usable_plans(problem: Problem, device: torch.device) -> list[Plan]:
+    """Best first, without those set aside. The last resort, which is stepwise, always stays."""
+    *preferred, last = lstm_plan.plans(problem, current_card())
+    key = device, problem.backward, problem.item_bytes
+    return [*(plan for plan in preferred if (*key, plan) not in _refused), last]
+
+
+def set_aside(problem: Problem, device: torch.device, plan: Plan) -> None:
+    _refused.add((device, problem.backward, problem.item_bytes, plan))
+
+
+@contextlib.contextmanager
+def pinned(*plans: Plan) -> Iterator[None]:
+    """Give this thread's forward scans the first plan, and its backward scans the second, at any B."""
+    _pinned.plans = plans
+    try:
+        yield
+    finally:
+        _pinned.plans = ()
+
+
 def _on_best_plan(run: Callable[[Plan], Result], problem: Problem, device: torch.device) -> Result:
     """A card may refuse a launch, as when other processes hold some of its SMs. Nothing has run by then."""
-    *preferred, last = lstm_plan.plans(problem, current_card())
+    if _pinned.plans:
+        return run(_pinned.plans[problem.backward])
+    *preferred, last = usable_plans(problem, device)
     for plan in preferred:
-        if (device, plan) in _refused:
-            continue
         try:
             return run(plan)
         except (OutOfResources, RuntimeError) as error:
             if not isinstance(error, OutOfResources) and "cooperative" not in str(error).lower():
                 raise
-            _refused.add((device, plan))
+            set_aside(problem, device, plan)
             message = (
                 f"the card refused fusedrnn's {plan.tiles.WAY} LSTM kernel, so a slower one runs: {error}"
             )

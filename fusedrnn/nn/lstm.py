@@ -1,5 +1,6 @@
 """`LSTM`, the drop-in for `nn.LSTM`, and `explain`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fusedrnn.nn.clip import CountsClipping
 from fusedrnn.nn.layout import Layout, layout_of
 from fusedrnn.nn.lstm_cell import reset_like_stock
-from fusedrnn.ops import lstm_layer, lstm_native, lstm_steps
+from fusedrnn.ops import lstm_contest, lstm_layer, lstm_native, lstm_steps
 from fusedrnn.ops.backend import Choice
 from fusedrnn.ops.clip import ClipCounts, Clipping
 from fusedrnn.ops.limits import GradScale, check_probability
@@ -150,6 +151,7 @@ class LSTM(CountsClipping, nn.RNNBase):
             layout.data,
             self.hidden_size,
             slow_natively=self.proj_size > 0 or layout.packed is not None,
+            contestant=lambda: (self._shape(layout), _stand_in),
             peephole=self.peephole,
             clip_threshold=self.clip_threshold is not None,
             bptt_steps=self.bptt_steps is not None,
@@ -159,6 +161,12 @@ class LSTM(CountsClipping, nn.RNNBase):
             grad_window=grad_window is not None,
             natural_gradient=self._rules is not None,
         )
+
+    def _shape(self, layout: Layout) -> lstm_contest.Shape:
+        # Not grad mode: a checkpoint's two passes differ in that, and must draw the same dropout masks.
+        sizes = layout.steps, layout.rows, self.input_size, self.hidden_size, self.proj_size
+        stack = self.num_layers, 1 + self.bidirectional, layout.packed is not None
+        return lstm_contest.Shape(*sizes, self.bias, self.training, *stack)
 
     def _run_native(self, layout: Layout, hx: State, weights: list[Tensor]) -> tuple[Tensor, ...]:
         if layout.data.is_cuda:
@@ -257,6 +265,17 @@ class LSTM(CountsClipping, nn.RNNBase):
         return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in changed)])
 
 
+def _stand_in(
+    shape: lstm_contest.Shape, device: torch.device, dtype: torch.dtype
+) -> tuple[Callable[[Any], Any], list[Tensor]]:
+    sizes = shape.input_size, shape.hidden_size, shape.layers, shape.bias
+    twin = LSTM(
+        *sizes, bidirectional=shape.directions == 2, proj_size=shape.proj_size, device="meta", dtype=dtype
+    )
+    twin.to_empty(device=device).train(shape.training)
+    return twin.forward, list(twin.parameters())
+
+
 def explain(
     lstm: nn.Module,
     input: Tensor | PackedSequence,
@@ -265,7 +284,10 @@ def explain(
     reset: Tensor | None = None,
     grad_window: GradWindow = None,
 ) -> str:
-    """Say which back end each layer of `lstm` would use for this call, and why. Runs nothing."""
+    """Say which back end each layer of `lstm` would use for this call, and why.
+
+    It does not run `lstm`. On a GPU it may run the trials by which `auto` decides.
+    """
     if isinstance(lstm, LSTM):
         choice = lstm._choose(layout_of(input, lstm.batch_first), lengths, reset, grad_window)
     elif hasattr(lstm, "_choose"):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.ops import backend as backends
+from fusedrnn.ops import first_use
 from fusedrnn.ops.library import register
 from fusedrnn.reference import embedding as reference
 
@@ -53,7 +54,14 @@ def embedding(
         backend, sparse = "reference", False  # the transforms have no sparse tensors
     elif backend == "native" or not (weight.requires_grad and torch.is_grad_enabled()):
         return torch.embedding(weight, input, padding, scale_grad_by_freq)
+    backend = first_use.checked(backend, "embedding", weight, _trial, weight.shape[1] or 1)
     return EmbeddingFunction.apply(input, weight, padding, scale_grad_by_freq, sparse, backend)
+
+
+def _trial(draw: first_use.Draw, width: int) -> list[Tensor]:
+    """Some runs of equal ids span several of the kernel's tiles, and some are single."""
+    weight, ids = draw.normal(16, width), (16 * draw.uniform(200) ** 16).long()
+    return draw.gradients([embedding(ids, weight)], [weight])
 
 
 def _renormalize(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:

@@ -1,14 +1,14 @@
 """One LSTM layer on any back end: the checks and casts that every module and function shares."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fusedrnn.ops import lstm_native, lstm_probe, lstm_steps
+from fusedrnn.ops import first_use, lstm_check, lstm_contest, lstm_native, lstm_probe, lstm_steps
 from fusedrnn.ops.clip import Clipping
 from fusedrnn.ops.limits import GradScale, autocast_dtype
 from fusedrnn.ops.lstm import LSTMFunction, lstm_op
@@ -125,6 +125,8 @@ def run_layer(
         x if x is None else x.to(k) for x, k in zip((input, *hx, *weights), kinds, strict=True)
     ]
     keep = differentiable(*tensors)
+    if first_use.applies(backend, input.device):
+        backend, tensors = lstm_check.checked(tensors, flags, state_mask, options, keep)
 
     if backend == "reference":
         arguments: Any = (*tensors[:3], Weights(*tensors[3:]), flags, state_mask, counts, options)
@@ -181,10 +183,15 @@ def lstm(
     state, cell = (x.unsqueeze(0) for x in initial_state(input, hx, (B,), R, H, cell_dtype))
     weights = single_direction(*parameters)
 
+    def contestant() -> tuple[lstm_contest.Shape, lstm_contest.Build]:
+        sizes = T, B, input.shape[-1], H, 0 if weight_hr is None else R
+        return lstm_contest.Shape(*sizes, bias is not None, differentiable(input, *parameters)), _stand_in
+
     choice = lstm_native.choose(
         input,
         H,
         slow_natively=weight_hr is not None,
+        contestant=contestant,
         square_projection=weight_hr is not None and R == H,
         peephole=peephole is not None,
         clip_threshold=clipping.enabled,
@@ -215,3 +222,16 @@ def lstm(
             choice.name, input, (state, cell), weights, options, dtype, flags=flags
         )
     return output.to(dtype), (state[0].to(dtype), cell[0])
+
+
+def _stand_in(
+    shape: lstm_contest.Shape, device: torch.device, dtype: torch.dtype
+) -> tuple[Callable[[Any], Any], list[Tensor]]:
+    H, R = shape.hidden_size, shape.proj_size or shape.hidden_size
+    sizes: dict[str, Any] = {"weight_ih": (4 * H, shape.input_size), "weight_hh": (4 * H, R)}
+    sizes |= {"bias": 4 * H} if shape.bias else {}
+    sizes |= {"weight_hr": (R, H)} if shape.proj_size else {}
+    weights: Any = {
+        k: torch.empty(v, device=device, dtype=dtype, requires_grad=True) for k, v in sizes.items()
+    }
+    return lambda input: lstm(input, None, **weights), list(weights.values())

@@ -1,27 +1,41 @@
 """PyTorch's own LSTM as a back end, and when `auto` prefers it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedrnn.ops import backend
+from fusedrnn.ops import backend, first_use, lstm_contest
 from fusedrnn.ops.limits import autocast_dtype
 
 
-def choose(input: Tensor, hidden_size: int, *, slow_natively: bool, **extras: bool) -> backend.Choice:
+def choose(
+    input: Tensor,
+    hidden_size: int,
+    *,
+    slow_natively: bool,
+    contestant: Callable[[], tuple[lstm_contest.Shape, lstm_contest.Build]],
+    **extras: bool,
+) -> backend.Choice:
     """The back end for a stack of layers on `input` [T, B, I].
 
     `extras` says which of the options that PyTorch lacks are in use. `slow_natively` marks a
     projection or packed input, for which cuDNN has no persistent kernel and oneDNN none at all.
+    `contestant` describes the call, and is asked only on a GPU, where `auto` times both.
     """
     used = [name for name, on in extras.items() if on]
-    return backend.choose(
-        input.device,
+    device = input.device
+    on_gpu = device.type == first_use.DEVICE_TYPE
+    choice = backend.choose(
+        device,
         input.dtype,
         native_obstacle=f"PyTorch's own LSTM has no {' or '.join(used)}" if used else None,
-        prefer_native=not slow_natively and _native_is_as_fast(input, hidden_size),
+        prefer_native=not (on_gpu or slow_natively) and _native_is_as_fast(input, hidden_size),
     )
+    if on_gpu and not used and not torch.compiler.is_compiling() and first_use.applies(choice.name, device):
+        return lstm_contest.choose(*contestant(), input)
+    return choice
 
 
 def _native_is_as_fast(input: Tensor, hidden_size: int) -> bool:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from fusedrnn.ops import backend as backends
+from fusedrnn.ops import first_use
 from fusedrnn.reference import step as reference
-from fusedrnn.reference.step import Limits, Update
+from fusedrnn.reference.step import LIMITED, Limits, Rule, Update
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -25,10 +26,30 @@ def step(updates: list[Update], limits: Limits | None) -> None:
         plain = not limits and all(update.rows is None for update in alike)
         obstacle = None if plain else "PyTorch's optimizers have no max-change and no lazy rows"
         backend = backends.choose(device, dtype, native_obstacle=obstacle).name
+        backend = first_use.checked(backend, "optimizer step", alike[0].param, _trial, limits is not None)
         if backend in ("triton", "cpu"):
             _launch(backend, alike, limits)
         else:
             reference.step(alike, limits)
+
+
+def _trial(draw: first_use.Draw, limited: bool) -> list[Tensor]:
+    """Momentum on a dense gradient and Adam on a sparse one, from weights as small as their steps."""
+
+    def drawn(rows: int, width: int, count: int) -> list[Tensor]:
+        return [draw.normal(rows, width, deviation=0.01).detach() for _ in range(count)]
+
+    rule = Rule(lr=0.5, sign=1.0, weight_decay=0.1, momentum=0.9, beta2=0.99, eps=1e-2)
+    steps = [torch.ones((), dtype=torch.float32, device=draw.device) for _ in range(2)]
+    (param, grad, average), (table, mean, root) = drawn(100, 200, 3), drawn(9, 7, 3)
+    rows = torch.arange(0, 9, 2, device=draw.device)
+    updates = [
+        Update(rule, 0, 1, param, grad, None, steps[0], average),
+        Update(rule, 1, 1, table, drawn(len(rows), 7, 1)[0], rows, steps[1], mean, root.square()),
+    ]
+    counts = torch.zeros(LIMITED + 2, dtype=torch.int64, device=draw.device)
+    step(updates, Limits([0.5, 0.5], 0.4, counts) if limited else None)
+    return [tensor for update in updates for tensor in update.targets()]
 
 
 def _step_by_reference(updates: list[Update], limits: Limits | None, reason: str) -> None:

@@ -9,6 +9,7 @@ import torch
 import fusedrnn
 from tests.helpers.child import in_child
 from tests.helpers.dry_gpu import CARDS, DryGpu
+from tests.lstm.scan_code import compiled_scans
 
 KALDI = {"input_size": 40, "hidden_size": 1024, "proj_size": 256}
 LAYERS = {  # name: (rows, module, its arguments)
@@ -40,6 +41,13 @@ CASES = [
     *((name, "tf32") for name in ("awd", "kaldi", "encoder")),
     ("clipped", "float32"),
 ]
+# The shapes that the benchmarks aim at, on an H100: the way, and the barriers in a step forward and backward.
+AIMS = {
+    "awd float16": ("streaming", [1, 2]),
+    "awd tf32": ("streaming", [1, 2]),
+    "kaldi float16": ("resident", [2, 2]),
+    "encoder float16": ("resident", [1, 1]),
+}
 
 
 def _launches(gpu, name, precision, T=2, rows=None):
@@ -59,13 +67,16 @@ def _launches(gpu, name, precision, T=2, rows=None):
 
 def compile_everything(card):
     with DryGpu(card) as gpu:
-        found = {" ".join(case): [dataclasses.asdict(x) for x in _launches(gpu, *case)] for case in CASES}
+        found, code = {}, {}
+        for case in CASES:
+            with compiled_scans(T=2) as code[" ".join(case)]:
+                found[" ".join(case)] = [dataclasses.asdict(x) for x in _launches(gpu, *case)]
         with mock.patch.object(gpu, "load_binary", wraps=gpu.load_binary) as load_binary:
             counts = [
                 len(_launches(gpu, "clipped", "float16", T, rows)) for T, rows in [(1, 1), (16, 16), (50, 7)]
             ]
             _launches(gpu, "encoder", "tf32", 7, 31)
-        return {"launches": found, "counts": counts, "new binaries": load_binary.call_count}
+        return {"launches": found, "code": code, "counts": counts, "new binaries": load_binary.call_count}
 
 
 def assert_sound(launch, card, precision):
@@ -79,6 +90,18 @@ def assert_sound(launch, card, precision):
         assert bool(binary["matrix_unit"]) == (card.arch >= 80 and precision != "float32")
 
 
+def assert_fast(scans, way, barriers):
+    assert [scan["way"] for scan in scans] == [way, way]
+    assert [scan["barriers a step"] for scan in scans] == barriers
+    for scan in scans:
+        if way == "streaming":
+            assert scan["copy bytes"] == [16], "weights and state should come by wide, asynchronous copies"
+        else:  # in 16 bits
+            assert scan["weights held"] >= scan["weights"], "weights are read again inside the loops"
+            assert scan["wide bytes"] >= 2 * scan["weights"], "weights come by narrow loads"
+            assert scan["wide exchanged bytes"] >= 2 * scan["state"], "the state comes by narrow loads"
+
+
 @pytest.mark.parametrize("card", CARDS)
 def test_kernels_compile_for(card, subtests):
     found = in_child(compile_everything, card)
@@ -88,6 +111,9 @@ def test_kernels_compile_for(card, subtests):
             assert scans == ["lstm_forward_kernel", "lstm_backward_kernel"]
             for launch in launches:
                 assert_sound(launch, CARDS[card], case.split()[1])
+    for case, aim in AIMS.items() if card == "h100" else ():
+        with subtests.test(f"{case} is built for speed"):
+            assert_fast(found["code"][case], *aim)
     assert len(set(found["counts"])) == 1, "the number of launches depends on T"
     assert found["new binaries"] == 0, "a new T or B compiled a kernel"
 

@@ -17,18 +17,18 @@ class _JointClip(torch.autograd.Function):
         return grad_state * factor, grad_cell * factor, None
 
 
-def clipped_loop(layer, input):
+def clipped_loop(input, hx, threshold, weight_ih, weight_hh, bias, peephole, weight_hr=None, bias_hr=None):
     """The input's product is made once for all steps, and each step uses fused multiply-adds."""
-    w_i, w_f, w_o = layer.peephole_l0
-    recurrent = layer.weight_hh_l0.T
-    state, cell = input.new_zeros(input.shape[1], len(recurrent)), input.new_zeros(input.shape[1], len(w_i))
+    (w_i, w_f, w_o), recurrent = peephole, weight_hh.T
+    state, cell = hx or (input.new_zeros(input.shape[1], len(x)) for x in (recurrent, w_i))
     outputs = []
-    for gates in F.linear(input, layer.weight_ih_l0, layer.bias_ih_l0 + layer.bias_hh_l0).unbind():
+    for gates in F.linear(input, weight_ih, bias).unbind():
         i, f, g, o = torch.addmm(gates, state, recurrent).chunk(4, 1)
         cell = torch.addcmul(f.addcmul(w_f, cell).sigmoid() * cell, i.addcmul(w_i, cell).sigmoid(), g.tanh())
-        state = o.addcmul(w_o, cell).sigmoid() * cell.tanh()
-        if layer.proj_size:
-            state = F.linear(state, layer.weight_hr_l0)
-        outputs.append(state)
-        state, cell = _JointClip.apply(state, cell, layer.clip_threshold)
+        output = o.addcmul(w_o, cell).sigmoid() * cell.tanh()
+        if weight_hr is not None:
+            output = F.linear(output, weight_hr, bias_hr)
+        outputs.append(output)
+        state = output if output.shape[1] == len(recurrent) else output[:, : len(recurrent)]
+        state, cell = _JointClip.apply(state, cell, threshold)
     return torch.stack(outputs), (state, cell)

@@ -30,7 +30,6 @@ def trainer(table, optimizer, batches, upstream):
 
 @pytest.mark.parametrize("num_rows", [1_000_000, 100_000])
 def test_sparse_adam_step(race, device, num_rows):
-    torch.manual_seed(0)
     batches, upstream = skewed_batches(num_rows, device), torch.randn(IDS, WIDTH, device=device)
     stock = nn.Embedding(num_rows, WIDTH, sparse=True, device=device)
     table = fusedrnn.Embedding.from_pretrained(stock.weight.detach().clone(), freeze=False, sparse=True)
@@ -42,11 +41,11 @@ def test_sparse_adam_step(race, device, num_rows):
         peer()
     rows = batches[:3].unique()
     torch.testing.assert_close(table.weight[rows], stock.weight[rows], rtol=0, atol=2e-5)
-    race(ours, {"SparseAdam": peer}, rounds=30, rows=num_rows, width=WIDTH, ids=IDS)
+    work = f"{num_rows:,} × {WIDTH} table, {IDS:,} ids, lookup to Adam step"
+    race(work, ours, {"nn.Embedding and SparseAdam": peer}, headline=num_rows == 1_000_000)
 
 
 def test_dense_gradient(race, device):
-    torch.manual_seed(0)
     stock = nn.Embedding(33278, 400, device=device)
     table = fusedrnn.Embedding.from_pretrained(stock.weight.detach(), freeze=False)
     ids, upstream = skewed_batches(33278, device)[0], torch.randn(IDS, 400, device=device)
@@ -55,4 +54,5 @@ def test_dense_gradient(race, device):
         return torch.autograd.grad(module(ids), module.weight, upstream)
 
     torch.testing.assert_close(gradient(table), gradient(stock), rtol=1e-4, atol=1e-3)
-    race(lambda: gradient(table), {"nn.Embedding": lambda: gradient(stock)}, rows=33278, width=400, ids=IDS)
+    work = f"33,278 × 400 table, {IDS:,} ids, dense gradient"
+    race(work, lambda: gradient(table), {"nn.Embedding": lambda: gradient(stock)})

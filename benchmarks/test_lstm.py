@@ -1,6 +1,7 @@
 """The LSTM beside `nn.LSTM`, and beside a PyTorch loop for what that cannot express."""
 
 import copy
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -9,95 +10,200 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import fusedrnn
 from benchmarks.lstm_loop import clipped_loop
+from tests.helpers.compare import assert_matches
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
-SHAPES = {  # T, B, and nn.LSTM's arguments
-    "speech": (200, 8, {"input_size": 80, "hidden_size": 250}),
-    "ptb": (35, 20, {"input_size": 650, "hidden_size": 650}),
-    "kaldi": (40, 32, {"input_size": 40, "hidden_size": 1024, "proj_size": 256}),
-    "awd": (70, 80, {"input_size": 400, "hidden_size": 1150}),
-    "narrow": (100, 32, {"input_size": 64, "hidden_size": 64}),
-    "stream": (200, 1, {"input_size": 80, "hidden_size": 256}),
-    "one-step": (1, 1, {"input_size": 80, "hidden_size": 256}),
+ON_GPU = torch.cuda.is_available()
+
+
+class Shape(NamedTuple):
+    T: int
+    B: int
+    widths: tuple  # of the input, and then the cells of each module
+    arguments: dict = {}
+
+    def __str__(self):
+        layers, projection = self.arguments.get("num_layers"), self.arguments.get("proj_size")
+        cells = f"{layers} × " * bool(layers) + "-".join(map(str, self.widths[1:]))
+        extras = f" projected to {projection}" * bool(projection) + ", bidirectional" * (
+            "bidirectional" in self.arguments
+        )
+        return f"T {self.T}, B {self.B}, input {self.widths[0]}, H {cells}{extras}"
+
+
+SHAPES = {
+    "speech": Shape(200, 8, (80, 250)),
+    "ptb": Shape(35, 20, (650, 650)),
+    "kaldi": Shape(40, 100 if ON_GPU else 32, (40, 1024), {"proj_size": 256}),
+    "awd": Shape(70, 80, (400, 1150, 1150, 400) if ON_GPU else (400, 1150)),
+    "narrow": Shape(100, 32, (64, 64)),
+    "stream": Shape(200, 1, (80, 256)),
+    "one-step": Shape(1, 1, (80, 256)),
 }
+if ON_GPU:
+    SHAPES["encoder"] = Shape(500, 32, (80, 250), {"num_layers": 3, "bidirectional": True})
+INFERRED = ["stream", "one-step"] if ON_GPU else SHAPES  # on a GPU, each takes seconds to compile
 CLIPPED = {"peephole": True, "clip_threshold": 30.0}
 
 
-def build(shape, device, options=None, **extra):
-    T, B, arguments = SHAPES[shape]
-    stock = nn.LSTM(**arguments, **extra, device=device)
-    ours = fusedrnn.LSTM(**arguments, **extra, **(options or {}), device=device)
+class Stack(nn.ModuleList):
+    def forward(self, input, **options):
+        for module in self:
+            input = module(input, **options)[0]
+        return input.data if isinstance(input, PackedSequence) else input
+
+
+def build(shape, device, precision, **options):
+    like = {"device": device, "dtype": getattr(torch, precision, torch.float32)}
+    sizes = list(zip(shape.widths, shape.widths[1:], strict=False))
+    stock = Stack(nn.LSTM(*pair, **shape.arguments, **like) for pair in sizes)
+    ours = Stack(fusedrnn.LSTM(*pair, **shape.arguments, **options, **like) for pair in sizes)
     ours.load_state_dict(stock.state_dict(), strict=False)
-    return ours, stock, torch.randn(T, B, stock.input_size, device=device, requires_grad=True)
+    return ours, stock, torch.randn(shape.T, shape.B, shape.widths[0], **like, requires_grad=True)
 
 
-def training(module, input, forward=None, **options):
-    """Forward and backward, returning the output and the recurrent weights' gradient."""
-    leaf = input.data if isinstance(input, PackedSequence) else input
+def training(stack, input, forward=None, **options):
+    """Forward and backward, returning the output and the gradients of the input and the first weights."""
+    leaves = [input.data if isinstance(input, PackedSequence) else input, *stack.parameters()]
+    forward = forward or stack
+    upstream = torch.full_like(forward(input, **options), 0.1)
 
     def step():
-        module.zero_grad()
-        leaf.grad = None
-        output = (forward or module)(input, **options)[0]
-        output = output.data if isinstance(output, PackedSequence) else output
-        output.sum().mul(0.1).backward()
-        return output.detach(), module.weight_hh_l0.grad
+        output = forward(input, **options)
+        return output.detach(), *torch.autograd.grad(output, leaves, upstream)[:3]
 
     return step
 
 
-def inference(module, input):
+def inference(stack, input):
+    stack.eval()
+
     @torch.no_grad()
     def step():
-        return (module(input)[0],)
+        return (stack(input),)
 
     return step
+
+
+def in_graph(step):
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        results = step()
+
+    def replay():
+        graph.replay()
+        return results
+
+    replay.step = step  # the graph reads tensors that only `step` keeps alive
+    return replay
+
+
+def stock_peers(name, step):
+    return {name: step} | ({f"{name} in a CUDA graph": in_graph(step)} if ON_GPU else {})
 
 
 def agreed(ours, peers):
+    got = dict(enumerate(ours()))
     for peer in peers.values():
-        for got, expected in zip(ours(), peer(), strict=True):
-            assert (got - expected).abs().max() <= 1e-2 * expected.abs().max()
+        assert_matches(got, dict(enumerate(peer())), tolerance=3e-2 if ON_GPU else 1e-3)
     return ours, peers
 
 
-def backend(module, input, **options):
-    return fusedrnn.explain(module, input, **options).split()[2]
+def facts(stack, input, precision, passes=3):
+    """Backward has two products for each of forward's. Only the matrix products count as arithmetic."""
+    rows = len(input.data) if isinstance(input, PackedSequence) else input.shape[0] * input.shape[1]
+    weights = sum(weight.numel() for name, weight in stack.named_parameters() if "weight" in name)
+    backends = []
+    with torch.set_grad_enabled(passes > 1):
+        for module in stack:
+            backends += [line.split()[2] for line in fusedrnn.explain(module, input).splitlines()]
+            input = module(input)[0]
+    return {
+        "backend": "+".join(sorted(set(backends))),
+        "precision": precision,
+        "flops": 2 * passes * rows * weights,
+    }
 
 
-@pytest.mark.parametrize("mode", [training, inference])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_plain(race, device, shape, mode):
-    ours, stock, input = build(shape, device)
-    rounds = {"awd": 5, "one-step": 500}.get(shape, 15)
+@pytest.mark.parametrize("name", SHAPES)
+def test_training(race, device, precision, name):
+    ours, stock, input = build(SHAPES[name], device, precision)
+    sides = agreed(training(ours, input), stock_peers("nn.LSTM", training(stock, input)))
+    headline = name in ("kaldi", "awd", "encoder")
+    race(f"LSTM, {SHAPES[name]}", *sides, **facts(ours, input, precision), headline=headline)
+
+
+@pytest.mark.parametrize("name", INFERRED)
+def test_inference(race, device, precision, name):
+    ours, stock, input = build(SHAPES[name], device, precision)
+    sides = agreed(inference(ours, input), stock_peers("nn.LSTM", inference(stock, input)))
     race(
-        *agreed(mode(ours, input), {"nn.LSTM": mode(stock, input)}),
-        rounds=rounds,
-        backend=backend(ours, input),
+        f"LSTM, {SHAPES[name]}, inference",
+        *sides,
+        **facts(ours, input, precision, 1),
+        headline=name == "stream",
     )
 
 
-@pytest.mark.parametrize("shape", ["speech", "ptb", "kaldi"])
-def test_peepholes_and_clip(race, device, shape):
-    ours, stock, input = build(shape, device, CLIPPED)
+@pytest.mark.parametrize("name", ["speech", "ptb", "kaldi"])
+def test_peepholes_and_clip(race, device, precision, name):
+    ours, stock, input = build(SHAPES[name], device, precision, **CLIPPED)
     twin = copy.deepcopy(ours)
-    peers = {
-        "plain nn.LSTM": training(stock, input),
-        "loop": training(twin, input, lambda x: clipped_loop(twin, x)),
+
+    def loop(input):
+        (layer,) = twin
+        weights = (
+            layer.weight_ih_l0,
+            layer.weight_hh_l0,
+            layer.bias_ih_l0 + layer.bias_hh_l0,
+            layer.peephole_l0,
+        )
+        return clipped_loop(
+            input, None, layer.clip_threshold, *weights, getattr(layer, "weight_hr_l0", None)
+        )[0]
+
+    peers = stock_peers("plain nn.LSTM", training(stock, input)) | {
+        "a PyTorch loop": training(twin, input, loop)
     }
-    race(*agreed(training(ours, input), peers), backend=backend(ours, input))
+    work = f"LSTM, {SHAPES[name]}, peepholes and clip"
+    race(
+        work,
+        *agreed(training(ours, input), peers),
+        **facts(ours, input, precision),
+        headline=name == "speech",
+    )
 
 
-def test_packed(race, device):
-    ours, stock, input = build("speech", device, bidirectional=True)
-    packed = pack_padded_sequence(input.detach(), torch.linspace(200, 100, 8).long())
+def test_packed(race, device, precision):
+    shape = SHAPES["speech"]._replace(arguments={"bidirectional": True})
+    ours, stock, input = build(shape, device, precision)
+    packed = pack_padded_sequence(input.detach(), torch.linspace(shape.T, shape.T // 2, shape.B).long())
     packed.data.requires_grad_()
-    race(*agreed(training(ours, packed), {"nn.LSTM": training(stock, packed)}), backend=backend(ours, packed))
+    sides = agreed(training(ours, packed), {"nn.LSTM": training(stock, packed)})
+    race(f"LSTM, {shape}, packed", *sides, **facts(ours, packed, precision), headline=True)
 
 
-@pytest.mark.parametrize("shape", ["speech", "kaldi"])
-def test_grad_window(race, device, shape):
-    ours, _, input = build(shape, device, CLIPPED)
+@pytest.mark.parametrize("name", ["speech", "kaldi"])
+def test_grad_window(race, device, precision, name):
+    ours, _, input = build(SHAPES[name], device, precision, **CLIPPED)
     half, whole = training(ours, input, grad_window=(len(input) // 2, None)), training(ours, input)
     torch.testing.assert_close(half()[0], whole()[0])
-    race(half, {"ours without it": whole}, backend=backend(ours, input))
+    work = f"LSTM, {SHAPES[name]}, peepholes and clip, grad_window over half"
+    race(work, half, {"ours without it": whole}, **facts(ours, input, precision, 2))
+
+
+def test_cell(race, device):
+    stock, ours = nn.LSTMCell(80, 256, device=device), fusedrnn.LSTMCell(80, 256, device=device)
+    ours.load_state_dict(stock.state_dict())
+    input, *hx = (torch.randn(8, width, device=device) for width in (80, 256, 256))
+    with torch.no_grad():
+        sides = agreed(lambda: ours(input, hx), {"nn.LSTMCell": lambda: stock(input, hx)})
+        race(
+            "LSTMCell, B 8, input 80, H 256, inference",
+            *sides,
+            backend=fusedrnn.explain(ours, input).split()[2],
+        )

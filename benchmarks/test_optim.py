@@ -1,5 +1,7 @@
 """A dense step on 30M parameters, against torch's optimizers."""
 
+import math
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ import fusedrnn
 # Roughly the AWD-LSTM: a table and three layers.
 SHAPES = [(25_000, 400), (4600, 400), (4600, 1150), (4600, 1150), (4600, 1150), (1600, 1150), (1600, 400)]
 SHAPES += [(4600,)] * 4 + [(1600,)] * 2 + [(25_000,)]
+SIZE = f"{sum(map(math.prod, SHAPES)) / 1e6:.0f}M parameters"
 
 
 def model(device):
@@ -37,7 +40,7 @@ def test_momentum_with_both_limits(race, device):
     for step in (optimizer.step, *peers.values()):
         step()
     torch.testing.assert_close((ours, ours), (plain, fused), rtol=0, atol=2e-4)
-    race(optimizer.step, peers, parameters=sum(param.numel() for param in ours))
+    race(f"momentum step on {SIZE}, both limits", optimizer.step, peers)
 
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
@@ -47,4 +50,4 @@ def test_without_limits(race, device, name):
     optimizer.step()
     peer.step()
     torch.testing.assert_close(ours, fused)
-    race(optimizer.step, {f"fused {name}": peer.step}, parameters=sum(param.numel() for param in ours))
+    race(f"{name} step on {SIZE}", optimizer.step, {f"fused {name}": peer.step})

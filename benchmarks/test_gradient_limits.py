@@ -1,0 +1,44 @@
+"""`clip_gradient` and `max_change`, beside what one would write with PyTorch's hooks and utilities."""
+
+import torch
+
+import fusedrnn
+
+
+def test_clip_gradient(race, device):
+    input, upstream = torch.randn(2, 4000, 512, device=device)
+    input.requires_grad_()
+
+    def ours():
+        return torch.autograd.grad(fusedrnn.functional.clip_gradient(input, 22.0), input, upstream)
+
+    def hooked():
+        output = input.view_as(input)
+        output.register_hook(lambda grad: grad * (22.0 / grad.norm(dim=1, keepdim=True)).clamp_(max=1))
+        return torch.autograd.grad(output, input, upstream)
+
+    torch.testing.assert_close(ours(), hooked())
+    race("clip_gradient, 4,000 rows of 512", ours, {"a hook": hooked}, backend="reference")
+
+
+def test_max_change(race, device):
+    layer, input = torch.nn.Linear(1024, 1024, device=device), torch.randn(100, 1024, device=device)
+    weights = list(layer.parameters())
+
+    def step(limited):
+        layer.zero_grad()
+        torch.nn.functional.linear(input, *limited).backward(input)
+        return [weight.grad for weight in weights]
+
+    def ours():
+        return step(fusedrnn.functional.max_change(weights, 0.75, lr=0.1))
+
+    def clipped():
+        gradients = step(weights)
+        torch.nn.utils.clip_grad_norm_(weights, 7.5)
+        return gradients
+
+    torch.testing.assert_close(ours(), clipped())
+    race(
+        "max_change round a 1024 × 1024 layer, B 100", ours, {"clip_grad_norm_": clipped}, backend="reference"
+    )

@@ -1,0 +1,52 @@
+"""From results files to the docs' tables. Every number here is made up."""
+
+import pytest
+import torch
+
+from benchmarks import machine, report, results_file
+
+
+def row(work, ms, peers, **rest):
+    peers = {name: {"ms": time, "peak_mb": 20.0} for name, time in peers.items()}
+    usual = {"precision": "float32", "backend": "cpu", "headline": False, "peak_mb": 10.0}
+    return usual | {"work": work, "ms": ms, "peers": peers} | rest
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/benchmarks.md").write_text("Above\n<!-- results -->\nstale\n<!-- /results -->\nBelow\n")
+    (tmp_path / "README.md").write_text("Above\n<!-- headline -->\n<!-- /headline -->\nBelow\n")
+    return tmp_path
+
+
+def record(root, monkeypatch, setup, rows, failed=()):
+    monkeypatch.setattr(machine, "hardware", lambda device: ("Some CPU (R)", setup))
+    results_file.save(root / "results", torch.device("cpu"), rows=rows, failed=list(failed))
+
+
+def test_the_tables_show_wins_losses_and_hardware(root, monkeypatch):
+    won = row("won", 2.0, {"stock": 5.0}, headline=True, gigaflops=50.0, peak_gigaflops=200)
+    record(root, monkeypatch, "AVX512", [won, row("lost", 4.0, {"loop": 8.0, "stock": 3.0})], ["test_broken"])
+    record(root, monkeypatch, "held to AVX2", [won | {"ms": 4.0}])
+    assert [path.name for path in (root / "results").iterdir()] == ["some-cpu-r.json"]
+    report.write(root / "results", root)
+
+    page, readme = ((root / name).read_text(encoding="utf-8") for name in ("docs/benchmarks.md", "README.md"))
+    assert all(text.startswith("Above\n") and text.endswith("Below\n") for text in (page, readme))
+    assert "stale" not in page and "`test_broken`" in page and "## Some CPU (R) (held to AVX2)" in page
+    assert "| won | cpu | 2 | 10 | 25% | stock | 5 | 20 | 2.50× |" in page
+    assert "| lost | cpu | stock | 0.75× |" in page.partition("Where a peer is faster")[2]
+    assert "| won | **2.50×** stock |" in readme and "Some CPU (R) (AVX512)" in readme
+    assert "worst ratio is 0.75×" in readme and "held to" not in readme
+    assert (root / "docs" / report.CHART).read_bytes().startswith(b"\x89PNG")
+
+
+def test_nothing_is_written_without_results_or_markers(root, monkeypatch):
+    with pytest.raises(SystemExit, match="holds no results"):
+        report.write(root / "results", root)
+    record(root, monkeypatch, "AVX2", [row("won", 2.0, {"stock": 5.0})])
+    (root / "README.md").write_text("No markers")
+    with pytest.raises(SystemExit, match="README.md needs the markers"):
+        report.write(root / "results", root)
+    assert "stale" in (root / "docs/benchmarks.md").read_text()

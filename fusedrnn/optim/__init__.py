@@ -1,7 +1,8 @@
-"""Optimizers with max-change, and clipping, for dense and sparse gradients alike."""
+"""Optimizers with max-change, clipping for dense and sparse gradients alike, and natural gradient."""
 
 from fusedrnn.optim.clip import clip_grad_norm_, clip_grad_value_
 from fusedrnn.optim.groups import components
+from fusedrnn.optim.natural_gradient import NaturalGradient
 from fusedrnn.optim.rules import SGD, Adam, AdamW
 
-__all__ = ["SGD", "Adam", "AdamW", "clip_grad_norm_", "clip_grad_value_", "components"]
+__all__ = ["SGD", "Adam", "AdamW", "NaturalGradient", "clip_grad_norm_", "clip_grad_value_", "components"]

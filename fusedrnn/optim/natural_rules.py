@@ -1,0 +1,142 @@
+"""How a linear layer and an LSTM layer turn their rows into preconditioned gradients."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn.ops.lstm_gradients import Matmul, Rows
+from fusedrnn.optim.preconditioner import Preconditioner, norms
+
+
+@dataclasses.dataclass
+class Options:
+    """What the layers of one `NaturalGradient` share."""
+
+    rank_in: int
+    rank_out: int
+    rank_peephole: int | None
+    period: int
+    history: float
+    alpha: float
+    loss_scale: float = 1.0  # this and the next are read during forward
+    row_limit: float | None = None  # max_change_per_sample / lr
+
+
+def _usable(*stacks: Tensor) -> bool:
+    """False for rows that an estimate must not see. Their plain gradient shows the overflow."""
+    return stacks[0].shape[1] > 0 and bool(torch.cat([norms(x) for x in stacks]).square().isfinite().all())
+
+
+def _wide(rows: Tensor) -> Tensor:
+    return rows.to(torch.promote_types(rows.dtype, torch.float32))
+
+
+class Affine:
+    """A weight and its bias in each of D directions, with the outputs cut into `parts` components.
+
+    The parts read the same input, so their estimates of it would be equal, and they share one.
+    """
+
+    def __init__(self, options: Options, D: int, inputs: int, outputs: int, bias: bool, parts: int = 1):
+        self.options, self.bias, self.parts = options, bias, parts
+        schedule, width = (options.period, options.history, options.alpha), outputs // parts
+        self.input = Preconditioner(D, inputs + bias, min(options.rank_in, (inputs + 1) // 2), *schedule)
+        self.output = Preconditioner(D * parts, width, min(options.rank_out, (width + 1) // 2), *schedule)
+
+    def gradients(self, inputs: list[Tensor], grad: Tensor) -> list[Tensor | None]:
+        """For rows [D, N, .]: the gradient of the weight on each of `inputs`, and then of the bias."""
+        options, (D, N, width) = self.options, grad.shape
+        x = _wide(torch.cat([*inputs, grad.new_ones(D, N, int(self.bias))], 2))
+        g = _wide(grad).unflatten(2, (self.parts, -1)).transpose(1, 2).flatten(0, 1)
+        factor: Any = 1
+        if _usable(x, g):
+            # The estimates are of the unscaled gradient, so that they outlast a change of scale.
+            x, g = self.input(x), self.output(g if options.loss_scale == 1 else g / options.loss_scale)
+            factor = options.loss_scale
+            if options.row_limit is not None:
+                bound = g.norm(dim=2).unflatten(0, (D, self.parts)) @ x.norm(dim=2, keepdim=True)
+                factor = factor * (options.row_limit * N / bound).clamp(max=1).unsqueeze(3)
+        whole = (g.unflatten(0, (D, self.parts)).mT @ x.unsqueeze(1)).mul_(factor).view(D, width, -1)
+        *weights, bias = whole.split([*(part.shape[2] for part in inputs), int(self.bias)], 2)
+        return [
+            *(weight.contiguous() for weight in weights),
+            bias[..., 0].contiguous() if self.bias else None,
+        ]
+
+    def preconditioners(self, name: str) -> dict[str, Preconditioner]:
+        return {f"{name}input": self.input, f"{name}output": self.output}
+
+
+class LinearFunction(torch.autograd.Function):
+    """Takes over the backward pass of an `nn.Linear` that has already computed its output."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, output: Any, affine: Affine) -> Tensor:
+        ctx.affine = affine
+        ctx.save_for_backward(input, weight)
+        return output[0].detach()  # it comes in a tuple, since an argument returned could not be written to
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        input, weight = ctx.saved_tensors
+        with torch.autocast(grad.device.type, enabled=False):
+            grad_input = grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None
+            rows = input.reshape(1, -1, input.shape[-1])
+            found = ctx.affine.gradients([rows], grad.reshape(1, -1, grad.shape[-1]))
+        return grad_input, *(None if each is None else each[0] for each in found), None, None
+
+
+class Layer:
+    """The `Rule` of one layer of `module`, whose parameters' names end in `suffix`."""
+
+    def __init__(self, options: Options, module: Any, suffix: str) -> None:
+        def weight(name: str) -> Any:
+            return getattr(module, name + suffix, None)
+
+        self.options = options
+        self.split = split = getattr(module, "clip_mode", "joint") != "joint"
+        D, H = 1 + getattr(module, "bidirectional", False), module.hidden_size
+        inputs = weight("weight_ih").shape[1] + weight("weight_hh").shape[1]
+        bias = isinstance(module.bias, Tensor) or bool(module.bias)
+        self.gates = Affine(options, D, inputs, 4 * H, bias, 4 if split else 1)
+        self.projection = self.peephole = None
+        if weight("weight_hr") is not None:
+            self.projection = Affine(options, D, H, len(weight("weight_hr")), weight("bias_hr") is not None)
+        if weight("peephole") is not None:
+            stack, rank, period, history = (3 * D, 8, 10, 2000) if split else (D, 20, 2, 1000)
+            rank = options.rank_peephole or rank
+            self.peephole = Preconditioner(stack, H, rank, period, history, options.alpha)
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def __call__(self, rows: Rows, wanted: list[bool], _matmul: Matmul) -> list[Tensor | None]:
+        chosen = slice(None) if rows.live is None else rows.live.nonzero()[:, 0]
+
+        def live(tensor: Any) -> Tensor:
+            return tensor[:, chosen]
+
+        found: list[Tensor | None] = [None] * len(wanted)
+        grad_gates = live(rows.grad_gates)
+        with torch.autocast(grad_gates.device.type, enabled=False):
+            if any(wanted[:3]):
+                found[:3] = self.gates.gradients([live(rows.input), live(rows.state)], grad_gates)
+            if self.projection and any(wanted[3:5]):
+                found[3:5] = self.projection.gradients([live(rows.hidden)], live(rows.grad_projection))
+            if self.peephole and wanted[5]:
+                each: Any = rows.grad_peephole
+                if self.split:
+                    (i, f, _, o), (read, written) = grad_gates.chunk(4, 2), map(live, rows.cells())
+                    each = torch.stack([i * read, f * read, o * written], 1).flatten(0, 1)
+                if _usable(each):
+                    each = self.peephole(each / self.options.loss_scale) * self.options.loss_scale
+                found[5] = each.sum(1).unflatten(0, (-1, 3)) if self.split else each
+        return found
+
+    def preconditioners(self, name: str) -> dict[str, Preconditioner]:
+        found = self.gates.preconditioners(f"{name}gates.")
+        if self.projection:
+            found |= self.projection.preconditioners(f"{name}projection.")
+        return found | ({f"{name}peephole": self.peephole} if self.peephole else {})

@@ -12,15 +12,20 @@ from typing import Any, NoReturn
 import torch
 
 import fusedrnn
+from fusedrnn.trainer.check import check
 from fusedrnn.trainer.errors import RunFailed, UserError
 from fusedrnn.trainer.loop import Trainer
 from fusedrnn.trainer.recipe import Recipe
+from fusedrnn.trainer.recipes.frames import FrameClassification
 from fusedrnn.trainer.recipes.lm import LanguageModelling
+from fusedrnn.trainer.recipes.transducer import Transcription
 from fusedrnn.trainer.run_folder import RunFolder, read_model, to_json
 from fusedrnn.trainer.settings import add_flags, count, non_negative, settle, whole
 from fusedrnn.trainer.workers import choose_device, joined
 
-RECIPES: dict[str, type[Recipe]] = {recipe.name: recipe for recipe in (LanguageModelling,)}
+RECIPES: dict[str, type[Recipe]] = {
+    recipe.name: recipe for recipe in (LanguageModelling, FrameClassification, Transcription)
+}
 
 # Errors from below that are the user's to mend: a forced back end that cannot run, or too large a model.
 _ASKED_TOO_MUCH = re.compile("back end cannot run|FUSEDRNN_BACKEND|out of memory|can't allocate memory")
@@ -79,6 +84,13 @@ def generate(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def transcribe(arguments: argparse.Namespace) -> int:
+    _, recipe = trained(arguments, Transcription)
+    for path in arguments.audio:
+        print(recipe.transcribe(path), flush=True)
+    return 0
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see {self.prog} --help)")
@@ -116,6 +128,13 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("--words", type=count, default=50, help="how many to add [%(default)s]")
     command.add_argument("--temperature", type=non_negative, default=1.0, help="0 takes the likeliest word")
     command.add_argument("--seed", type=whole, default=0, help="another seed gives another text")
+
+    command = add(commands, "transcribe", transcribe, "Print a line of text for each recording.")
+    command.add_argument("run", type=Path, help=run_help)
+    command.add_argument("audio", nargs="+", help="WAV or FLAC files, at the run's sample rate")
+
+    help = "Run every kernel against the reference, and time it beside stock PyTorch."
+    commands.add_parser("check", help=help, description=help).set_defaults(action=lambda _arguments: check())
     return parser
 
 

@@ -1,6 +1,7 @@
 """The training loop, for every recipe and any number of workers."""
 
 import dataclasses
+import importlib.util
 import math
 import signal
 import sys
@@ -12,15 +13,26 @@ import torch
 from tqdm import tqdm
 
 import fusedrnn
+from fusedrnn.trainer import plot
 from fusedrnn.trainer.errors import RunFailed
 from fusedrnn.trainer.recipe import Corpus, Recipe
 from fusedrnn.trainer.rounds import Rounds
-from fusedrnn.trainer.run_folder import BEST, CHECKPOINT, FORMAT_VERSION, RunFolder, from_bytes, to_bytes
+from fusedrnn.trainer.run_folder import (
+    BEST,
+    CHECKPOINT,
+    FORMAT_VERSION,
+    PICTURE,
+    RunFolder,
+    from_bytes,
+    to_bytes,
+)
+from fusedrnn.trainer.safeguards import Safeguards
 from fusedrnn.trainer.watchdog import Watchdog, deferred_signals
 from fusedrnn.trainer.workers import Workers
 
 MAX_SKIPS_IN_A_ROW = 10
 COMPILE_SECONDS = 300.0  # what the first step gets on top of the stall timeout
+PICTURE_SECONDS = 30.0  # the least between two pictures, but for the last
 
 
 @dataclasses.dataclass
@@ -44,12 +56,13 @@ class Trainer:
         self.rounds = Rounds(recipe.model) if averaging else None
         self.model = recipe.model if averaging else workers.sharing_gradients(recipe.model)
         self.progress = Progress()
+        self.safeguards = Safeguards(recipe.model, self.optimizer)
         self.watchdog = Watchdog(self.settings.stall_timeout, workers.rank)
 
         self.signals: list[int] = []  # those that this worker has received
         self.stop_signal = 0  # the one that all workers know of
         self.save_due = False
-        self.saved_at = time.monotonic()
+        self.saved_at = self.drawn_at = time.monotonic()
         self.units, self.seconds = 0.0, 0.0  # since the speed was last logged
         self.warm = False  # the first step compiles kernels, so the speed leaves it out
 
@@ -171,12 +184,14 @@ class Trainer:
         if note := self.recipe.end_epoch(loss, self.optimizer):
             self.log(note)
         self.recipe.forget()
+        self.safeguards.begin_epoch()
         self.progress.epoch += 1
         self.progress.batch = 0
         if math.isfinite(loss):
             self.save(self.snapshot())
         elif self.progress.epoch == self.settings.epochs:
             raise self.diverged("the validation loss is not finite")
+        self.draw(last=self.progress.epoch == self.settings.epochs)
 
     def stop(self) -> int:
         """Leave in mid-run, on a signal or at `--max-steps`, without moving the schedule."""
@@ -190,6 +205,7 @@ class Trainer:
             if unscored and not math.isfinite(self.validate()):
                 raise self.diverged("the validation loss is not finite")
             self.save(self.snapshot())
+        self.draw(last=True)
         cause = signal.Signals(self.stop_signal).name if self.stop_signal else "--max-steps"
         self.log(f"stopped by {cause} after step {progress.step}; --resume goes on")
         return 128 + self.stop_signal if self.stop_signal else 0
@@ -198,7 +214,7 @@ class Trainer:
         progress = self.progress
         own = self.recipe.evaluate(self.corpus.valid, self.watchdog.progress)
         scores = self.workers.from_first(lambda: own)  # so that unlike machines cannot take unlike turns
-        self.record("valid", **scores)
+        self.record("valid", **scores, **self.safeguards.shares())
         line = ", ".join(f"{name} {value:.5g}" for name, value in scores.items())
         speed = (
             f"; trained on {self.units / self.seconds:,.0f} {self.recipe.unit} a second" if self.units else ""
@@ -215,11 +231,24 @@ class Trainer:
 
     def diverged(self, cause: str) -> RunFailed:
         self.log(fusedrnn.report(self.recipe.model, self.optimizer))
+        self.draw(last=True)
         self.workers.exchange([0])  # the first exit has torchrun end the rest, so wait for the report
         return RunFailed(
             f"training diverged at step {self.progress.step}: {cause}. {self.folder.path / CHECKPOINT} "
             "is the last good state; try --resume with a lower --lr"
         )
+
+    def draw(self, last: bool) -> None:
+        def write() -> None:
+            due = last or time.monotonic() - self.drawn_at >= PICTURE_SECONDS
+            if due and self.settings.plot and importlib.util.find_spec("matplotlib"):
+                title = f"{self.recipe.name}, preset {self.settings.preset}"
+                self.folder.write(PICTURE, plot.draw(self.folder.metrics(), title))
+                self.drawn_at = time.monotonic()
+
+        self.watchdog.progress(COMPILE_SECONDS)  # matplotlib may first have to list the fonts
+        self.workers.from_first(write)
+        self.watchdog.progress()
 
     def batches(self) -> Sequence[Any]:
         return self.recipe.batches(
@@ -240,7 +269,7 @@ class Trainer:
             tqdm.write(text)
             sys.stdout.flush()
 
-    def record(self, split: str, **numbers: float) -> None:
+    def record(self, split: str, **numbers: Any) -> None:
         if self.workers.rank == 0:
             place = {"step": self.progress.step, "epoch": self.progress.epoch + 1, "split": split}
             self.folder.record(place | numbers)
@@ -273,6 +302,7 @@ class Trainer:
             "optimizer": None if self.rounds else self.optimizer.state_dict(),
             "schedule": self.recipe.state_dict(),
             "workers": workers,
+            "safeguards": self.safeguards.state_dict(),
             "metrics_bytes": self.folder.metrics_bytes(),
         }
         return to_bytes(self.portable(self.recipe.model) | state)
@@ -288,6 +318,7 @@ class Trainer:
         self.recipe.model.load_state_dict(checkpoint["model"])
         self.recipe.load_state(checkpoint["schedule"], own["recipe"])
         self.optimizer.load_state_dict((own if self.rounds else checkpoint)["optimizer"])
+        self.safeguards.load_state_dict(checkpoint["safeguards"])
         if self.rounds:
             self.rounds.load_state_dict(own["rounds"])
         torch.set_rng_state(own["random"]["cpu"])

@@ -1,4 +1,4 @@
-"""A run's files: checkpoint.pt, best.pt and metrics.jsonl."""
+"""A run's files: checkpoint.pt, best.pt, metrics.jsonl and progress.png."""
 
 import contextlib
 import io
@@ -16,9 +16,10 @@ import torch
 from fusedrnn.trainer.errors import UserError
 
 FORMAT_VERSION = 1
-CHECKPOINT, BEST, METRICS = "checkpoint.pt", "best.pt", "metrics.jsonl"
+CHECKPOINT, BEST, METRICS, PICTURE = "checkpoint.pt", "best.pt", "metrics.jsonl", "progress.png"
 _MODEL_KEYS = {"recipe", "settings", "facts", "model"}
-_RESUME_KEYS = _MODEL_KEYS | {"fingerprint", "progress", "optimizer", "schedule", "workers", "metrics_bytes"}
+_RESUME_KEYS = _MODEL_KEYS | {"fingerprint", "progress", "optimizer", "schedule", "workers"}
+_RESUME_KEYS |= {"metrics_bytes", "safeguards"}
 
 
 def to_bytes(contents: dict[str, Any]) -> bytes:
@@ -115,6 +116,14 @@ class RunFolder:
         path = self.path / METRICS
         with _naming_failures("write", path), path.open("a", encoding="utf-8") as file:
             file.write(to_json(line) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        path = self.path / METRICS
+        with _naming_failures("read", path):
+            try:
+                return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+            except ValueError:
+                raise UserError(f"{path} has a line that is not JSON: mend it, or use --no-plot") from None
 
     def metrics_bytes(self) -> int:
         """The length of the metrics, all of which is on disk by the time this returns."""

@@ -29,6 +29,7 @@ whole = _number(int, "a whole number, zero or more", lambda value: 0 <= value < 
 positive = _number(float, "a number above zero", lambda value: 0 < value < math.inf)
 non_negative = _number(float, "a number, zero or more", lambda value: 0 <= value < math.inf)
 fraction = _number(float, "a number from 0 up to but not including 1", lambda value: 0 <= value < 1)
+factor = _number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
 
 
 def or_none(parse: Parser) -> Parser:
@@ -80,9 +81,10 @@ class Settings:
     stall_timeout: float | None = flag(
         600.0, or_none(positive), "seconds without progress that end the run", adjustable=True
     )
+    plot: bool = flag(True, bool, "keep progress.png, if matplotlib is installed", adjustable=True)
 
 
-def _spelled(name: str) -> str:
+def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -92,7 +94,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], presets: di
     for field in dataclasses.fields(kind):
         options = {"choices": list(presets)} if field.name == "preset" else field.metadata["options"]
         help = f"{field.metadata['help']} [{getattr(defaults, field.name)}]"
-        parser.add_argument(_spelled(field.name), default=argparse.SUPPRESS, help=help, **options)
+        parser.add_argument(spelled(field.name), default=argparse.SUPPRESS, help=help, **options)
 
 
 def settle(
@@ -106,6 +108,6 @@ def settle(
     for name, value in given.items():
         if value != saved[name] and not fields[name].metadata["adjustable"]:
             raise UserError(
-                f"the run was started with {_spelled(name)} {saved[name]}, and cannot resume with {value}"
+                f"the run was started with {spelled(name)} {saved[name]}, and cannot resume with {value}"
             )
     return kind(**saved | given)

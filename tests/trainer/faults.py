@@ -1,6 +1,7 @@
 """The command, with something going wrong in one worker at one step."""
 
 import ctypes
+import itertools
 import os
 import signal
 import time
@@ -37,4 +38,17 @@ def main_with_fault(arguments, fault, rank, step):
         return run(trainer, *run_arguments)
 
     Trainer.run = faulty_run
+    return main(arguments)
+
+
+def main_killed_in_a_save(arguments, save):
+    replace, calls = os.replace, itertools.count(1)
+
+    def tear_and_die(partial, path):
+        if next(calls) == save:
+            os.truncate(partial, os.path.getsize(partial) // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        replace(partial, path)
+
+    os.replace = tear_and_die
     return main(arguments)

@@ -8,6 +8,7 @@ import torch
 from fusedrnn.trainer.command import main
 
 TINY = "--embedding-size 6 --hidden-size 12 --batch-size 4 --window 6 --lr 2 --epochs 2 --device cpu".split()
+TINY += ["--no-plot"]
 # Everything that resuming has to restore: masks, drawn windows, momentum, counts and averaged weights.
 STATEFUL = [
     *TINY,
@@ -66,9 +67,20 @@ def assert_same_bits(got, expected, place=""):
 
 def assert_same_run(run, unbroken):
     got, expected = checkpoint(run), checkpoint(unbroken)
-    for part in ("step", "model", "optimizer", "schedule", "workers"):
+    for part in ("step", "model", "optimizer", "schedule", "workers", "safeguards"):
         assert_same_bits(got[part], expected[part], part)
     assert metrics(run, "train") == metrics(unbroken, "train")
+
+
+def steps_logged(run):
+    path = run / "metrics.jsonl"
+    return path.read_bytes().count(b'"train"') if path.exists() else 0
+
+
+def printed(capsys, *arguments):
+    capsys.readouterr()
+    assert main([str(argument) for argument in arguments]) == 0
+    return capsys.readouterr().out
 
 
 def refusal(capsys, arguments):

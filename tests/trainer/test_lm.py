@@ -15,14 +15,18 @@ from fusedrnn.trainer.language.model import LanguageModel
 from fusedrnn.trainer.recipes.lm import LanguageModelling, LanguageSettings
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
-from tests.trainer.runs import TINY, checkpoint, files, metrics, refusal, sentences, train, write_corpus
+from tests.trainer.runs import (
+    TINY,
+    checkpoint,
+    files,
+    metrics,
+    printed,
+    refusal,
+    sentences,
+    train,
+    write_corpus,
+)
 from tests.trainer.twin import both_losses
-
-
-def printed(capsys, *arguments):
-    capsys.readouterr()
-    assert main([str(argument) for argument in arguments]) == 0
-    return capsys.readouterr().out
 
 
 def recipe_of(preset, **changes):

@@ -1,7 +1,6 @@
 """Runs that are stopped, killed, starved of disk or made to diverge, and folders that must be refused."""
 
 import errno
-import itertools
 import os
 import random
 import resource
@@ -15,7 +14,7 @@ import torch
 from fusedrnn.trainer.command import main
 from fusedrnn.trainer.loop import MAX_SKIPS_IN_A_ROW
 from fusedrnn.trainer.recipes.lm import LanguageModelling
-from tests.trainer.faults import main_with_fault
+from tests.trainer.faults import main_killed_in_a_save, main_with_fault
 from tests.trainer.processes import finished, started
 from tests.trainer.runs import (
     STATEFUL,
@@ -28,6 +27,7 @@ from tests.trainer.runs import (
     metrics,
     refusal,
     sentences,
+    steps_logged,
     train,
     write_corpus,
 )
@@ -68,11 +68,6 @@ def test_max_steps_only_stops_the_run(tmp_path, out):
     assert files(out) == before
 
 
-def steps_logged(run):
-    path = run / "metrics.jsonl"
-    return path.read_bytes().count(b'"train"') if path.exists() else 0
-
-
 def test_killed_at_random_moments(unbroken, tmp_path, out):
     data, whole = unbroken
     arguments = command(data, out, *STATEFUL, *EVERY_STEP, "--resume")
@@ -91,19 +86,6 @@ def test_killed_at_random_moments(unbroken, tmp_path, out):
     assert_same_run(out, whole)
     assert files(out)["metrics.jsonl"] == files(whole)["metrics.jsonl"]
     assert_same_bits(checkpoint(out, "best.pt")["model"], checkpoint(whole, "best.pt")["model"])
-
-
-def main_killed_in_a_save(arguments, save):
-    replace, calls = os.replace, itertools.count(1)
-
-    def tear_and_die(partial, path):
-        if next(calls) == save:
-            os.truncate(partial, os.path.getsize(partial) // 2)
-            os.kill(os.getpid(), signal.SIGKILL)
-        replace(partial, path)
-
-    os.replace = tear_and_die
-    return main(arguments)
 
 
 def test_killed_during_saves(unbroken, tmp_path, out):

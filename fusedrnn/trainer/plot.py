@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_MOST_POINTS = 200
+_MOST_POINTS, _LEGEND_ROWS = 200, 12
 _PANELS = {"clipped": "clipped rows", "limited": "limited steps"}
 _LEGEND = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "fontsize": 8, "frameon": False}
 
@@ -38,7 +38,9 @@ def draw(lines: list[dict[str, Any]], title: str) -> bytes:
             axes.plot([line["step"] for line in valid], shares, label=name, clip_on=False, **style)
         axes.set(ylabel=_PANELS[kind], ylim=(0, max(axes.get_ylim()[1], 0.01)))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.legend(**_LEGEND, ncols=-(-len(names) // 12))
+        columns = -(-len(names) // _LEGEND_ROWS)
+        axes.legend(**_LEGEND, ncols=columns)
+        figure.set_figwidth(max(figure.get_figwidth(), 7.3 + 1.7 * columns))
     for axes in every:
         axes.grid(alpha=0.3)
     every[-1].set_xlabel("step")

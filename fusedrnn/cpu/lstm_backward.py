@@ -10,7 +10,7 @@ from numba import float64, int64
 from fusedrnn.cpu.product import PANEL, Matrix
 from fusedrnn.cpu.recurrence import Share, columns_of, divide, exchange, fill_zeros, multiply, pack
 from fusedrnn.cpu.team import Bytes, Floats, Kernel, Longs, Team, at, device_function, given, wait
-from fusedrnn.cpu.vectors import LANES, Vector, clamp, flush, load, splat, store, tanh, total
+from fusedrnn.cpu.vectors import LANES, Vector, clamp, flush, load, prefetch, splat, store, tanh, total
 from fusedrnn.scan import (
     BOUNDARY,
     CELL_CLIPPER,
@@ -147,6 +147,10 @@ def _output_gate(
     H, gates = job.H, at(job.gates, slot * 4 * job.H)
     for j in range(columns[0], columns[1], LANES):
         n = H - j
+        # The next row is on other pages, where the hardware would not follow.
+        for gate in range(4, 8):
+            prefetch(gates, gate * H + j)
+        prefetch(job.cell, (slot + 1) * H + j)
         c = load(gates, H + j, n) * load(job.cell, slot * H + j, n) + load(gates, j, n) * load(
             gates, 2 * H + j, n
         )
@@ -182,6 +186,8 @@ def _other_gates(
     H, gates, grad_gates = job.H, at(job.gates, slot * 4 * job.H), at(job.grad_gates, slot * 4 * job.H)
     for j in range(columns[0], columns[1], LANES):
         n = H - j
+        for gate in range(4, 8):
+            prefetch(grad_gates, gate * H + j)
         i, f, g = load(gates, j, n), load(gates, H + j, n), load(gates, 2 * H + j, n)
         c, grad_c = load(job.cell, slot * H + j, n), load(job.grad_cell, row * H + j, n) * factor
         if job.clip_mode == VALUE:

@@ -12,13 +12,13 @@ from numba.extending import intrinsic
 from fusedrnn.cpu.team import Floats, at, device_function
 from fusedrnn.cpu.tiles import TILE
 from fusedrnn.cpu.vectors import (
-    I32,
     I64,
     LANES,
     VECTOR,
     emit_address,
     emit_broadcast,
     emit_call,
+    emit_prefetch,
     load,
     store,
     transpose_block,
@@ -46,13 +46,6 @@ class Matrix(NamedTuple):
     width_stride: int
 
 
-def _emit_prefetch(b: Any, pointer: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
-    b.call(
-        cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0"), [pointer, I32(0), I32(3), I32(1)]
-    )
-
-
 def _emit_tile(b: Any, rows: int, args: Any) -> None:
     left, row_stride, depth_stride, panel, depth, out, out_stride, accumulate = args
     places = [(r, v) for r in range(rows) for v in range(VECTORS)]
@@ -63,7 +56,7 @@ def _emit_tile(b: Any, rows: int, args: Any) -> None:
     outs = {(r, v): emit_address(b, out, b.add(b.mul(I64(r), out_stride), I64(v * LANES))) for r, v in places}
     for (_, v), address in outs.items():
         if v * LANES % 16 == 0:  # once for each cache line
-            _emit_prefetch(b, b.bitcast(address, out.type))
+            emit_prefetch(b, b.bitcast(address, out.type))
 
     def step(k: Any, chain: dict[tuple[int, int], Any]) -> None:
         row = b.gep(panel, [b.mul(k, I64(PANEL))])

@@ -53,6 +53,12 @@ def emit_address(b: Any, pointer: Any, offset: Any) -> Any:
     return b.bitcast(b.gep(pointer, [offset]), VECTOR.as_pointer())
 
 
+def emit_prefetch(b: Any, pointer: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+    function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+    b.call(function, [pointer, I32(0), I32(3), I32(1)])  # to read, into every level, as data
+
+
 def _constant(value: float) -> Any:
     return VECTOR([value] * LANES)
 
@@ -76,11 +82,12 @@ def _emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
     high = 355 / 512  # log 2 in two parts, the first short enough for an exact product
     rest = emit_call(b, "fmuladd", power, _constant(-high), x)
     rest = emit_call(b, "fmuladd", power, _constant(high - math.log(2)), rest)
-    series = _constant(1 / math.factorial(7))
-    for order in range(6, 0, -1):
-        series = emit_call(b, "fmuladd", series, rest, _constant(1 / math.factorial(order)))
+    # Taylor's series to the seventh power, in pairs of terms, which halves the chain of latencies.
+    square, terms = b.fmul(rest, rest), [_constant(1 / math.factorial(order)) for order in range(8)]
+    low, middle, top = (emit_call(b, "fmuladd", terms[k + 1], rest, terms[k]) for k in (2, 4, 6))
+    series = emit_call(b, "fmuladd", emit_call(b, "fmuladd", top, square, middle), square, low)
     scale = b.bitcast(b.shl(b.bitcast(shifted, INDICES), INDICES([23] * LANES)), VECTOR)
-    return scale, b.fmul(series, rest)
+    return scale, emit_call(b, "fmuladd", series, square, rest)
 
 
 def _emit_exp(b: Any, x: Any) -> Any:
@@ -179,6 +186,12 @@ def store(_: Any, pointer: Any, offset: Any, count: Any, value: Any) -> Any:
                 _emit_masked(b, "store", ir.VoidType(), [args[3], address], args[2], [])
 
     return types.void(pointer, types.int64, types.int64, _vector), emit
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
+    """Start to fetch `pointer[offset]` into the cache. Any address is safe."""
+    return types.void(pointer, types.int64), lambda c, b, s, args: emit_prefetch(b, b.gep(args[0], [args[1]]))
 
 
 @intrinsic

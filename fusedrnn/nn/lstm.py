@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from fusedrnn.nn import shortcut
 from fusedrnn.nn.clip import CountsClipping
 from fusedrnn.nn.layout import Layout, layout_of
 from fusedrnn.nn.lstm_cell import reset_like_stock
@@ -116,6 +117,8 @@ class LSTM(CountsClipping, nn.RNNBase):
             reset: bool, shaped like the input without its last axis. True starts a new sequence.
             grad_window: (start, stop). Steps outside start <= t < stop run as under `no_grad`.
         """
+        if lengths is None and reset is None and grad_window is None and shortcut.applies(self, input):
+            return shortcut.run(self, input, hx)
         layout = layout_of(input, self.batch_first)
         data, weights = layout.data, [getattr(self, name) for name in self._flat_weights_names]
         if data.dtype != weights[0].dtype and not torch._C._is_any_autocast_enabled():
@@ -149,7 +152,7 @@ class LSTM(CountsClipping, nn.RNNBase):
             raise ValueError("lengths and reset cannot go with packed input: pad it instead")
         return lstm_native.choose(
             layout.data,
-            self.hidden_size,
+            (layout.steps, layout.rows, self.hidden_size),
             slow_natively=self.proj_size > 0 or layout.packed is not None,
             contestant=lambda: (self._shape(layout), _stand_in),
             peephole=self.peephole,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedrnn.nn import shortcut
 from fusedrnn.ops import backend, lstm_layer, lstm_native
 from fusedrnn.ops.lstm_gradients import Rule
 from fusedrnn.ops.lstm_layer import State
@@ -39,6 +40,8 @@ class LSTMCell(nn.LSTMCell):
         reset_like_stock(self, self.hidden_size)
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
+        if self.peephole is None and not self._rules and shortcut.is_ordinary(input):
+            return super().forward(input, hx)
         for name, x in zip(("input", "hx[0]", "hx[1]"), (input, *(hx or ())), strict=False):
             if x.dim() not in (1, 2):
                 raise ValueError(f"LSTMCell: Expected {name} to be 1D or 2D, got {x.dim()}D instead")

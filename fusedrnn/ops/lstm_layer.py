@@ -189,7 +189,7 @@ def lstm(
 
     choice = lstm_native.choose(
         input,
-        H,
+        (T, B, H),
         slow_natively=weight_hr is not None,
         contestant=contestant,
         square_projection=weight_hr is not None and R == H,

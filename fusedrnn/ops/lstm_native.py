@@ -12,13 +12,13 @@ from fusedrnn.ops.limits import autocast_dtype
 
 def choose(
     input: Tensor,
-    hidden_size: int,
+    sizes: tuple[int, int, int],
     *,
     slow_natively: bool,
     contestant: Callable[[], tuple[lstm_contest.Shape, lstm_contest.Build]],
     **extras: bool,
 ) -> backend.Choice:
-    """The back end for a stack of layers on `input` [T, B, I].
+    """The back end for a stack of layers on `input`, whose `sizes` are T, B and H.
 
     `extras` says which of the options that PyTorch lacks are in use. `slow_natively` marks a
     projection or packed input, for which cuDNN has no persistent kernel and oneDNN none at all.
@@ -31,15 +31,19 @@ def choose(
         device,
         input.dtype,
         native_obstacle=f"PyTorch's own LSTM has no {' or '.join(used)}" if used else None,
-        prefer_native=not (on_gpu or slow_natively) and _native_is_as_fast(input, hidden_size),
+        prefer_native=not (on_gpu or slow_natively) and as_fast_on_cpu(*sizes),
     )
     if on_gpu and not used and not torch.compiler.is_compiling() and first_use.applies(choice.name, device):
         return lstm_contest.choose(*contestant(), input)
     return choice
 
 
-def _native_is_as_fast(input: Tensor, hidden_size: int) -> bool:
-    return True
+def as_fast_on_cpu(T: int, B: int, H: int) -> bool:
+    """Whether oneDNN keeps up with our kernels on a plain layer, as measured on two AVX2 cores.
+
+    Both are near the processor's peak. Ours gain where the weights are large, or the rows few.
+    """
+    return H < 768 and not (B <= 4 and H >= 192 and T * H >= 12288)
 
 
 def call(op: Any, input: Tensor, state: Tensor, cell: Tensor, weights: list[Any]) -> tuple[Tensor, ...]:

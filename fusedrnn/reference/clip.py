@@ -15,8 +15,10 @@ def clip_elements(gradient: Tensor, threshold: float) -> Tensor:
 def row_norms(gradient: Tensor) -> Tensor:
     """NaN for a row that is not finite. Dividing by the largest entry keeps the squares in range."""
     gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-    largest = gradient.abs().amax(-1, keepdim=True).clamp(min=1e-30)
-    return largest * (gradient / largest).square().sum(-1, keepdim=True).sqrt()
+    largest = torch.maximum(gradient.amax(-1, keepdim=True), -gradient.amin(-1, keepdim=True)).clamp(
+        min=1e-30
+    )
+    return largest * torch.linalg.vector_norm(gradient / largest, dim=-1, keepdim=True)
 
 
 class _NoDerivative(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -132,6 +133,16 @@ def test_explain():
     assert lines == [f"layer {k}: cpu (PyTorch's own LSTM has no peephole)" for k in range(2)]
     assert "native" in fusedrnn.explain(LSTM(3, 5), INPUT)
     assert "cpu" in fusedrnn.explain(LSTM(3, 5), INPUT, lengths=[4, 1])
+    assert "cpu" in fusedrnn.explain(LSTM(3, 1024, device="cpu"), INPUT)
     assert re.search("reference.*float64", fusedrnn.explain(LSTMP(3, 5).double(), INPUT.double()))
     with pytest.raises(TypeError, match="explain takes"):
         fusedrnn.explain(torch.nn.LSTM(3, 5), INPUT)
+
+
+@pytest.mark.parametrize(("T", "B", "H"), [(4, 2, 5), (64, 1, 256), (1, 64, 256), (1, 1, 800)])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_what_runs_is_what_explain_says(T, B, H, batch_first):
+    module, input = LSTM(3, H, batch_first=batch_first), torch.zeros((B, T, 3) if batch_first else (T, B, 3))
+    with mock.patch.object(torch, "lstm", wraps=torch.lstm) as native:
+        module(input)
+    assert native.called == ("native" in fusedrnn.explain(module, input)) == (T < 64 and H < 800)

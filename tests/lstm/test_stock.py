@@ -13,7 +13,7 @@ from tests.helpers.backends import OURS, device_of, running_on, triton_launches
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import random_state, results, results_on, twins
 
-ALL = (*OURS, "native")
+ALL = (*OURS, "native", "auto")
 SHAPES = {  # T, B, and the arguments
     "one of everything": (1, 1, {"input_size": 1, "hidden_size": 1}),
     "deep": (3, 2, {"input_size": 5, "hidden_size": 17, "num_layers": 3, "bidirectional": True}),

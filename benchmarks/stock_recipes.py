@@ -5,11 +5,11 @@ import functools
 import torch
 import torch.nn.functional as F
 import torchaudio
-from fusedrnn.trainer.speech.transducer_model import BLANK
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks.lstm_loop import clipped_loop
+from fusedrnn.trainer.speech.transducer_model import BLANK
 
 
 class StockLSTM(nn.Module):

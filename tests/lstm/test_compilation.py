@@ -1,6 +1,9 @@
 """The LSTM kernels compile well for real cards, at real sizes, on a machine with none."""
 
+import cProfile
 import dataclasses
+import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -65,7 +68,18 @@ def _launches(gpu, name, precision, T=2, rows=None):
     return list(gpu.launches)
 
 
+def _host_calls(gpu, T):
+    """Calls of the package's own Python functions in a forward and backward pass."""
+    with cProfile.Profile() as profile:
+        _launches(gpu, "clipped", "float16", T)
+    package = str(Path(fusedrnn.__file__).parent)
+    return sum(
+        x.callcount for x in profile.getstats() if getattr(x.code, "co_filename", "").startswith(package)
+    )
+
+
 def compile_everything(card):
+    warnings.filterwarnings("error", ".*fusedrnn")  # a plan that does not fit must not fall back unseen
     with DryGpu(card) as gpu:
         found, code = {}, {}
         for case in CASES:
@@ -76,7 +90,13 @@ def compile_everything(card):
                 len(_launches(gpu, "clipped", "float16", T, rows)) for T, rows in [(1, 1), (16, 16), (50, 7)]
             ]
             _launches(gpu, "encoder", "tf32", 7, 31)
-        return {"launches": found, "code": code, "counts": counts, "new binaries": load_binary.call_count}
+        return {
+            "launches": found,
+            "code": code,
+            "counts": counts,
+            "new binaries": load_binary.call_count,
+            "host calls": [_host_calls(gpu, T) for T in (2, 50)],
+        }
 
 
 def assert_sound(launch, card, precision):
@@ -115,6 +135,7 @@ def test_kernels_compile_for(card, subtests):
         with subtests.test(f"{case} is built for speed"):
             assert_fast(found["code"][case], *aim)
     assert len(set(found["counts"])) == 1, "the number of launches depends on T"
+    assert found["host calls"][0] == found["host calls"][1] < 300, "the host does too much for a call"
     assert found["new binaries"] == 0, "a new T or B compiled a kernel"
 
 

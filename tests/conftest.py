@@ -7,6 +7,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("FUSEDRNN_BACKEND", None)
+os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # the same code, compiled sooner
 
 # Parallel workers already fill the cores, and OpenMP threads that spin would starve one another.
 if "PYTEST_XDIST_WORKER" in os.environ:

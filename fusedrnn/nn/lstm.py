@@ -186,7 +186,7 @@ class LSTM(CountsClipping, nn.RNNBase):
                 return torch.lstm(data, layout.packed.batch_sizes, hx, weights, *settings)
             return torch.lstm(data, hx, weights, *settings, self.batch_first)
 
-        return lstm_native.call(op, layout.data, *hx, weights)
+        return lstm_native.call_stack(op, layout.data, *hx, weights)
 
     def _run_layers(
         self,

@@ -205,7 +205,7 @@ def lstm(
         biases = [] if bias is None else [bias, torch.zeros_like(bias)]
         flat = [weight_ih, weight_hh, *biases, *([] if weight_hr is None else [weight_hr])]
         training = torch.is_grad_enabled()
-        output, state, cell = lstm_native.call(
+        output, state, cell = lstm_native.call_stack(
             lambda *tensors: torch.lstm(*tensors, bias is not None, 1, 0.0, training, False, False),  # type: ignore[call-overload]
             input.flip(0) if reverse else input,
             state,

@@ -27,13 +27,14 @@ def choose(
     used = [name for name, on in extras.items() if on]
     device = input.device
     on_gpu = device.type == first_use.DEVICE_TYPE
+    eager = not torch.compiler.is_compiling()  # a test of the sizes would tie a compiled graph to them
     choice = backend.choose(
         device,
         input.dtype,
         native_obstacle=f"PyTorch's own LSTM has no {' or '.join(used)}" if used else None,
-        prefer_native=not (on_gpu or slow_natively) and as_fast_on_cpu(*sizes),
+        prefer_native=eager and not (on_gpu or slow_natively) and as_fast_on_cpu(*sizes),
     )
-    if on_gpu and not used and not torch.compiler.is_compiling() and first_use.applies(choice.name, device):
+    if on_gpu and eager and not used and first_use.applies(choice.name, device):
         return lstm_contest.choose(*contestant(), input)
     return choice
 
@@ -53,3 +54,11 @@ def call(op: Any, input: Tensor, state: Tensor, cell: Tensor, weights: list[Any]
     weights = [None if weight is None else weight.to(cell.dtype) for weight in weights]
     with torch.autocast(input.device.type, enabled=False):
         return op(input.to(cell.dtype), (state.to(cell.dtype), cell), weights)
+
+
+def call_stack(op: Any, input: Tensor, state: Tensor, cell: Tensor, weights: list[Any]) -> tuple[Tensor, ...]:
+    """`call`, for `torch.lstm`. Under autocast cuDNN keeps the 16 bits, and the speed, that stock has."""
+    if not (input.is_cuda and autocast_dtype(input.device)):
+        return call(op, input, state, cell, weights)
+    output, state, last_cell = op(input, (state, cell), weights)
+    return output, state, last_cell.to(cell.dtype)

@@ -1,5 +1,6 @@
 """The CPU kernels on teams of threads, with each processor's tile, and beside the user's own program."""
 
+import copy
 import multiprocessing
 import os
 import shutil
@@ -65,7 +66,7 @@ def layer_and_input():
 
 def run_layer(module, input):
     with fusedrnn.use_backend("cpu"):
-        return {name: x.detach() for name, x in results(module, input).items()}
+        return {name: x.detach() for name, x in results(copy.deepcopy(module), input).items()}
 
 
 def beside_a_users_program():
@@ -112,7 +113,7 @@ def small_product_from(folder):
 
 def test_an_install_where_nothing_can_be_written(tmp_path):
     """A file where each cache folder would go stops even root."""
-    copy = shutil.copytree(Path(tiles.__file__).parent, tmp_path / "cpu", ignore=lambda *_: ["__pycache__"])
-    (copy / "__pycache__").touch()
+    folder = shutil.copytree(Path(tiles.__file__).parent, tmp_path / "cpu", ignore=lambda *_: ["__pycache__"])
+    (folder / "__pycache__").touch()
     homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), os.devnull)
-    assert in_child(small_product_from, str(copy), env=homes) == [0, str(copy / "team.py")]
+    assert in_child(small_product_from, str(folder), env=homes) == [0, str(folder / "team.py")]

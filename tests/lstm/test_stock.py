@@ -1,17 +1,20 @@
 """With no extra option, the modules are `nn.LSTM` and `nn.LSTMCell`."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
-from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
 
 import fusedrnn
 from tests.helpers.backends import OURS, device_of, running_on, triton_launches
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import random_state, results, results_on, twins
+
+with mock.patch("torch.backends.disable_global_flags"):  # this import would freeze them for every other test
+    from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
 
 ALL = (*OURS, "native", "auto")
 SHAPES = {  # T, B, and the arguments

@@ -99,12 +99,16 @@ def _cells(
     cells = piece * TILES.BLOCK_H + tl.arange(0, TILES.BLOCK_H)[None, :]
     inside, active = at.present & (cells < H), (at.flags & SKIP) == 0
     linked = (at.flags & (SKIP | CLEAR)) == 0
-    # These come from DRAM, so ask for them before the product.
+    # The input's share comes from DRAM, so a short product should wait behind those loads. A
+    # streaming one is long, and needs the registers that they would hold.
+    if TILES.WAY != "resident":
+        sums = product(held, _gate_rows(p, piece, TILES), exchanged, operand_ptr, TILES.R_DEPTH, TILES)
     i, f = _gate_input(p, at, cells, 0, H), _gate_input(p, at, cells, 1, H)
     g, o = _gate_input(p, at, cells, 2, H), _gate_input(p, at, cells, 3, H)
     read = tl.load(p.cell_ptr + at.carried * H + cells, inside & linked, 0.0)
+    if TILES.WAY == "resident":
+        sums = product(held, _gate_rows(p, piece, TILES), exchanged, operand_ptr, TILES.R_DEPTH, TILES)
 
-    sums = product(held, _gate_rows(p, piece, TILES), exchanged, operand_ptr, TILES.R_DEPTH, TILES)
     even, odd = tl.split(tl.reshape(tl.where(linked, sums, 0.0), (TILES.BLOCK_B, TILES.BLOCK_H, 2, 2)))
     sum_i, sum_g = tl.split(even)
     sum_f, sum_o = tl.split(odd)

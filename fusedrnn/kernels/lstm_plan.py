@@ -155,9 +155,9 @@ def _shapes(problem: Problem, card: Card, way: str) -> Iterator[Tiles]:
     elements = 2048 if fast else 256
     if fast and problem.backward and problem.projected:
         elements = 1024 if way == "resident" else 512
-    # Except on Hopper, both operands of a dot pass through registers.
-    chunk_bytes = 256 if way == "resident" else 128 if card.arch == 90 else 64
-    longest = chunk_bytes // problem.item_bytes if fast else 16
+    elif fast and problem.projected and card.arch != 90:  # whose dots take both operands from registers
+        elements = 1024
+    longest = (256 if way == "resident" else 128) // problem.item_bytes if fast else 16
     narrowest = min(problem.H, problem.R)
     chunk = next(
         (c for c in (128, 64, 32) if c <= longest and -narrowest % c <= max(narrowest // 7, 15)),

@@ -65,6 +65,7 @@ class Saved(NamedTuple):
     gates: Tensor  # [D, steps, B, 4H] float32, after their nonlinearities
     cell: Tensor  # [D, steps, B, H] float32, as the step read it
     state: Tensor  # [D, steps, B, R], as it entered the recurrent product
+    spent: bool = False  # no later backward pass will read these, so this one may write over `gates`
 
 
 class Forward(NamedTuple):

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from fusedrnn.cpu.team import Floats, Kernel, Longs, Team, at, share
-from fusedrnn.cpu.vectors import LANES, load, store
+from fusedrnn.cpu.vectors import LANES, load, prefetch, store
 
 _ELEMENTS_PER_THREAD = 32768
+_ROWS_AHEAD = 4  # the rows come in no order that the hardware could foresee
 
 
 @Kernel
@@ -34,7 +35,9 @@ def _sum_runs(
         target = at(sums, slot * width)
         for position in range(start, end if slot != skip else start):
             source = at(grad, order[position] * width)
+            ahead = order[min(position + _ROWS_AHEAD, count - 1)] * width
             for column in range(0, width, LANES):
+                prefetch(grad, ahead + column)
                 value = load(source, column, width - column)
                 if position > start:
                     value += load(target, column, width - column)

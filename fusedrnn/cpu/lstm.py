@@ -101,7 +101,9 @@ def backward_scan(
     projected, threads = weights.projection is not None, _threads(N, H, R)
     origin, length, windows = options.windows()
     grad_state, grad_cell = (x.clone(memory_format=torch.contiguous_format) for x in (grad_state, grad_cell))
-    grad_output, grad_gates = grad_output.contiguous(), floats(D, steps, B, 4 * H)
+    grad_output = grad_output.contiguous()
+    # Memory that the step has just read is in the cache, where a fresh buffer would not even be mapped.
+    grad_gates = saved.gates.detach().contiguous() if saved.spent else floats(D, steps, B, 4 * H)
     grad_projection, hidden = (floats(D, steps, B, R), floats(D, steps, B, H)) if projected else (None, None)
     totals = grad_gates.new_zeros(D, threads, 7 * H)
     counts = grad_gates.new_zeros(D, threads, 2, 3, dtype=torch.int64)

@@ -40,7 +40,7 @@ class BackwardJob(NamedTuple):
     state_mask: Floats  # [B, R] or None
     grad_state: Floats  # [N, R]  in and out
     grad_cell: Floats  # [N, H]  in and out
-    grad_gates: Floats  # [steps, B, 4H]
+    grad_gates: Floats  # [steps, B, 4H]  may be `gates` itself: each gate is read before it is written
     grad_projection: Floats  # [steps, B, R] or None
     hidden: Floats  # [steps, B, H] or None
     totals: Floats  # [members, 7, H] zeros: the gradients of the bias, then of the peepholes
@@ -186,8 +186,6 @@ def _other_gates(
     H, gates, grad_gates = job.H, at(job.gates, slot * 4 * job.H), at(job.grad_gates, slot * 4 * job.H)
     for j in range(columns[0], columns[1], LANES):
         n = H - j
-        for gate in range(4, 8):
-            prefetch(grad_gates, gate * H + j)
         i, f, g = load(gates, j, n), load(gates, H + j, n), load(gates, 2 * H + j, n)
         c, grad_c = load(job.cell, slot * H + j, n), load(job.grad_cell, row * H + j, n) * factor
         if job.clip_mode == VALUE:

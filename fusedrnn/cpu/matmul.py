@@ -7,17 +7,20 @@ from torch import Tensor
 
 from fusedrnn.cpu.memory import floats
 from fusedrnn.cpu.product import (
+    AHEAD,
     DEPTH,
     PANEL,
     ROWS,
     Matrix,
+    multiply_half_tile,
+    multiply_packed_half_tile,
     multiply_packed_tile,
     multiply_tile,
     pack_panel,
     stack_floats,
 )
 from fusedrnn.cpu.team import Floats, Kernel, Team, at, device_function
-from fusedrnn.cpu.vectors import LANES, load, store
+from fusedrnn.cpu.vectors import LANES, load, prefetch, store
 
 _WIDTH = 256  # columns of the right matrix that stay packed in the second-level cache
 _HEIGHT = 16 * ROWS  # rows of a transposed left matrix that are packed together
@@ -30,6 +33,8 @@ _WORK_PER_THREAD = 200_000  # multiply-adds that repay waking one
 @device_function
 def _pack_left(source: Floats, stride: int, rows: int, depth: int, target: Floats) -> None:
     for k in range(depth):
+        for row in range(0, rows + 16, 16):  # once for each cache line
+            prefetch(source, (k + AHEAD) * stride + row)
         for tile in range((rows + ROWS - 1) // ROWS):
             for r in range(0, ROWS, LANES):
                 row = tile * ROWS + r
@@ -55,7 +60,12 @@ def _multiply_rows(
         whole = columns - column >= PANEL and (rows == ROWS or not packed)
         target, target_stride = (at(out, column), out_stride) if whole else (edge, PANEL)
         panel = at(panels, column * depth)
-        if packed:
+        half = columns - column <= PANEL // 2
+        if half and packed:
+            multiply_packed_half_tile(ROWS, left, 0, panel, depth, edge, PANEL, False)
+        elif half and rows == ROWS:
+            multiply_half_tile(ROWS, left, stride, panel, depth, edge, PANEL, False)
+        elif packed:
             multiply_packed_tile(ROWS, left, 0, panel, depth, target, target_stride, add and whole)
         else:
             multiply_tile(rows, left, stride, panel, depth, target, target_stride, add and whole)

@@ -20,6 +20,7 @@ from fusedrnn.cpu.vectors import (
     emit_call,
     emit_prefetch,
     load,
+    prefetch,
     store,
     transpose_block,
 )
@@ -27,6 +28,7 @@ from fusedrnn.cpu.vectors import (
 VECTORS, ROWS = TILE.vectors, TILE.rows
 PANEL = LANES * VECTORS  # columns in a tile
 DEPTH = 256  # rows of a panel that stay in the first-level cache while tiles pass over them
+AHEAD = 8  # rows by which packing fetches ahead, at a stride that the hardware would not follow
 _SUMS_IN_FLIGHT = 8  # two multiply-add units, each with a latency of four cycles
 _UNROLL = 4
 
@@ -46,9 +48,9 @@ class Matrix(NamedTuple):
     width_stride: int
 
 
-def _emit_tile(b: Any, rows: int, args: Any) -> None:
+def _emit_tile(b: Any, rows: int, vectors: int, args: Any) -> None:
     left, row_stride, depth_stride, panel, depth, out, out_stride, accumulate = args
-    places = [(r, v) for r in range(rows) for v in range(VECTORS)]
+    places = [(r, v) for r in range(rows) for v in range(vectors)]
     # Too few rows would wait on their own sums, so they keep several, for alternate k.
     chains = min(_UNROLL, -(-_SUMS_IN_FLIGHT // len(places)))
     sums = [{p: cgutils.alloca_once_value(b, VECTOR(None)) for p in places} for _ in range(chains)]
@@ -60,7 +62,7 @@ def _emit_tile(b: Any, rows: int, args: Any) -> None:
 
     def step(k: Any, chain: dict[tuple[int, int], Any]) -> None:
         row = b.gep(panel, [b.mul(k, I64(PANEL))])
-        weights = [b.load(emit_address(b, row, I64(v * LANES)), align=4) for v in range(VECTORS)]
+        weights = [b.load(emit_address(b, row, I64(v * LANES)), align=4) for v in range(vectors)]
         for r in range(rows):
             x = emit_broadcast(b, b.load(b.gep(lefts[r], [b.mul(k, depth_stride)])))
             for v, weight in enumerate(weights):
@@ -83,29 +85,34 @@ def _emit_tile(b: Any, rows: int, args: Any) -> None:
         b.store(b.load(sums[0][p]), outs[p], align=4)
 
 
-def _tile_function(module: Any, rows: int, packed: bool, kinds: list[Any]) -> Any:
+def _tile_function(module: Any, rows: int, vectors: int, packed: bool, kinds: list[Any]) -> Any:
     """A function of its own for each tile, so that nothing around it competes for registers."""
-    name = f"fusedrnn_tile_{rows}x{VECTORS}x{LANES}{'_packed' * packed}"
+    name = f"fusedrnn_tile_{rows}x{vectors}x{LANES}{'_packed' * packed}"
     function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), kinds), name)
     if function.is_declaration:
         function.linkage = "linkonce_odr"
         function.attributes.add("noinline")
         b = ir.IRBuilder(function.append_basic_block())
         left, stride, *rest = function.args
-        _emit_tile(b, rows, [left, I64(1), I64(ROWS), *rest] if packed else [left, stride, I64(1), *rest])
+        _emit_tile(
+            b, rows, vectors, [left, I64(1), I64(ROWS), *rest] if packed else [left, stride, I64(1), *rest]
+        )
         b.ret_void()
     return function
 
 
-def _tile(packed: bool) -> Any:
+def _tile(packed: bool, vectors: int = VECTORS) -> Any:
     @intrinsic
     def tile(
         _: Any, rows: Any, left: Any, stride: Any, panel: Any, depth: Any, out: Any, out_stride: Any, add: Any
     ) -> Any:
         def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-            for count in [ROWS] if packed else range(1, ROWS + 1):
+            for count in [ROWS] if packed or vectors < VECTORS else range(1, ROWS + 1):
                 with b.if_then(b.icmp_signed("==", args[0], I64(count))):
-                    b.call(_tile_function(b.module, count, packed, [arg.type for arg in args[1:]]), args[1:])
+                    b.call(
+                        _tile_function(b.module, count, vectors, packed, [arg.type for arg in args[1:]]),
+                        args[1:],
+                    )
 
         size = types.int64
         return types.void(size, left, size, panel, size, out, size, types.boolean), emit
@@ -117,6 +124,8 @@ def _tile(packed: bool) -> Any:
 multiply_tile = _tile(packed=False)
 # The same for exactly ROWS rows, with `left` laid out as [depth, ROWS] and its stride ignored.
 multiply_packed_tile = _tile(packed=True)
+# Both again, for exactly ROWS rows and the first half of a panel.
+multiply_half_tile, multiply_packed_half_tile = _tile(False, VECTORS // 2), _tile(True, VECTORS // 2)
 
 
 @intrinsic(prefer_literal=True)
@@ -142,6 +151,7 @@ def pack_panel(matrix: Matrix, panel: int, first: int, depth: int, target: Float
         strip = at(target, v * LANES)
         if matrix.width_stride == 1:
             for k in range(depth):
+                prefetch(source, (k + 2 * AHEAD) * matrix.depth_stride + LANES - 1)
                 store(strip, k * PANEL, LANES, load(source, k * matrix.depth_stride, columns))
             continue
         whole = depth - depth % LANES if columns == LANES else 0

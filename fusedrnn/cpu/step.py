@@ -15,10 +15,11 @@ from numba.extending import intrinsic
 
 from fusedrnn.cpu import step_table as table
 from fusedrnn.cpu.team import Kernel, Longs, Team, at, device_function, given, wait
-from fusedrnn.cpu.vectors import LANES, load, maximum, splat, sqrt, store, total
+from fusedrnn.cpu.vectors import LANES, load, maximum, prefetch, splat, sqrt, store, total
 from fusedrnn.reference.step import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update
 
 BLOCK = 16384
+_ROWS_AHEAD, _FLOATS_AHEAD = 6, 256  # how far ahead a sparse and a dense step fetch
 
 
 def _pointer_to(element: Any) -> Any:
@@ -77,11 +78,18 @@ def _coefficients(segment: Longs, rule: Any) -> _Coefficients:
 
 @device_function
 def _span(
-    segment: Longs, rule: _Coefficients, source: int, target: int, count: int, scale: Any, commit: bool
+    segment: Longs,
+    rule: _Coefficients,
+    source: int,
+    target: int,
+    ahead: int,
+    count: int,
+    scale: Any,
+    commit: bool,
 ) -> Any:
     """`count` elements from `source` in the gradient and `target` in the rest, their step times `scale`.
 
-    Takes that step if `commit`, and otherwise returns the sum of its squares.
+    Takes that step if `commit`, and otherwise returns the sum of its squares. Meanwhile fetches from `ahead`.
     """
     grads, params = at(_floats(segment[table.GRAD]), source), _floats(segment[table.PARAM])
     averages, squares = _floats(segment[table.AVERAGE]), _floats(segment[table.SQUARE])
@@ -89,17 +97,22 @@ def _span(
     sums = splat(0.0)
     for offset in range(0, count, LANES):
         place, left = target + offset, count - offset
+        prefetch(grads, offset + _FLOATS_AHEAD)
+        if commit:
+            prefetch(params, ahead + offset)
         grad = load(grads, offset, left) * rule.sign
         if rule.weight_decay:
             grad += load(params, place, left) * rule.weight_decay
         direction = grad
         if given(averages):
+            prefetch(averages, ahead + offset)
             direction = load(averages, place, left) * rule.momentum + grad * rule.gain
             if commit:
                 store(averages, place, left, direction)
             if rule.nesterov:
                 direction = grad + direction * rule.momentum
         if given(squares):
+            prefetch(squares, ahead + offset)
             square = load(squares, place, left) * rule.beta2 + grad * rule.square_gain * grad
             if commit:
                 store(squares, place, left, square)
@@ -131,7 +144,11 @@ def _block(segment: Longs, rule: _Coefficients, index: int, scale: float, commit
         slot, column = divmod(source, width)
         row, count = rows[slot] if given(rows) else 0, min(width - column, stop - source)
         if segment[table.ROW_START] <= row < segment[table.ROW_STOP]:
-            result += _span(segment, rule, source, row * width + column, count, float32(scale), commit)
+            target = row * width + column
+            ahead = target + _FLOATS_AHEAD
+            if given(rows) and source + _ROWS_AHEAD * width < segment[table.SIZE]:
+                ahead = rows[slot + _ROWS_AHEAD] * width + column
+            result += _span(segment, rule, source, target, ahead, count, float32(scale), commit)
         source += count
     return result
 

@@ -57,7 +57,7 @@ def _forward(
         if flags is not None:
             rest.masked_fill_((flags[0] & SKIP != 0).unsqueeze(-1), 0)
         output = torch.cat([output, rest], -1)
-    return output, result.state, result.cell, *result.saved
+    return output, result.state, result.cell, *result.saved[:3]
 
 
 def _forward_fake(*args: Any) -> tuple[Tensor, ...]:
@@ -90,10 +90,13 @@ def _backward(
     clip_threshold: float,
     zeroing_threshold: float,
     backend: str,
+    spent: bool,
 ) -> list[Tensor]:
     """The clip counts, then the wanted gradients."""
     options = Options(start, stop, reverse, bptt_steps, decay, clip_mode, clip_threshold, zeroing_threshold)
-    return lstm_gradients.gradients(grads, Saved(*saved), inputs, wanted, options, backend)
+    return lstm_gradients.gradients(
+        grads, Saved(saved[0], saved[1], saved[2], spent), inputs, wanted, options, backend
+    )
 
 
 def _backward_fake(grads: Any, saved: Any, inputs: Any, wanted: Any, *_: Any) -> list[Tensor]:
@@ -105,7 +108,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     # Counts stay out of the saved tensors, since another call may add to them before this one's turn.
     ctx.counts, ctx.options = inputs[_TENSORS - 1], Options(*inputs[_TENSORS:-2])
     ctx.backend, ctx.kept = inputs[-2:]
-    ctx.output_shape, ctx.rule = output[0].shape, None
+    ctx.output_shape, ctx.rule, ctx.eager = output[0].shape, None, False
     ctx.save_for_backward(*inputs[: _TENSORS - 1], *output[3:])
     ctx.mark_non_differentiable(*output[3:])
     ctx.set_materialize_grads(False)
@@ -124,7 +127,10 @@ def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]
         if not ctx.kept:  # the program was exported under no_grad
             saved = list(lstm_op(*inputs, None, *ctx.options, ctx.backend, True)[3:])
         if ctx.rule is None:
-            counts, *found = lstm_backward_op(given, saved, inputs, wanted, *ctx.options, ctx.backend)
+            spent = ctx.eager and not torch._C._autograd._get_current_graph_task_keep_graph()
+            if spent:  # should this pass fail halfway, a second attempt must raise
+                torch.autograd.graph.increment_version(gates)
+            counts, *found = lstm_backward_op(given, saved, inputs, wanted, *ctx.options, ctx.backend, spent)
         else:
             arguments = given, Saved(*saved), inputs, wanted, ctx.options, ctx.backend, ctx.rule
             counts, *found = lstm_gradients.gradients(*arguments)
@@ -171,6 +177,6 @@ class LSTMFunction(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         _setup_context(ctx, inputs[:-1], output)
-        ctx.rule = inputs[-1]
+        ctx.rule, ctx.eager = inputs[-1], type(output[3]) is Tensor  # no tracer's stand-in
 
     backward = staticmethod(_differentiate)

@@ -127,7 +127,10 @@ def test_opcheck(name, backend):
         mock.patch.object(lstm, "lstm_backward_op", wraps=lstm.lstm_backward_op) as backward,
         running_on(backend) as device,
     ):
-        results(module.to(device), torch.randn(4, 2, 3), **call_options(name, 4, 2))
+        output, _ = module.to(device)(torch.randn(4, 2, 3, device=device), **call_options(name, 4, 2))
+        output.sum().backward(
+            retain_graph=True
+        )  # as a compiled graph does, it leaves the saved tensors alone
     for op, spy, trainable in ((lstm.lstm_op, forward, True), (lstm.lstm_backward_op, backward, False)):
         args = torch.utils._pytree.tree_map_only(
             torch.Tensor,

@@ -45,3 +45,16 @@ def test_no_grad_keeps_nothing(backend, monkeypatch):
     with torch.no_grad():
         assert kept_floats(fusedrnn.LSTM(3, H), backend) == 0
     assert [x.numel() for x in scans[0].saved[:3]] == [0, 0, 0]
+
+
+def test_only_the_last_backward_pass_may_spend_what_was_kept(backend):
+    with running_on(backend) as device:
+        module = fusedrnn.LSTM(3, H, proj_size=8, peephole=True, device=device)
+        loss = module(torch.randn(T, B, 3, device=device))[0].square().sum()
+        passes = [
+            torch.autograd.grad(loss, list(module.parameters()), retain_graph=again)
+            for again in (True, True, False)
+        ]
+        with pytest.raises(RuntimeError, match="second time"):
+            loss.backward()
+    assert all(torch.equal(a, b) and torch.equal(a, c) for a, b, c in zip(*passes, strict=True))

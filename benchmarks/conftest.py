@@ -11,7 +11,7 @@ from fusedrnn.ops.backend import choose
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 RACE_SECONDS = (
-    0.5 if DEVICE.type == "cuda" else 2.5
+    0.5 if DEVICE.type == "cuda" else 3.0
 )  # for all sides together, unless that gives too few rounds
 LEAST_ROUNDS, MOST_ROUNDS = 5, 2000
 

@@ -43,14 +43,8 @@ def forward_scan(
     )
 
     sums_stride, packed = _stride(4 * _padded(H) + _padded(R)), T > _UNPACKED_STEPS
-    scratch = {
-        "packed_recurrent": floats(4 * _padded(H), R) if packed else None,
-        "packed_projection": floats(_padded(R), H) if packed and projected else None,
-        "operands": floats(2, B, _stride(R)),
-        "cells_out": floats(B, _stride(H)),
-        "sums": floats(B, sums_stride),
-    }
-    for d in range(D if B else 0):
+    calls = []
+    for d in range(D):
         _, w_hh, bias, w_hr, b_hr, peephole = (_direction(w, d) for w in (None, *weights[1:]))
         job = ForwardJob(
             gates=gates[d],
@@ -66,7 +60,11 @@ def forward_scan(
             saved_gates=saved.gates[d],
             saved_cell=saved.cell[d],
             saved_state=saved.state[d],
-            **scratch,
+            packed_recurrent=floats(4 * _padded(H), R) if packed else None,
+            packed_projection=floats(_padded(R), H) if packed and projected else None,
+            operands=floats(2, B, _stride(R)),
+            cells_out=floats(B, _stride(H)),
+            sums=floats(B, sums_stride),
             output_stride=D * R,
             operand_stride=_stride(R),
             cells_stride=_stride(H),
@@ -81,7 +79,9 @@ def forward_scan(
             reverse=options.reverse or d == 1,
             decay=options.decay,
         )
-        forward(job, Matrix(w_hh, R, H, 4, 1, R), Matrix(w_hr, H, R, 1, 1, H), threads=_threads(B, H, R))
+        calls.append((job, Matrix(w_hh, R, H, 4, 1, R), Matrix(w_hr, H, R, 1, 1, H)))
+    if B:
+        forward.side_by_side(calls, _threads(D, B, H, R))
     return Forward(output, state, cell, hidden, saved)
 
 
@@ -98,7 +98,7 @@ def backward_scan(
 ) -> Backward:
     """`grad_output` is [steps, B, D * R]; `grad_state` and `grad_cell` enter each window's last step."""
     (D, steps, B, H), (_, N, R) = saved.cell.shape, grad_state.shape
-    projected, threads = weights.projection is not None, _threads(N, H, R)
+    projected, threads = weights.projection is not None, _threads(D, N, H, R)
     origin, length, windows = options.windows()
     grad_state, grad_cell = (x.clone(memory_format=torch.contiguous_format) for x in (grad_state, grad_cell))
     grad_output = grad_output.contiguous()
@@ -109,15 +109,8 @@ def backward_scan(
     counts = grad_gates.new_zeros(D, threads, 2, 3, dtype=torch.int64)
 
     sums_stride, packed = _stride(max(H, R)), length > _UNPACKED_STEPS
-    scratch = {
-        "packed_recurrent": floats(_padded(R), 4 * H) if packed else None,
-        "packed_projection": floats(_padded(H), R) if packed and projected else None,
-        "operands": floats(1 if projected else 2, N, _stride(4 * H)),
-        "grad_projected": floats(N, sums_stride) if projected else None,
-        "sums": floats(2, N, sums_stride),
-        "norms": floats(4, threads, N),
-    }
-    for d in range(D if B else 0):
+    calls = []
+    for d in range(D):
         w_hh, w_hr = _direction(weights.recurrent, d), _direction(weights.projection, d)
         job = BackwardJob(
             grad_output=grad_output[..., d * R :],
@@ -134,7 +127,12 @@ def backward_scan(
             hidden=_direction(hidden, d),
             totals=totals[d],
             counts=counts[d],
-            **scratch,
+            packed_recurrent=floats(_padded(R), 4 * H) if packed else None,
+            packed_projection=floats(_padded(H), R) if packed and projected else None,
+            operands=floats(1 if projected else 2, N, _stride(4 * H)),
+            grad_projected=floats(N, sums_stride) if projected else None,
+            sums=floats(2, N, sums_stride),
+            norms=floats(4, threads, N),
             output_stride=D * R,
             operand_stride=_stride(4 * H),
             sums_stride=sums_stride,
@@ -152,7 +150,9 @@ def backward_scan(
             clip_threshold=options.clip_threshold,
             zeroing_threshold=options.zeroing_threshold,
         )
-        backward(job, Matrix(w_hh, 4 * H, R, 1, R, 1), Matrix(w_hr, R, H, 1, H, 1), threads=threads)
+        calls.append((job, Matrix(w_hh, 4 * H, R, 1, R, 1), Matrix(w_hr, R, H, 1, H, 1)))
+    if B:
+        backward.side_by_side(calls, threads)
 
     grad_bias = totals[..., : 4 * H].sum(1)
     grad_peephole = None if weights.peephole is None else totals[..., 4 * H :].sum(1).view(D, 3, H)
@@ -174,6 +174,6 @@ def _stride(width: int) -> int:
     return (-(-_padded(width) // 16) | 1) * 16
 
 
-def _threads(rows: int, H: int, R: int) -> int:
+def _threads(directions: int, rows: int, H: int, R: int) -> int:
     # With few rows the time goes in reading the weights, as if there were about four.
-    return max(1, min(max(rows, 4) * 4 * H * R // _WORK_PER_THREAD, torch.get_num_threads()))
+    return min(directions * max(1, max(rows, 4) * 4 * H * R // _WORK_PER_THREAD), torch.get_num_threads())

@@ -8,7 +8,7 @@ from fusedrnn.cpu.product import DEPTH, PANEL, ROWS, Matrix, multiply_tile, pack
 from fusedrnn.cpu.team import Floats, Team, at, device_function, given, share, wait
 from fusedrnn.cpu.vectors import LANES, splat, store
 
-_SMALL_WEIGHTS = 48_000  # floats that every core can keep a copy of in its own cache
+_WEIGHTS_PER_ROW = 100_000  # see `divide`
 _ROW_BLOCK = 24 * ROWS
 _LEFT_FLOATS = 16_384  # of the left operand, kept near while the panels pass by
 _PANEL_FLOATS = DEPTH * PANEL
@@ -25,9 +25,13 @@ class Share(NamedTuple):
 
 @device_function
 def divide(team: Team, rows: int, blocks: int, weights: int) -> Share:
-    """Divide by columns as far as their `blocks` go, so that each core keeps its weights in cache."""
+    """Divide by rows if each member gets enough to repay its reading all the weights at every step.
+
+    Members then share no cache line and no barrier. Otherwise divide by columns, as far as their
+    `blocks` go, so that each keeps its part of the weights in its own cache.
+    """
     parts = 1
-    if weights > _SMALL_WEIGHTS or rows < 4 * team.size:
+    if rows < team.size * max(4, weights // _WEIGHTS_PER_ROW):
         for count in range(2, min(team.size, blocks) + 1):
             parts = count if team.size % count == 0 else parts
     group, part = divmod(team.member, parts)

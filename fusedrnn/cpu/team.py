@@ -85,13 +85,14 @@ def share(team: Team, count: int) -> tuple[int, int]:
     return count * team.member // team.size, count * (team.member + 1) // team.size
 
 
-def _entry(call: Any) -> None:
+def _entry(calls: Any) -> None:
     """What each thread runs. `_compile` copies it for every kernel, with that kernel as `_body`."""
-    member, size, barrier = call[0][0]
-    team = Team(0, 1, 0)
-    if barrier:
-        team = Team(numba.int64(_call(member)), numba.int64(_call(size)), barrier)
-    _body(team, *call[0][1])  # type: ignore[name-defined]  # noqa: F821
+    get_member, get_size, barrier, count = calls[0][0]
+    member, size = (numba.int64(_call(get_member)), numba.int64(_call(get_size))) if barrier else (0, 1)
+    teams = count if size % count == 0 else 1
+    index, member = divmod(member, size // teams)
+    for call in range(index, count, teams):
+        _body(Team(member, size // teams, barrier), *calls[call][1])  # type: ignore[name-defined]  # noqa: F821
 
 
 @functools.cache
@@ -115,7 +116,7 @@ def _version() -> str:
 def _compile(body: Callable[..., None], arguments: Any) -> Any:
     entry = python_types.FunctionType(_entry.__code__, globals() | {"_body": device_function(body)})
     entry.__qualname__ = f"{body.__module__.rpartition('.')[2]}_{body.__name__}_{_version()}"
-    signature = types.void(types.CPointer(types.Tuple([types.UniTuple(types.int64, 3), arguments])))
+    signature = types.void(types.CPointer(types.Tuple([types.UniTuple(types.int64, 4), arguments])))
     try:
         folder = FunctionCache(entry).cache_path
         # Numba writes its cache unlocked, and the workers of a job all start cold at once.
@@ -135,7 +136,7 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
-        self._codes, self._dtypes = "3q", list[torch.dtype | None]()
+        self._codes, self._dtypes = "4q", list[torch.dtype | None]()
         names = list(inspect.get_annotations(body).values())[1:-1]
         self._arguments = types.Tuple([self._declare(name) for name in names])
 
@@ -154,6 +155,22 @@ class Kernel:
         return _compile(self._body, self._arguments)
 
     def __call__(self, *args: Any, threads: int) -> None:
+        self.side_by_side([args], threads=threads)
+
+    def side_by_side(self, calls: list[tuple[Any, ...]], threads: int) -> None:
+        """Independent calls, each on its part of the threads if those divide evenly, or else in turn.
+
+        The parts share one barrier, so every call must wait equally often.
+        """
+        threads = min(threads, torch.get_num_threads())
+        parallel, helpers = (threads > 1 and _openmp()) or (None, (0, 0, 0))
+        packed = b"".join([struct.pack(self._codes, *helpers, len(calls), *self._values(x)) for x in calls])
+        if parallel:
+            parallel(self.compiled.address, packed, threads, 0)
+        else:
+            _SOLO(self.compiled.address)(packed)
+
+    def _values(self, args: tuple[Any, ...]) -> list[Any]:
         values = [value for arg in args for value in (arg if isinstance(arg, tuple) else (arg,))]
         for index, (value, dtype) in enumerate(zip(values, self._dtypes, strict=True)):
             if dtype is None:
@@ -161,12 +178,7 @@ class Kernel:
             if value is not None and (value.dtype != dtype or not value.is_cpu):
                 raise TypeError(f"{self._body.__name__} needs {dtype} on the CPU, got {value.type()}")
             values[index] = 0 if value is None else value.data_ptr()
-        threads = min(threads, torch.get_num_threads())
-        if threads > 1 and (openmp := _openmp()):
-            parallel, helpers = openmp
-            parallel(self.compiled.address, struct.pack(self._codes, *helpers, *values), threads, 0)
-        else:
-            _SOLO(self.compiled.address)(struct.pack(self._codes, 0, 0, 0, *values))
+        return values
 
 
 _SOLO = ctypes.CFUNCTYPE(None, ctypes.c_char_p)

@@ -23,10 +23,11 @@ from fusedrnn.trainer.recipes.lm import LanguageModelling
 from tests.helpers.child import in_child
 from tests.trainer.runs import metrics, train
 
-# Small, so that many steps are cheap, but with every kind of kernel and of state in use.
+# Small, so that many steps are cheap, but with every kind of kernel and of state in use. The plot is off:
+# it loads matplotlib in mid-run, and draws the whole history.
 MODEL = (
     "--embedding-size 32 --hidden-size 128 --untied --clip-threshold 1 --max-change 1 --momentum 0.5 "
-    "--weight-dropout 0.1 --lr 1 --device cpu"
+    "--weight-dropout 0.1 --lr 1 --device cpu --no-plot"
 ).split()
 EPOCH_STEPS = 100
 NOISE = 1.25  # how far past proportion a cost may be, on a machine whose speed drifts

@@ -6,7 +6,7 @@ each give `matmul`, `forward_scan` and `backward_scan` over these types.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -87,3 +87,14 @@ class Backward(NamedTuple):
     grad_state: Tensor  # [D, windows * B, R] float32, of what each window read first
     grad_cell: Tensor  # [D, windows * B, H] float32
     counts: Tensor  # [D, 2, 3]
+
+
+class Matmul(Protocol):
+    def __call__(
+        self, left: Tensor, right: Tensor, rows: Tensor | None = None, terms: Tensor | None = None
+    ) -> Tensor:
+        """[D, M, K] @ [D, K, N]. One of two hints may spare it the work on padding.
+
+        Outside `rows`, bool [M], the result may be zero instead. Outside `terms`, bool [K], the
+        operands are zero.
+        """

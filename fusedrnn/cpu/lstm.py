@@ -8,8 +8,9 @@ from torch import Tensor
 from fusedrnn.cpu.lstm_backward import BackwardJob, backward
 from fusedrnn.cpu.lstm_forward import ForwardJob, forward
 from fusedrnn.cpu.matmul import matmul
-from fusedrnn.cpu.memory import floats
-from fusedrnn.cpu.product import PANEL, Matrix
+from fusedrnn.cpu.memory import LINE, floats
+from fusedrnn.cpu.packing import Matrix
+from fusedrnn.cpu.product import PANEL
 from fusedrnn.scan import Backward, Forward, Options, Saved, Weights
 
 __all__ = ["backward_scan", "forward_scan", "matmul"]
@@ -43,45 +44,43 @@ def forward_scan(
     )
 
     sums_stride, packed = _stride(4 * _padded(H) + _padded(R)), T > _UNPACKED_STEPS
-    calls = []
-    for d in range(D):
-        _, w_hh, bias, w_hr, b_hr, peephole = (_direction(w, d) for w in (None, *weights[1:]))
-        job = ForwardJob(
-            gates=gates[d],
-            bias=gates.new_zeros(4 * H) if bias is None else bias,
-            projection_bias=b_hr,
-            peephole=peephole,
-            flags=_direction(flags, d),
-            state_mask=_direction(state_mask, d),
-            state=state[d],
-            cell=cell[d],
-            output=output[..., d * R :],
-            hidden=_direction(hidden, d),
-            saved_gates=saved.gates[d],
-            saved_cell=saved.cell[d],
-            saved_state=saved.state[d],
-            packed_recurrent=floats(4 * _padded(H), R) if packed else None,
-            packed_projection=floats(_padded(R), H) if packed and projected else None,
-            operands=floats(2, B, _stride(R)),
-            cells_out=floats(B, _stride(H)),
-            sums=floats(B, sums_stride),
-            output_stride=D * R,
-            operand_stride=_stride(R),
-            cells_stride=_stride(H),
-            sums_stride=sums_stride,
-            projected_at=4 * _padded(H),
-            T=T,
-            B=B,
-            H=H,
-            R=R,
-            start=options.start,
-            stop=options.stop,
-            reverse=options.reverse or d == 1,
-            decay=options.decay,
-        )
-        calls.append((job, Matrix(w_hh, R, H, 4, 1, R), Matrix(w_hr, H, R, 1, 1, H)))
+    w_hh, bias, w_hr, b_hr, peephole, flags, state_mask = _contiguous(*weights[1:], flags, state_mask)
+    job = ForwardJob(
+        gates=gates,
+        bias=gates.new_zeros(D, 4 * H) if bias is None else bias,
+        projection_bias=b_hr,
+        peephole=peephole,
+        flags=flags,
+        state_mask=state_mask,
+        state=state,
+        cell=cell,
+        output=_by_direction(output, D),
+        hidden=hidden,
+        saved_gates=saved.gates,
+        saved_cell=saved.cell,
+        saved_state=saved.state,
+        packed_recurrent=4 * _padded(H) * R if packed else None,
+        packed_projection=_padded(R) * H if packed and projected else None,
+        operands=2 * B * _stride(R),
+        cells_out=B * _stride(H),
+        sums=B * sums_stride,
+        output_stride=D * R,
+        operand_stride=_stride(R),
+        cells_stride=_stride(H),
+        sums_stride=sums_stride,
+        projected_at=4 * _padded(H),
+        T=T,
+        B=B,
+        H=H,
+        R=R,
+        start=options.start,
+        stop=options.stop,
+        reverse=options.reverse,
+        decay=options.decay,
+    )
     if B:
-        forward.side_by_side(calls, _threads(D, B, H, R))
+        matrices = Matrix(w_hh, R, H, 4, 1, R), Matrix(w_hr, H, R, 1, 1, H)
+        forward.side_by_side(D, (job, *matrices), _threads(D, B, H, R))
     return Forward(output, state, cell, hidden, saved)
 
 
@@ -101,58 +100,57 @@ def backward_scan(
     projected, threads = weights.projection is not None, _threads(D, N, H, R)
     origin, length, windows = options.windows()
     grad_state, grad_cell = (x.clone(memory_format=torch.contiguous_format) for x in (grad_state, grad_cell))
-    grad_output = grad_output.contiguous()
+    grad_output, grad_hidden, gates, cell = _contiguous(grad_output, grad_hidden, saved.gates, saved.cell)
     # Memory that the step has just read is in the cache, where a fresh buffer would not even be mapped.
-    grad_gates = saved.gates.detach().contiguous() if saved.spent else floats(D, steps, B, 4 * H)
+    grad_gates = gates.detach() if saved.spent else floats(D, steps, B, 4 * H)
     grad_projection, hidden = (floats(D, steps, B, R), floats(D, steps, B, H)) if projected else (None, None)
     totals = grad_gates.new_zeros(D, threads, 7 * H)
     counts = grad_gates.new_zeros(D, threads, 2, 3, dtype=torch.int64)
 
     sums_stride, packed = _stride(max(H, R)), length > _UNPACKED_STEPS
-    calls = []
-    for d in range(D):
-        w_hh, w_hr = _direction(weights.recurrent, d), _direction(weights.projection, d)
-        job = BackwardJob(
-            grad_output=grad_output[..., d * R :],
-            grad_hidden=_direction(grad_hidden, d),
-            gates=_direction(saved.gates, d),
-            cell=_direction(saved.cell, d),
-            peephole=_direction(weights.peephole, d),
-            flags=_direction(flags, d),
-            state_mask=_direction(state_mask, d),
-            grad_state=grad_state[d],
-            grad_cell=grad_cell[d],
-            grad_gates=grad_gates[d],
-            grad_projection=_direction(grad_projection, d),
-            hidden=_direction(hidden, d),
-            totals=totals[d],
-            counts=counts[d],
-            packed_recurrent=floats(_padded(R), 4 * H) if packed else None,
-            packed_projection=floats(_padded(H), R) if packed and projected else None,
-            operands=floats(1 if projected else 2, N, _stride(4 * H)),
-            grad_projected=floats(N, sums_stride) if projected else None,
-            sums=floats(2, N, sums_stride),
-            norms=floats(4, threads, N),
-            output_stride=D * R,
-            operand_stride=_stride(4 * H),
-            sums_stride=sums_stride,
-            B=B,
-            H=H,
-            R=R,
-            start=options.start,
-            stop=options.stop,
-            origin=origin,
-            length=length,
-            windows=windows,
-            reverse=options.reverse or d == 1,
-            clip_mode=options.clip_mode,
-            decay=options.decay,
-            clip_threshold=options.clip_threshold,
-            zeroing_threshold=options.zeroing_threshold,
-        )
-        calls.append((job, Matrix(w_hh, 4 * H, R, 1, R, 1), Matrix(w_hr, R, H, 1, H, 1)))
+    w_hh, w_hr, peephole, flags, state_mask = _contiguous(
+        weights.recurrent, weights.projection, weights.peephole, flags, state_mask
+    )
+    job = BackwardJob(
+        grad_output=_by_direction(grad_output, D),
+        grad_hidden=grad_hidden,
+        gates=gates,
+        cell=cell,
+        peephole=peephole,
+        flags=flags,
+        state_mask=state_mask,
+        grad_state=grad_state,
+        grad_cell=grad_cell,
+        grad_gates=grad_gates,
+        grad_projection=grad_projection,
+        hidden=hidden,
+        totals=totals,
+        counts=counts,
+        packed_recurrent=_padded(R) * 4 * H if packed else None,
+        packed_projection=_padded(H) * R if packed and projected else None,
+        operands=(1 if projected else 2) * N * _stride(4 * H),
+        grad_projected=N * sums_stride if projected else None,
+        sums=2 * N * sums_stride,
+        norms=4 * threads * N,
+        output_stride=D * R,
+        operand_stride=_stride(4 * H),
+        sums_stride=sums_stride,
+        B=B,
+        H=H,
+        R=R,
+        start=options.start,
+        stop=options.stop,
+        origin=origin,
+        length=length,
+        windows=windows,
+        reverse=options.reverse,
+        clip_mode=options.clip_mode,
+        decay=options.decay,
+        clip_threshold=options.clip_threshold,
+        zeroing_threshold=options.zeroing_threshold,
+    )
     if B:
-        backward.side_by_side(calls, threads)
+        backward.side_by_side(D, (job, Matrix(w_hh, 4 * H, R, 1, R, 1), Matrix(w_hr, R, H, 1, H, 1)), threads)
 
     grad_bias = totals[..., : 4 * H].sum(1)
     grad_peephole = None if weights.peephole is None else totals[..., 4 * H :].sum(1).view(D, 3, H)
@@ -161,8 +159,13 @@ def backward_scan(
     )
 
 
-def _direction(tensor: Tensor | None, d: int) -> Any:
-    return None if tensor is None else tensor[d].contiguous()
+def _contiguous(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _by_direction(output: Tensor, D: int) -> Tensor:
+    """[T, B, D * R], with the directions as its first axis."""
+    return output if D == 1 else output.unflatten(2, (D, -1)).movedim(2, 0)
 
 
 def _padded(width: int) -> int:
@@ -171,7 +174,7 @@ def _padded(width: int) -> int:
 
 def _stride(width: int) -> int:
     """An odd number of cache lines, so that rows do not crowd into the same sets of the cache."""
-    return (-(-_padded(width) // 16) | 1) * 16
+    return (-(-_padded(width) // LINE) | 1) * LINE
 
 
 def _threads(directions: int, rows: int, H: int, R: int) -> int:

@@ -7,10 +7,23 @@ from typing import NamedTuple
 
 from numba import float64, int64
 
-from fusedrnn.cpu.product import PANEL, Matrix
-from fusedrnn.cpu.recurrence import Share, columns_of, divide, exchange, fill_zeros, multiply, pack
+from fusedrnn.cpu.packing import Matrix
+from fusedrnn.cpu.product import PANEL
+from fusedrnn.cpu.recurrence import Share, columns_of, divide, exchange, multiply, pack
 from fusedrnn.cpu.team import Bytes, Floats, Kernel, Longs, Team, at, device_function, given, wait
-from fusedrnn.cpu.vectors import LANES, Vector, clamp, flush, load, prefetch, splat, store, tanh, total
+from fusedrnn.cpu.vectors import (
+    LANES,
+    Vector,
+    clamp,
+    fill_zeros,
+    flush,
+    load,
+    prefetch,
+    splat,
+    store,
+    tanh,
+    total,
+)
 from fusedrnn.scan import (
     BOUNDARY,
     CELL_CLIPPER,
@@ -62,7 +75,7 @@ class BackwardJob(NamedTuple):
     origin: int
     length: int
     windows: int
-    reverse: int
+    reverse: int  # of the first direction
     clip_mode: int
     decay: float
     clip_threshold: float
@@ -70,10 +83,10 @@ class BackwardJob(NamedTuple):
 
 
 @device_function
-def _locate(job: BackwardJob, row: int, step: int) -> tuple[int, int]:
-    """The row's place among the saved [steps * B] at this step, and its flags."""
+def _locate(job: BackwardJob, row: int, offset: int) -> tuple[int, int]:
+    """The row's place among the saved [steps * B] at this offset into its window, and its flags."""
     window, b = divmod(row, job.B)
-    t = job.origin + window * job.length + (step if job.reverse else job.length - 1 - step)
+    t = job.origin + window * job.length + offset
     if not job.start <= t < job.stop:
         return 0, SKIP | _OUTSIDE
     return (t - job.start) * job.B + b, int64(job.flags[t * job.B + b]) if given(job.flags) else 0
@@ -239,6 +252,7 @@ def backward(team: Team, job: BackwardJob, recurrent: Matrix, projection: Matrix
     wait(team)
 
     for step in range(job.length):
+        offset = step if job.reverse or team.call else job.length - 1 - step
         # With one barrier a step, a member may write the next operands while another reads these.
         operands = at(job.operands, (0 if projected or by_norm else step % 2) * N * job.operand_stride)
         if by_norm:
@@ -250,7 +264,7 @@ def backward(team: Team, job: BackwardJob, recurrent: Matrix, projection: Matrix
 
         first, last = own.last_row, own.first_row  # the span of rows that have a gradient
         for row in range(own.first_row, own.last_row):
-            slot, flag = _locate(job, row, step)
+            slot, flag = _locate(job, row, offset)
             if flag & _DEAD:
                 _no_gradient(job, row, slot, flag, cells, states)
                 continue
@@ -283,7 +297,7 @@ def backward(team: Team, job: BackwardJob, recurrent: Matrix, projection: Matrix
             )
 
         for row in range(first, last):
-            slot, flag = _locate(job, row, step)
+            slot, flag = _locate(job, row, offset)
             if not flag & _DEAD:
                 operand = at(operands, row * job.operand_stride)
                 _output_gate(job, row, slot, factors[row], cells, operand, totals)
@@ -294,7 +308,7 @@ def backward(team: Team, job: BackwardJob, recurrent: Matrix, projection: Matrix
         if mode == SPLIT:
             exchange(team, own)
             for row in range(first, last):
-                slot, flag = _locate(job, row, step)
+                slot, flag = _locate(job, row, offset)
                 if not flag & _DEAD:
                     factor = _clip_factor(job, team, own, row, flag, (2, 3), CELL_CLIPPER)
                     _other_gates(
@@ -314,7 +328,7 @@ def backward(team: Team, job: BackwardJob, recurrent: Matrix, projection: Matrix
             step,
         )
         for row in range(first, last):
-            flag = _locate(job, row, step)[1]
+            flag = _locate(job, row, offset)[1]
             for j in range(states[0], 0 if flag & _DEAD else states[1], LANES):
                 value = splat(0) if flag & CLEAR else load(products, row * stride + j, LANES)
                 if given(job.state_mask):

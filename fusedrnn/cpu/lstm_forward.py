@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusedrnn.cpu.product import PANEL, Matrix
-from fusedrnn.cpu.recurrence import columns_of, divide, exchange, fill_zeros, multiply, pack
+from fusedrnn.cpu.packing import Matrix
+from fusedrnn.cpu.product import PANEL
+from fusedrnn.cpu.recurrence import columns_of, divide, exchange, multiply, pack
 from fusedrnn.cpu.team import Bytes, Floats, Kernel, Team, at, device_function, given, wait
-from fusedrnn.cpu.vectors import LANES, load, sigmoid, splat, store, tanh
+from fusedrnn.cpu.vectors import LANES, fill_zeros, load, sigmoid, splat, store, tanh
 from fusedrnn.scan import CLEAR, FROZEN, SKIP
 
 
@@ -41,7 +42,7 @@ class ForwardJob(NamedTuple):
     R: int
     start: int
     stop: int
-    reverse: int
+    reverse: int  # of the first direction
     decay: float
 
 
@@ -144,7 +145,7 @@ def forward(team: Team, job: ForwardJob, recurrent: Matrix, projection: Matrix) 
     wait(team)
 
     for step in range(job.T):
-        t = job.T - 1 - step if job.reverse else step
+        t = job.T - 1 - step if job.reverse or team.call else step
         flags, last = at(job.flags, t * job.B), own.last_row
         while given(job.flags) and last > own.first_row and flags[last - 1] & SKIP:
             last -= 1

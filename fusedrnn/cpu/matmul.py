@@ -1,140 +1,171 @@
-"""The large matrix products outside the time loop."""
+"""The large matrix products outside the time loop.
+
+The team packs a part of the right matrix, which then stays in the shared cache, and its members take
+blocks of the result as they come free. Each sum has one order, whoever computes it.
+"""
 
 from __future__ import annotations
+
+import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedrnn.cpu.memory import floats
-from fusedrnn.cpu.product import (
-    AHEAD,
-    DEPTH,
-    PANEL,
-    ROWS,
-    Matrix,
-    multiply_half_tile,
-    multiply_packed_half_tile,
-    multiply_packed_tile,
-    multiply_tile,
-    pack_panel,
-    stack_floats,
-)
-from fusedrnn.cpu.team import Floats, Kernel, Team, at, device_function
-from fusedrnn.cpu.vectors import LANES, load, prefetch, store
+from fusedrnn.cpu.memory import LINE, floats
+from fusedrnn.cpu.packing import Matrix, pack_panel, pack_strips
+from fusedrnn.cpu.product import DEPTH, PANEL, ROWS, STRIP, multiply_edge, multiply_strip, multiply_tile
+from fusedrnn.cpu.team import Bools, Floats, Kernel, Team, at, device_function, given, share, take, wait
+from fusedrnn.cpu.vectors import fill_zeros
 
-_WIDTH = 256  # columns of the right matrix that stay packed in the second-level cache
-_HEIGHT = 16 * ROWS  # rows of a transposed left matrix that are packed together
-_STRIP = DEPTH * ROWS + 16  # one tile's packed rows, with room for the last vector's overhang
-_SCRATCH = DEPTH * _WIDTH + _HEIGHT // ROWS * _STRIP
-_EDGE = ROWS * PANEL
+_PART_FLOATS = 1 << 20  # of the right matrix, in the shared cache
+_RUN_FLOATS = 1 << 15  # of that part, in a core's second-level cache while the rows pass over them
+_HEIGHT = 8 * ROWS
+_BLOCKS_PER_THREAD = 4
 _WORK_PER_THREAD = 200_000  # multiply-adds that repay waking one
 
 
-@device_function
-def _pack_left(source: Floats, stride: int, rows: int, depth: int, target: Floats) -> None:
-    for k in range(depth):
-        for row in range(0, rows + 16, 16):  # once for each cache line
-            prefetch(source, (k + AHEAD) * stride + row)
-        for tile in range((rows + ROWS - 1) // ROWS):
-            for r in range(0, ROWS, LANES):
-                row = tile * ROWS + r
-                store(target, tile * _STRIP + k * ROWS + r, LANES, load(source, k * stride + row, rows - row))
+class Plan(NamedTuple):
+    transposed: int  # the left matrix is, and so is read through strips
+    slab: int  # terms that a tile sums at a time
+    slabs: int  # in a part
+    panels: int  # across a part
+    breadth: int  # panels across a block, which has _HEIGHT rows
+    run: int  # panels
+    strip_stride: int
+
+
+class Job(NamedTuple):
+    out: Floats  # [M, N]
+    wanted: Bools  # [M] or None
+    part: Floats  # [slabs, panels, slab, PANEL]
+    strips: Floats  # [members, _HEIGHT / ROWS, strip_stride]  a block's rows of a transposed left matrix
 
 
 @device_function
 def _multiply_rows(
     left: Floats,
     stride: int,
-    packed: bool,
     rows: int,
-    panels: Floats,
+    run: Floats,
+    slab: int,
     depth: int,
     columns: int,
     out: Floats,
-    out_stride: int,
+    N: int,
     add: bool,
 ) -> None:
-    """One tile's rows, times every packed panel."""
-    edge = stack_floats(_EDGE)
+    """One tile's rows, times a run of panels."""
     for column in range(0, columns, PANEL):
-        whole = columns - column >= PANEL and (rows == ROWS or not packed)
-        target, target_stride = (at(out, column), out_stride) if whole else (edge, PANEL)
-        panel = at(panels, column * depth)
-        half = columns - column <= PANEL // 2
-        if half and packed:
-            multiply_packed_half_tile(ROWS, left, 0, panel, depth, edge, PANEL, False)
-        elif half and rows == ROWS:
-            multiply_half_tile(ROWS, left, stride, panel, depth, edge, PANEL, False)
-        elif packed:
-            multiply_packed_tile(ROWS, left, 0, panel, depth, target, target_stride, add and whole)
+        panel, target = at(run, column * slab), at(out, column)
+        if columns - column < PANEL or (stride == STRIP and rows < ROWS):
+            multiply_edge(rows, left, stride, panel, depth, target, N, add, min(PANEL, columns - column))
+        elif stride == STRIP:
+            multiply_strip(rows, left, stride, panel, depth, target, N, add, panel, 0)
         else:
-            multiply_tile(rows, left, stride, panel, depth, target, target_stride, add and whole)
-        for r in range(0 if whole else rows):
-            for c in range(column, min(columns, column + PANEL), LANES):
-                value = load(edge, r * PANEL + c - column, LANES)
-                if add:
-                    value += load(out, r * out_stride + c, columns - c)
-                store(out, r * out_stride + c, columns - c, value)
+            multiply_tile(rows, left, stride, panel, depth, target, N, add, panel, 0)
+
+
+@device_function
+def _multiply_slab(
+    plan: Plan,
+    job: Job,
+    left: Matrix,
+    strips: Floats,
+    top: int,
+    k: int,
+    panels: Floats,
+    columns: tuple[int, int],
+    N: int,
+) -> None:
+    """Add the terms from `k` on to the block at row `top`, for the columns that `panels` starts with."""
+    bottom, depth = min(top + _HEIGHT, left.width), min(plan.slab, left.depth - k)
+    if plan.transposed:
+        pack_strips(left, top, bottom - top, k, depth, strips, plan.strip_stride)
+    for column in range(columns[0], columns[1], plan.run * PANEL):
+        run, width = at(panels, (column - columns[0]) * plan.slab), min(plan.run * PANEL, columns[1] - column)
+        row = top
+        while row < bottom:
+            rows, out = 0, at(job.out, row * N + column)
+            while rows < min(ROWS, bottom - row) and (not given(job.wanted) or job.wanted[row + rows]):
+                rows += 1
+            source, stride = at(left.data, row * left.width_stride + k), left.width_stride
+            if plan.transposed:
+                source, stride = at(strips, (row - top) // ROWS * plan.strip_stride), STRIP
+            if rows:
+                _multiply_rows(source, stride, rows, run, plan.slab, depth, width, out, N, k > 0)
+            elif k == 0:
+                fill_zeros(out, (0, width))
+            row += max(rows, 1)
 
 
 @Kernel
-def _matmul(
-    team: Team,
-    left: Floats,
-    row_stride: int,
-    depth_stride: int,
-    height: int,
-    right: Matrix,
-    out: Floats,
-    scratch: Floats,
-) -> None:
-    """Each member owns one block of `out`, as near square as the team divides, and packs its own operands."""
-    across = 1
-    for count in range(2, team.size + 1):
-        cost = height * count + right.width * (team.size // count)
-        if team.size % count == 0 and cost < height * across + right.width * (team.size // across):
-            across = count
-    down, (i, j) = team.size // across, divmod(team.member, across)
-    tiles, panel_count = (height + ROWS - 1) // ROWS, (right.width + PANEL - 1) // PANEL
-    top, bottom = tiles * i // down * ROWS, min(height, tiles * (i + 1) // down * ROWS)
-    first, last = panel_count * j // across, panel_count * (j + 1) // across
-    panels = at(scratch, team.member * _SCRATCH)
-    strips = at(panels, DEPTH * _WIDTH)
-    transposed = depth_stride != 1
-
-    blocks = (last - first + _WIDTH // PANEL - 1) // (_WIDTH // PANEL)
-    for block in range(blocks):
-        start, stop = first + (last - first) * block // blocks, first + (last - first) * (block + 1) // blocks
-        columns = min(right.width, stop * PANEL) - start * PANEL
-        most = DEPTH if transposed else DEPTH * min(4, _WIDTH // PANEL // (stop - start))
-        slabs = (right.depth + most - 1) // most
-        for slab in range(slabs):
-            k = right.depth * slab // slabs
-            depth = right.depth * (slab + 1) // slabs - k
-            for panel in range(start, stop):
-                pack_panel(right, panel, k, depth, at(panels, (panel - start) * PANEL * depth))
-            for row in range(top, bottom, ROWS):
-                source = at(left, row * row_stride + k * depth_stride)
-                if transposed:
-                    if (row - top) % _HEIGHT == 0:
-                        _pack_left(source, depth_stride, min(_HEIGHT, bottom - row), depth, strips)
-                    source = at(strips, (row - top) % _HEIGHT // ROWS * _STRIP)
-                rows, target = min(ROWS, bottom - row), at(out, row * right.width + start * PANEL)
-                _multiply_rows(
-                    source, row_stride, transposed, rows, panels, depth, columns, target, right.width, k > 0
-                )
+def _matmul(team: Team, plan: Plan, job: Job, left: Matrix, right: Matrix) -> None:
+    K, N, down = right.depth, right.width, (left.width + _HEIGHT - 1) // _HEIGHT
+    strips = at(job.strips, team.member * (_HEIGHT // ROWS) * plan.strip_stride)
+    for start in range(0, N, plan.panels * PANEL):
+        stop = min(N, start + plan.panels * PANEL)
+        panels = (stop - start + PANEL - 1) // PANEL
+        for first in range(0, K, plan.slabs * plan.slab):
+            slabs = min(plan.slabs, (K - first + plan.slab - 1) // plan.slab)
+            for index in range(*share(team, slabs * panels)):
+                k, target = first + index // panels * plan.slab, at(job.part, index * plan.slab * PANEL)
+                pack_panel(right, start // PANEL + index % panels, k, min(plan.slab, K - k), target)
+            wait(team)
+            while True:
+                across, block = divmod(take(team), down)
+                panel = across * plan.breadth
+                if panel >= panels:
+                    break
+                columns = start + panel * PANEL, min(stop, start + (panel + plan.breadth) * PANEL)
+                for slab in range(slabs):
+                    packed = at(job.part, (slab * panels + panel) * plan.slab * PANEL)
+                    k = first + slab * plan.slab
+                    _multiply_slab(plan, job, left, strips, block * _HEIGHT, k, packed, columns, N)
+            wait(team)
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """[D, M, K] @ [D, K, N], in float32."""
+def _even(total: int, most: int) -> int:
+    """The size, `most` at most, that cuts `total` into the fewest and most equal parts."""
+    return -(-total // -(-total // max(1, most)))
+
+
+@functools.lru_cache(256)
+def _plan(M: int, K: int, N: int, transposed: bool, threads: int) -> Plan:
+    slab = _even(K, DEPTH * 3 // 2 if transposed else DEPTH * 3)
+    panels = _even(-(-N // PANEL), _PART_FLOATS // (min(K, 2 * slab) * PANEL))
+    slabs = _even(-(-K // slab), _PART_FLOATS // (panels * slab * PANEL))
+    breadth = _even(panels, panels * -(-M // _HEIGHT) // (_BLOCKS_PER_THREAD * threads))
+    run = _even(breadth, _RUN_FLOATS // (slab * PANEL))
+    return Plan(transposed, slab, slabs, panels, breadth, run, slab * ROWS + LINE)  # the last vector overhangs
+
+
+def matmul(left: Tensor, right: Tensor, rows: Tensor | None = None, terms: Tensor | None = None) -> Tensor:
+    """A `fusedrnn.scan.Matmul`, in float32."""
     (D, M, K), N = left.shape, right.shape[2]
+    if terms is not None:
+        terms = terms.nonzero().view(-1)
+        K, left, right = len(terms), _with_unit_stride(left.mT).mT, _with_unit_stride(right)
+    elif rows is not None or left.stride(1) != 1:
+        left = _with_unit_stride(left)
+    if right.stride(1) != 1:
+        right = _with_unit_stride(right)
     out = floats(D, M, N)
     if 0 in (M, K, N):
         return out.zero_()
-    left, right = (x if 1 in x.stride()[1:] else x.contiguous() for x in (left, right))
-    threads = max(1, min(max(M, 8) * K * N // _WORK_PER_THREAD, torch.get_num_threads()))
-    scratch = floats(threads, _SCRATCH)
-    for d in range(D):
-        matrix = Matrix(right[d], K, N, 1, *right.stride()[1:])
-        _matmul(left[d], *left.stride()[1:], M, matrix, out[d], scratch, threads=threads)
+    threads = max(1, min(D * max(M, 8) * K * N // _WORK_PER_THREAD, torch.get_num_threads()))
+    (_, row_stride, depth_stride), (_, *right_strides) = left.stride(), right.stride()
+    plan = _plan(M, K, N, terms is not None or depth_stride != 1, -(-threads // D))
+    job = Job(
+        out, rows, plan.slabs * plan.panels * plan.slab * PANEL, threads * _HEIGHT // ROWS * plan.strip_stride
+    )
+    operands = (
+        Matrix(left, K, M, 1, depth_stride, row_stride, terms),
+        Matrix(right, K, N, 1, *right_strides, terms),
+    )
+    _matmul.side_by_side(D, (plan, job, *operands), threads)
     return out
+
+
+def _with_unit_stride(matrices: Tensor) -> Tensor:
+    return matrices if matrices.stride(2) == 1 else floats(*matrices.shape).copy_(matrices)

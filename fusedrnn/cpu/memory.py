@@ -5,7 +5,9 @@ import mmap
 
 import torch
 
+LINE = 16  # floats in a cache line
 _HUGE_PAGE = 2 << 20
+_CPU = torch.device("cpu")
 _madvise = None
 if hasattr(mmap, "MADV_HUGEPAGE"):
     _madvise = ctypes.CDLL(None).madvise
@@ -18,7 +20,7 @@ def floats(*shape: int) -> torch.Tensor:
     The allocator hands large buffers back to the system, and faulting them in again 4 KB at a
     time can take as long as the arithmetic.
     """
-    tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
+    tensor = torch.empty(shape, dtype=torch.float32, device=_CPU)
     if _madvise is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusedrnn.cpu.product import DEPTH, PANEL, ROWS, Matrix, multiply_tile, pack_panel, stack_floats
+from fusedrnn.cpu.packing import Matrix, pack_panel
+from fusedrnn.cpu.product import DEPTH, PANEL, ROWS, multiply_tile
 from fusedrnn.cpu.team import Floats, Team, at, device_function, given, share, wait
-from fusedrnn.cpu.vectors import LANES, splat, store
+from fusedrnn.cpu.vectors import LANES, stack_floats
 
 _WEIGHTS_PER_ROW = 100_000  # see `divide`
+_FAR_WEIGHTS = 1 << 20  # from here a member's weights may leave the caches, and are fetched a panel ahead
 _ROW_BLOCK = 24 * ROWS
 _LEFT_FLOATS = 16_384  # of the left operand, kept near while the panels pass by
 _PANEL_FLOATS = DEPTH * PANEL
@@ -54,12 +56,6 @@ def exchange(team: Team, own: Share) -> None:
 
 
 @device_function
-def fill_zeros(pointer: Floats, columns: tuple[int, int]) -> None:
-    for j in range(columns[0], columns[1], LANES):
-        store(pointer, j, columns[1] - j, splat(0))
-
-
-@device_function
 def pack(team: Team, matrix: Matrix, packed: Floats) -> None:
     if given(packed):
         vectors = (matrix.width + LANES - 1) // LANES * matrix.groups
@@ -87,6 +83,7 @@ def multiply(
     spare = stack_floats(_PANEL_FLOATS)
     first = columns[0] * matrix.groups // PANEL
     last = ((columns[1] + LANES - 1) // LANES * LANES * matrix.groups + PANEL - 1) // PANEL
+    far = given(packed) and (last - first) * PANEL * matrix.depth > _FAR_WEIGHTS
     for top in range(rows[0], rows[1] if columns[0] < columns[1] else 0, _ROW_BLOCK):
         height = min(_ROW_BLOCK, rows[1] - top)
         tiles = (height + ROWS - 1) // ROWS
@@ -103,12 +100,15 @@ def multiply(
                 if not given(packed):
                     weights = spare
                     pack_panel(matrix, panel, k, depth, spare)
-                row = top
+                row, pace = top, (PANEL + tiles - 1) // tiles if far else 0
+                ahead = at(weights, (-PANEL if step & 1 and slabs == 1 else PANEL) * matrix.depth)
                 for tile in range(tiles):
                     count = short + (tile < taller)
                     source, target = (
                         at(left, row * left_stride + k),
                         at(out, row * out_stride + panel * PANEL),
                     )
-                    multiply_tile(count, source, left_stride, weights, depth, target, out_stride, k > 0)
-                    row += count
+                    multiply_tile(
+                        count, source, left_stride, weights, depth, target, out_stride, k > 0, ahead, pace
+                    )
+                    row, ahead = row + count, at(ahead, pace * depth)

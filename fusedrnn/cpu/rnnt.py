@@ -12,12 +12,12 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from fusedrnn.cpu import vectors
+from fusedrnn.cpu.memory import LINE
 from fusedrnn.cpu.team import Floats, Kernel, Longs, Team, at, device_function, share
 from fusedrnn.cpu.vectors import LANES, load, store
 
 BLOCK_ELEMENTS = 2**19  # of the joiner's logits at a time: they stay in cache between the products
 _ELEMENTS_PER_THREAD = 2**14
-_CACHE_LINE = 16  # floats
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -232,8 +232,8 @@ def _join_backward(
     tanh: int,
 ) -> None:
     # Each thread owns some columns, so the sums have one order whatever the team's size.
-    first, last = share(team, (size + _CACHE_LINE - 1) // _CACHE_LINE)
-    start, stop = first * _CACHE_LINE, min(last * _CACHE_LINE, size)
+    first, last = share(team, (size + LINE - 1) // LINE)
+    start, stop = first * LINE, min(last * LINE, size)
     zero, one = numba.float32(0), numba.float32(1)
     for n in range(num_rows):
         frame, context = at(grad_encoder, pairs[2 * n] * size), at(grad_predictor, pairs[2 * n + 1] * size)

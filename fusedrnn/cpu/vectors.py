@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from fusedrnn.cpu.team import Floats, device_function
 from fusedrnn.cpu.tiles import TILE
 
 Vector: TypeAlias = Any
@@ -53,10 +54,10 @@ def emit_address(b: Any, pointer: Any, offset: Any) -> Any:
     return b.bitcast(b.gep(pointer, [offset]), VECTOR.as_pointer())
 
 
-def emit_prefetch(b: Any, pointer: Any) -> None:
+def emit_prefetch(b: Any, pointer: Any, level: int = 1) -> None:
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
-    b.call(function, [pointer, I32(0), I32(3), I32(1)])  # to read, into every level, as data
+    b.call(function, [pointer, I32(0), I32(4 - level), I32(1)])  # to read, into that level, as data
 
 
 def _constant(value: float) -> Any:
@@ -208,11 +209,12 @@ def total(_: Any, x: Any) -> Any:
 
 
 @intrinsic
-def transpose_block(_: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
-    """Copy LANES x LANES floats, transposed."""
+def transpose_block(_: Any, source: Any, offsets: Any, target: Any, target_stride: Any) -> Any:
+    """Copy LANES x LANES floats, transposed. Row i starts at `source[offsets[i]]`."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        rows = [b.load(emit_address(b, args[0], b.mul(args[1], I64(i))), align=4) for i in range(LANES)]
+        offsets = [b.load(b.gep(args[1], [I64(i)])) for i in range(LANES)]
+        rows = [b.load(emit_address(b, args[0], offset), align=4) for offset in offsets]
         step = LANES
         while step := step // 2:  # swap the off-diagonal blocks of this size
             upper = INDICES([i - step + LANES if i & step else i for i in range(LANES)])
@@ -224,4 +226,28 @@ def transpose_block(_: Any, source: Any, source_stride: Any, target: Any, target
         for i, row in enumerate(rows):
             b.store(row, emit_address(b, args[2], b.mul(args[3], I64(i))), align=4)
 
-    return types.void(source, types.int64, target, types.int64), emit
+    return types.void(source, offsets, target, types.int64), emit
+
+
+@device_function
+def fill_zeros(pointer: Floats, columns: tuple[int, int]) -> None:
+    for j in range(columns[0], columns[1], LANES):
+        store(pointer, j, columns[1] - j, splat(0))
+
+
+def _stack(kind: Any) -> Any:
+    @intrinsic(prefer_literal=True)
+    def allocate(_: Any, count: Any) -> Any:
+        def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+            element = context.get_value_type(kind)
+            pointer = cgutils.alloca_once(b, ir.ArrayType(element, count.literal_value))
+            pointer.align = 64
+            return b.bitcast(pointer, element.as_pointer())
+
+        return types.CPointer(kind)(count), emit
+
+    return allocate
+
+
+# Scratch that lasts until the calling function returns. Its size is a constant.
+stack_floats, stack_longs = _stack(types.float32), _stack(types.int64)

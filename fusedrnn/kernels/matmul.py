@@ -53,8 +53,8 @@ def matmul_kernel(
     tl.store(out_ptr + (d * M + m) * N + n, sums, (m < M) & (n < N))
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """[D, M, K] @ [D, K, N].
+def matmul(left: Tensor, right: Tensor, rows: Tensor | None = None, terms: Tensor | None = None) -> Tensor:
+    """A `fusedrnn.scan.Matmul` that ignores its hints, since using them would wait for the GPU.
 
     This is cuBLAS wherever that has the right precision. It follows the TF32 setting of matrix
     products, though, and an LSTM follows that of cuDNN: by default the first is off and the second on.

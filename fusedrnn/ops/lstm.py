@@ -46,16 +46,17 @@ def _forward(
     options = Options(start, stop, reverse, decay=decay) if keep else Options(0, 0, reverse, decay=decay)
     (T, B, _), (D, _, R) = input.shape, state.shape
 
-    gates = run.matmul(input.flatten(0, 1).expand(D, -1, -1), weight_ih.mT).unflatten(1, (T, B))
+    filled = None if flags is None else (flags[0] & SKIP == 0).flatten()
+    gates = run.matmul(input.flatten(0, 1).expand(D, -1, -1), weight_ih.mT, filled).unflatten(1, (T, B))
     result = run.forward_scan(gates, state, cell, weights, flags, state_mask, options)
     output = result.output
     if result.hidden is not None:
         assert weight_hr is not None and D == 1
-        rest = run.matmul(result.hidden.flatten(1, 2), weight_hr[:, R:].mT)[0].unflatten(0, (T, B))
+        rest = run.matmul(result.hidden.flatten(1, 2), weight_hr[:, R:].mT, filled)[0].unflatten(0, (T, B))
         if bias_hr is not None:
             rest += bias_hr[0, R:]
-        if flags is not None:
-            rest.masked_fill_((flags[0] & SKIP != 0).unsqueeze(-1), 0)
+        if filled is not None:
+            rest.masked_fill_(~filled.view(T, B, 1), 0)
         output = torch.cat([output, rest], -1)
     return output, result.state, result.cell, *result.saved[:3]
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedrnn.ops.backend import launchers
-from fusedrnn.scan import FROZEN, SKIP, Options, Saved, Weights
+from fusedrnn.scan import FROZEN, SKIP, Matmul, Options, Saved, Weights
 
 
 class Rows(NamedTuple):
@@ -25,7 +25,6 @@ class Rows(NamedTuple):
     live: Tensor | None  # [N] bool: the rows that have a gradient, or None for all
 
 
-Matmul = Callable[[Tensor, Tensor], Tensor]
 Rule = Callable[[Rows, list[bool], Matmul], list[Tensor | None]]
 
 
@@ -34,10 +33,10 @@ def parameter_gradients(rows: Rows, wanted: list[bool], matmul: Matmul) -> list[
     projection: Any = rows.grad_projection
     hidden: Any = rows.hidden
     return [
-        matmul(rows.grad_gates.mT, rows.input) if wanted[0] else None,
-        matmul(rows.grad_gates.mT, rows.state) if wanted[1] else None,
+        matmul(rows.grad_gates.mT, rows.input, terms=rows.live) if wanted[0] else None,
+        matmul(rows.grad_gates.mT, rows.state, terms=rows.live) if wanted[1] else None,
         rows.grad_bias,
-        matmul(projection.mT, hidden) if wanted[3] else None,
+        matmul(projection.mT, hidden, terms=rows.live) if wanted[3] else None,
         projection.sum(1, dtype=torch.float32) if wanted[4] else None,
         rows.grad_peephole,
     ]
@@ -74,7 +73,7 @@ def gradients(
     grad_rest = grad_hidden = None
     if weights.projection is not None and weights.projection.shape[1] > R:
         grad_output, grad_rest = grad_output[..., :R], input_rows(grad_output[..., R:], live, options)[None]
-        grad_hidden = run.matmul(grad_rest, weights.projection[:, R:])
+        grad_hidden = run.matmul(grad_rest, weights.projection[:, R:], live)
 
     ends = _window_ends(flags, options, state, T)
     if ends is not None:
@@ -92,7 +91,7 @@ def gradients(
     grad_gates = result.grad_gates.flatten(1, 2)
     grad_input = None
     if wanted[0]:
-        parts = run.matmul(grad_gates, weights.input).unflatten(1, (steps, B))
+        parts = run.matmul(grad_gates, weights.input, live).unflatten(1, (steps, B))
         grad_input = parts[0] if D == 1 else parts[0] + parts[1]
         if steps < T:
             grad_input = F.pad(grad_input, (0, 0, 0, 0, options.start, T - options.stop))

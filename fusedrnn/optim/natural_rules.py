@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.ops.lstm_gradients import Matmul, Rows
+from fusedrnn.ops.lstm_gradients import Rows
 from fusedrnn.optim.preconditioner import Preconditioner, norms
+from fusedrnn.scan import Matmul
 
 
 @dataclasses.dataclass

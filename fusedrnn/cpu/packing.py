@@ -1,0 +1,80 @@
+"""Copies of a product's operands, in the order in which the tile reads them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusedrnn.cpu.memory import LINE
+from fusedrnn.cpu.product import PANEL, ROWS, VECTORS
+from fusedrnn.cpu.team import Floats, Longs, at, device_function, given
+from fusedrnn.cpu.vectors import LANES, load, prefetch, stack_longs, store, transpose_block
+
+_AHEAD = 16  # rows by which a copy fetches ahead, at a stride that the hardware would not follow
+
+
+class Matrix(NamedTuple):
+    """An operand with `depth` terms for each of its `groups * width` columns. One of the strides is 1.
+
+    Packed, it is panels of [depth, PANEL]. The groups (an LSTM's gates) take turns, one vector of
+    columns each, and the last vector of each is padded with zeros.
+    """
+
+    data: Floats
+    depth: int
+    width: int
+    groups: int
+    depth_stride: int
+    width_stride: int
+    terms: Longs = None  # [depth] the places along the depth that count, or None for the first ones
+
+
+@device_function
+def term_offset(matrix: Matrix, k: int) -> int:
+    return (matrix.terms[min(k, matrix.depth - 1)] if given(matrix.terms) else k) * matrix.depth_stride
+
+
+@device_function
+def pack_panel(matrix: Matrix, panel: int, first: int, depth: int, target: Floats) -> None:
+    """Write `depth` rows of one panel, from row `first` on."""
+    starts, counts, offsets = stack_longs(VECTORS), stack_longs(VECTORS), stack_longs(LANES)
+    for v in range(VECTORS):
+        vector, group = divmod(panel * VECTORS + v, matrix.groups)
+        starts[v] = (group * matrix.width + vector * LANES) * matrix.width_stride
+        counts[v] = matrix.width - vector * LANES
+    if matrix.width_stride == 1:
+        for k in range(depth):
+            row, later = term_offset(matrix, first + k), term_offset(matrix, first + k + _AHEAD)
+            for v in range(VECTORS):
+                prefetch(matrix.data, later + starts[v] + LANES - 1)
+                store(target, k * PANEL + v * LANES, LANES, load(matrix.data, row + starts[v], counts[v]))
+        return
+    for lane in range(LANES):
+        offsets[lane] = lane * matrix.width_stride
+    for v in range(VECTORS):
+        source, strip = at(matrix.data, starts[v] + first), at(target, v * LANES)
+        whole = depth - depth % LANES if counts[v] >= LANES else 0
+        for k in range(0, whole, LANES):
+            transpose_block(at(source, k), offsets, at(strip, k * PANEL), PANEL)
+        for k in range(whole, depth):
+            for lane in range(LANES):
+                strip[k * PANEL + lane] = source[offsets[lane] + k] if lane < counts[v] else 0
+
+
+@device_function
+def pack_strips(
+    matrix: Matrix, top: int, rows: int, first: int, depth: int, target: Floats, stride: int
+) -> None:
+    """Write strips of [depth, ROWS], `stride` apart, of a left operand that lies transposed as `matrix`."""
+    for k in range(depth):
+        source, later = (
+            term_offset(matrix, first + k) + top,
+            term_offset(matrix, first + k + _AHEAD // 2) + top,
+        )
+        for row in range(0, rows + LINE, LINE):
+            prefetch(matrix.data, later + row)
+        for strip in range((rows + ROWS - 1) // ROWS):
+            for r in range(0, ROWS, LANES):
+                row = strip * ROWS + r
+                store(
+                    target, strip * stride + k * ROWS + r, LANES, load(matrix.data, source + row, rows - row)
+                )

@@ -44,6 +44,7 @@ def forward_scan(
     )
 
     sums_stride, packed = _stride(4 * _padded(H) + _padded(R)), T > _UNPACKED_STEPS
+    threads = _threads(D, B, H, R)
     w_hh, bias, w_hr, b_hr, peephole, flags, state_mask = _contiguous(*weights[1:], flags, state_mask)
     job = ForwardJob(
         gates=gates,
@@ -59,8 +60,8 @@ def forward_scan(
         saved_gates=saved.gates,
         saved_cell=saved.cell,
         saved_state=saved.state,
-        packed_recurrent=4 * _padded(H) * R if packed else None,
-        packed_projection=_padded(R) * H if packed and projected else None,
+        packed_recurrent=_packed_size(R, 4 * _padded(H), threads) if packed else None,
+        packed_projection=_packed_size(H, R, threads) if packed and projected else None,
         operands=2 * B * _stride(R),
         cells_out=B * _stride(H),
         sums=B * sums_stride,
@@ -80,7 +81,7 @@ def forward_scan(
     )
     if B:
         matrices = Matrix(w_hh, R, H, 4, 1, R), Matrix(w_hr, H, R, 1, 1, H)
-        forward.side_by_side(D, (job, *matrices), _threads(D, B, H, R))
+        forward.side_by_side(D, (job, *matrices), threads)
     return Forward(output, state, cell, hidden, saved)
 
 
@@ -126,8 +127,8 @@ def backward_scan(
         hidden=hidden,
         totals=totals,
         counts=counts,
-        packed_recurrent=_padded(R) * 4 * H if packed else None,
-        packed_projection=_padded(H) * R if packed and projected else None,
+        packed_recurrent=_packed_size(4 * H, R, threads) if packed else None,
+        packed_projection=_packed_size(R, H, threads) if packed and projected else None,
         operands=(1 if projected else 2) * N * _stride(4 * H),
         grad_projected=N * sums_stride if projected else None,
         sums=2 * N * sums_stride,
@@ -169,12 +170,16 @@ def _by_direction(output: Tensor, D: int) -> Tensor:
 
 
 def _padded(width: int) -> int:
-    return -(-width // PANEL) * PANEL
+    return -(-width // LINE) * LINE
+
+
+def _packed_size(depth: int, width: int, threads: int) -> int:
+    return depth * (_padded(width) + threads * PANEL)
 
 
 def _stride(width: int) -> int:
     """An odd number of cache lines, so that rows do not crowd into the same sets of the cache."""
-    return (-(-_padded(width) // LINE) | 1) * LINE
+    return _padded(width) | LINE
 
 
 def _threads(directions: int, rows: int, H: int, R: int) -> int:

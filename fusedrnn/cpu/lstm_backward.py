@@ -8,7 +8,6 @@ from typing import NamedTuple
 from numba import float64, int64
 
 from fusedrnn.cpu.packing import Matrix
-from fusedrnn.cpu.product import PANEL
 from fusedrnn.cpu.recurrence import Share, columns_of, divide, exchange, multiply, pack
 from fusedrnn.cpu.team import Bytes, Floats, Kernel, Longs, Team, at, device_function, given, wait
 from fusedrnn.cpu.vectors import (
@@ -242,13 +241,13 @@ def backward(team: Team, job: BackwardJob, recurrent: Matrix, projection: Matrix
     """A member owns some cells and some columns of the state: the same ones, with no projection."""
     N, H, R, stride, mode = job.windows * job.B, job.H, job.R, job.sums_stride, job.clip_mode
     projected, by_norm = given(projection.data), mode == JOINT or mode == SPLIT
-    own = divide(team, N, (min(R, H) + PANEL - 1) // PANEL, 4 * H * R)
-    cells, states = columns_of(own, H, PANEL), columns_of(own, R, PANEL)
+    own = divide(team, N, min(R, H), 4 * H * R)
+    cells, states = columns_of(own, H), columns_of(own, R)
     totals, products = at(job.totals, team.member * 7 * H), at(job.sums, N * stride)
     norms, kind = at(job.norms, own.part * N), team.size * N
     factors = at(job.norms, 3 * kind + team.member * N)
-    pack(team, recurrent, job.packed_recurrent)
-    pack(team, projection, job.packed_projection)
+    own_recurrent = pack(team, own, recurrent, states, job.packed_recurrent)
+    own_projection = pack(team, own, projection, cells, job.packed_projection)
     wait(team)
 
     for step in range(job.length):
@@ -284,17 +283,7 @@ def backward(team: Team, job: BackwardJob, recurrent: Matrix, projection: Matrix
             )
         if projected:
             exchange(team, own)
-            multiply(
-                job.grad_projected,
-                stride,
-                (first, last),
-                projection,
-                job.packed_projection,
-                cells,
-                job.sums,
-                stride,
-                step,
-            )
+            multiply(job.grad_projected, stride, (first, last), own_projection, job.sums, stride, step)
 
         for row in range(first, last):
             slot, flag = _locate(job, row, offset)
@@ -316,17 +305,7 @@ def backward(team: Team, job: BackwardJob, recurrent: Matrix, projection: Matrix
                     )
         exchange(team, own)
 
-        multiply(
-            operands,
-            job.operand_stride,
-            (first, last),
-            recurrent,
-            job.packed_recurrent,
-            states,
-            products,
-            stride,
-            step,
-        )
+        multiply(operands, job.operand_stride, (first, last), own_recurrent, products, stride, step)
         for row in range(first, last):
             flag = _locate(job, row, offset)[1]
             for j in range(states[0], 0 if flag & _DEAD else states[1], LANES):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusedrnn.cpu.packing import Matrix
-from fusedrnn.cpu.product import PANEL
 from fusedrnn.cpu.recurrence import columns_of, divide, exchange, multiply, pack
 from fusedrnn.cpu.team import Bytes, Floats, Kernel, Team, at, device_function, given, wait
 from fusedrnn.cpu.vectors import LANES, fill_zeros, load, sigmoid, splat, store, tanh
@@ -125,17 +124,10 @@ def _emit(
 def forward(team: Team, job: ForwardJob, recurrent: Matrix, projection: Matrix) -> None:
     """A member owns some cells, with their four gates, and some of the projection's outputs."""
     projected = given(projection.data)
-    own = divide(
-        team,
-        job.B,
-        (job.R + PANEL - 1) // PANEL if projected else (job.H + LANES - 1) // LANES,
-        4 * job.H * job.R,
-    )
-    cells = columns_of(own, job.H, LANES)
-    states = columns_of(own, job.R, PANEL) if projected else cells
-
-    pack(team, recurrent, job.packed_recurrent)
-    pack(team, projection, job.packed_projection)
+    own = divide(team, job.B, min(job.H, job.R), 4 * job.H * job.R)
+    cells, states = columns_of(own, job.H), columns_of(own, job.R)
+    own_recurrent = pack(team, own, recurrent, cells, job.packed_recurrent)
+    own_projection = pack(team, own, projection, states, job.packed_projection)
     for row in range(own.first_row, own.last_row):
         for j in range(states[0], states[1], LANES):
             value = load(job.state, row * job.R + j, job.R - j)
@@ -150,17 +142,7 @@ def forward(team: Team, job: ForwardJob, recurrent: Matrix, projection: Matrix) 
         while given(job.flags) and last > own.first_row and flags[last - 1] & SKIP:
             last -= 1
         rows, operands = (own.first_row, last), at(job.operands, step % 2 * job.B * job.operand_stride)
-        multiply(
-            operands,
-            job.operand_stride,
-            rows,
-            recurrent,
-            job.packed_recurrent,
-            cells,
-            job.sums,
-            job.sums_stride,
-            step,
-        )
+        multiply(operands, job.operand_stride, rows, own_recurrent, job.sums, job.sums_stride, step)
         for row in range(own.first_row, own.last_row):
             flag = flags[row] if given(job.flags) else 0
             if not flag & SKIP:
@@ -174,17 +156,7 @@ def forward(team: Team, job: ForwardJob, recurrent: Matrix, projection: Matrix) 
         if projected:
             exchange(team, own)
             new, stride = at(job.sums, job.projected_at), job.sums_stride
-            multiply(
-                job.cells_out,
-                job.cells_stride,
-                rows,
-                projection,
-                job.packed_projection,
-                states,
-                new,
-                stride,
-                step,
-            )
+            multiply(job.cells_out, job.cells_stride, rows, own_projection, new, stride, step)
         for row in range(own.first_row, own.last_row):
             _emit(job, step, t, row, flags[row] if given(job.flags) else 0, states, at(new, row * stride))
         exchange(team, own)

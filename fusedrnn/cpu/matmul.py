@@ -14,13 +14,13 @@ from torch import Tensor
 
 from fusedrnn.cpu.memory import LINE, floats
 from fusedrnn.cpu.packing import Matrix, pack_panel, pack_strips
-from fusedrnn.cpu.product import DEPTH, PANEL, ROWS, STRIP, multiply_edge, multiply_strip, multiply_tile
+from fusedrnn.cpu.product import DEPTH, PANEL, ROWS, STRIP, multiply_strip, multiply_tile
 from fusedrnn.cpu.team import Bools, Floats, Kernel, Team, at, device_function, given, share, take, wait
 from fusedrnn.cpu.vectors import fill_zeros
 
 _PART_FLOATS = 1 << 20  # of the right matrix, in the shared cache
 _RUN_FLOATS = 1 << 15  # of that part, in a core's second-level cache while the rows pass over them
-_HEIGHT = 8 * ROWS
+_HEIGHT = 8 * STRIP
 _BLOCKS_PER_THREAD = 4
 _WORK_PER_THREAD = 200_000  # multiply-adds that repay waking one
 
@@ -39,31 +39,7 @@ class Job(NamedTuple):
     out: Floats  # [M, N]
     wanted: Bools  # [M] or None
     part: Floats  # [slabs, panels, slab, PANEL]
-    strips: Floats  # [members, _HEIGHT / ROWS, strip_stride]  a block's rows of a transposed left matrix
-
-
-@device_function
-def _multiply_rows(
-    left: Floats,
-    stride: int,
-    rows: int,
-    run: Floats,
-    slab: int,
-    depth: int,
-    columns: int,
-    out: Floats,
-    N: int,
-    add: bool,
-) -> None:
-    """One tile's rows, times a run of panels."""
-    for column in range(0, columns, PANEL):
-        panel, target = at(run, column * slab), at(out, column)
-        if columns - column < PANEL or (stride == STRIP and rows < ROWS):
-            multiply_edge(rows, left, stride, panel, depth, target, N, add, min(PANEL, columns - column))
-        elif stride == STRIP:
-            multiply_strip(rows, left, stride, panel, depth, target, N, add, panel, 0)
-        else:
-            multiply_tile(rows, left, stride, panel, depth, target, N, add, panel, 0)
+    strips: Floats  # [members, _HEIGHT / STRIP, strip_stride]  a block's rows of a transposed left matrix
 
 
 @device_function
@@ -82,27 +58,31 @@ def _multiply_slab(
     bottom, depth = min(top + _HEIGHT, left.width), min(plan.slab, left.depth - k)
     if plan.transposed:
         pack_strips(left, top, bottom - top, k, depth, strips, plan.strip_stride)
-    for column in range(columns[0], columns[1], plan.run * PANEL):
-        run, width = at(panels, (column - columns[0]) * plan.slab), min(plan.run * PANEL, columns[1] - column)
-        row = top
+    for start in range(columns[0], columns[1], plan.run * PANEL):
+        stop, row = min(start + plan.run * PANEL, columns[1]), top
         while row < bottom:
-            rows, out = 0, at(job.out, row * N + column)
+            rows = 0
             while rows < min(ROWS, bottom - row) and (not given(job.wanted) or job.wanted[row + rows]):
                 rows += 1
-            source, stride = at(left.data, row * left.width_stride + k), left.width_stride
-            if plan.transposed:
-                source, stride = at(strips, (row - top) // ROWS * plan.strip_stride), STRIP
-            if rows:
-                _multiply_rows(source, stride, rows, run, plan.slab, depth, width, out, N, k > 0)
-            elif k == 0:
-                fill_zeros(out, (0, width))
+            strip = at(strips, (row - top) // STRIP * plan.strip_stride + (row - top) % STRIP)
+            source = at(left.data, row * left.width_stride + k)
+            for column in range(start, stop if rows else start, PANEL):
+                panel, out = at(panels, (column - columns[0]) * plan.slab), at(job.out, row * N + column)
+                if plan.transposed:
+                    multiply_strip(rows, stop - column, strip, 0, panel, depth, out, N, k > 0, panel, 0)
+                else:
+                    multiply_tile(
+                        rows, stop - column, source, left.width_stride, panel, depth, out, N, k > 0, panel, 0
+                    )
+            if rows == 0 and k == 0:
+                fill_zeros(at(job.out, row * N), (start, stop))
             row += max(rows, 1)
 
 
 @Kernel
 def _matmul(team: Team, plan: Plan, job: Job, left: Matrix, right: Matrix) -> None:
     K, N, down = right.depth, right.width, (left.width + _HEIGHT - 1) // _HEIGHT
-    strips = at(job.strips, team.member * (_HEIGHT // ROWS) * plan.strip_stride)
+    strips = at(job.strips, team.member * (_HEIGHT // STRIP) * plan.strip_stride)
     for start in range(0, N, plan.panels * PANEL):
         stop = min(N, start + plan.panels * PANEL)
         panels = (stop - start + PANEL - 1) // PANEL
@@ -110,7 +90,7 @@ def _matmul(team: Team, plan: Plan, job: Job, left: Matrix, right: Matrix) -> No
             slabs = min(plan.slabs, (K - first + plan.slab - 1) // plan.slab)
             for index in range(*share(team, slabs * panels)):
                 k, target = first + index // panels * plan.slab, at(job.part, index * plan.slab * PANEL)
-                pack_panel(right, start // PANEL + index % panels, k, min(plan.slab, K - k), target)
+                pack_panel(right, start + index % panels * PANEL, k, min(plan.slab, K - k), target)
             wait(team)
             while True:
                 across, block = divmod(take(team), down)
@@ -137,7 +117,9 @@ def _plan(M: int, K: int, N: int, transposed: bool, threads: int) -> Plan:
     slabs = _even(-(-K // slab), _PART_FLOATS // (panels * slab * PANEL))
     breadth = _even(panels, panels * -(-M // _HEIGHT) // (_BLOCKS_PER_THREAD * threads))
     run = _even(breadth, _RUN_FLOATS // (slab * PANEL))
-    return Plan(transposed, slab, slabs, panels, breadth, run, slab * ROWS + LINE)  # the last vector overhangs
+    return Plan(
+        transposed, slab, slabs, panels, breadth, run, slab * STRIP + LINE
+    )  # the last vector overhangs
 
 
 def matmul(left: Tensor, right: Tensor, rows: Tensor | None = None, terms: Tensor | None = None) -> Tensor:
@@ -157,7 +139,10 @@ def matmul(left: Tensor, right: Tensor, rows: Tensor | None = None, terms: Tenso
     (_, row_stride, depth_stride), (_, *right_strides) = left.stride(), right.stride()
     plan = _plan(M, K, N, terms is not None or depth_stride != 1, -(-threads // D))
     job = Job(
-        out, rows, plan.slabs * plan.panels * plan.slab * PANEL, threads * _HEIGHT // ROWS * plan.strip_stride
+        out,
+        rows,
+        plan.slabs * plan.panels * plan.slab * PANEL,
+        threads * _HEIGHT // STRIP * plan.strip_stride,
     )
     operands = (
         Matrix(left, K, M, 1, depth_stride, row_stride, terms),

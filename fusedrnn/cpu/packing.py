@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusedrnn.cpu.memory import LINE
-from fusedrnn.cpu.product import PANEL, ROWS, VECTORS
+from fusedrnn.cpu.product import PANEL, STRIP, VECTORS
 from fusedrnn.cpu.team import Floats, Longs, at, device_function, given
 from fusedrnn.cpu.vectors import LANES, load, prefetch, stack_longs, store, transpose_block
 
@@ -34,11 +34,11 @@ def term_offset(matrix: Matrix, k: int) -> int:
 
 
 @device_function
-def pack_panel(matrix: Matrix, panel: int, first: int, depth: int, target: Floats) -> None:
-    """Write `depth` rows of one panel, from row `first` on."""
+def pack_panel(matrix: Matrix, column: int, first: int, depth: int, target: Floats) -> None:
+    """Write `depth` rows, from row `first` on, of the panel that starts at `column` in packed order."""
     starts, counts, offsets = stack_longs(VECTORS), stack_longs(VECTORS), stack_longs(LANES)
     for v in range(VECTORS):
-        vector, group = divmod(panel * VECTORS + v, matrix.groups)
+        vector, group = divmod(column // LANES + v, matrix.groups)
         starts[v] = (group * matrix.width + vector * LANES) * matrix.width_stride
         counts[v] = matrix.width - vector * LANES
     if matrix.width_stride == 1:
@@ -64,7 +64,7 @@ def pack_panel(matrix: Matrix, panel: int, first: int, depth: int, target: Float
 def pack_strips(
     matrix: Matrix, top: int, rows: int, first: int, depth: int, target: Floats, stride: int
 ) -> None:
-    """Write strips of [depth, ROWS], `stride` apart, of a left operand that lies transposed as `matrix`."""
+    """Write strips of [depth, STRIP], `stride` apart, of a left operand that lies transposed as `matrix`."""
     for k in range(depth):
         source, later = (
             term_offset(matrix, first + k) + top,
@@ -72,9 +72,9 @@ def pack_strips(
         )
         for row in range(0, rows + LINE, LINE):
             prefetch(matrix.data, later + row)
-        for strip in range((rows + ROWS - 1) // ROWS):
-            for r in range(0, ROWS, LANES):
-                row = strip * ROWS + r
+        for strip in range((rows + STRIP - 1) // STRIP):
+            for r in range(0, STRIP, LANES):
+                row = strip * STRIP + r
                 store(
-                    target, strip * stride + k * ROWS + r, LANES, load(matrix.data, source + row, rows - row)
+                    target, strip * stride + k * STRIP + r, LANES, load(matrix.data, source + row, rows - row)
                 )

@@ -10,7 +10,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fusedrnn.cpu.memory import LINE
-from fusedrnn.cpu.team import Floats, device_function
 from fusedrnn.cpu.tiles import TILE
 from fusedrnn.cpu.vectors import (
     I64,
@@ -19,80 +18,86 @@ from fusedrnn.cpu.vectors import (
     emit_address,
     emit_broadcast,
     emit_call,
+    emit_load,
     emit_prefetch,
-    load,
-    stack_floats,
-    store,
+    emit_store,
 )
 
 VECTORS, ROWS = TILE.vectors, TILE.rows
 PANEL = LANES * VECTORS  # columns in a tile
+STRIP = ROWS * max(1, LANES // ROWS)  # rows of a transposed left operand that are packed side by side
 DEPTH = 256  # rows of a panel that stay in the first-level cache while tiles pass over them
-STRIP = -1  # in place of a row stride: the left operand is a strip
 _SUMS_IN_FLIGHT = 8  # two multiply-add units, each with a latency of four cycles
 _UNROLL = 4
-_TILE_FLOATS = ROWS * PANEL
 
 
-def _emit_tile(b: Any, rows: int, vectors: int, args: Any) -> None:
-    left, row_stride, depth_stride, panel, depth, out, out_stride, accumulate, ahead, pace = args
-    places = [(r, v) for r in range(rows) for v in range(vectors)]
+def _emit_tile(b: Any, height: int, vectors: int, strip: bool, args: Any) -> None:
+    rows, columns, left, left_stride, panel, depth, out, out_stride, add, ahead, pace = args
+    row_stride, depth_stride = (I64(1), I64(STRIP)) if strip else (left_stride, I64(1))
+    places = [(r, v) for r in range(height) for v in range(vectors)]
     # Too few rows would wait on their own sums, so they keep several, for alternate k.
     chains = min(_UNROLL, -(-_SUMS_IN_FLIGHT // len(places)))
     sums = [{p: cgutils.alloca_once_value(b, VECTOR(None)) for p in places} for _ in range(chains)]
-    lefts = [b.gep(left, [b.mul(I64(r), row_stride)]) for r in range(rows)]
-    outs = {(r, v): emit_address(b, out, b.add(b.mul(I64(r), out_stride), I64(v * LANES))) for r, v in places}
-    for (_, v), address in outs.items():
-        if v * LANES % LINE == 0:
-            emit_prefetch(b, b.bitcast(address, out.type))
-        if v == vectors - 1:  # a row need not start on a line
-            emit_prefetch(b, b.gep(b.bitcast(address, out.type), [I64(LANES - 1)]))
+    lefts = [b.gep(left, [b.mul(I64(r), row_stride)]) for r in range(height)]
+    outs = [b.gep(out, [b.mul(I64(r), out_stride)]) for r in range(height)]
+    for row in outs:
+        for column in (*range(0, vectors * LANES, LINE), vectors * LANES - 1):
+            emit_prefetch(b, b.gep(row, [I64(column)]))
 
     def step(k: Any, chain: dict[tuple[int, int], Any]) -> None:
         row = b.gep(panel, [b.mul(k, I64(PANEL))])
         weights = [b.load(emit_address(b, row, I64(v * LANES)), align=4) for v in range(vectors)]
-        for r in range(rows):
+        for r in range(height):
             x = emit_broadcast(b, b.load(b.gep(lefts[r], [b.mul(k, depth_stride)])))
             for v, weight in enumerate(weights):
                 b.store(emit_call(b, "fmuladd", x, weight, b.load(chain[r, v])), chain[r, v])
 
-    whole = b.and_(depth, I64(-_UNROLL))
-    with cgutils.for_range_slice(b, I64(0), whole, I64(_UNROLL)) as (first, _):
+    unrolled = b.and_(depth, I64(-_UNROLL))
+    with cgutils.for_range_slice(b, I64(0), unrolled, I64(_UNROLL)) as (first, _):
         emit_prefetch(b, b.gep(ahead, [b.mul(first, pace)]), level=2)
         for offset in range(_UNROLL):
             step(b.add(first, I64(offset)), sums[offset % chains])
-    with cgutils.for_range_slice(b, whole, depth, I64(1)) as (k, _):
+    with cgutils.for_range_slice(b, unrolled, depth, I64(1)) as (k, _):
         step(k, sums[0])
 
     for chain in sums[1:]:
         for p in places:
             b.store(b.fadd(b.load(sums[0][p]), b.load(chain[p])), sums[0][p])
-    with b.if_then(accumulate):
-        for p in places:
-            b.store(b.fadd(b.load(sums[0][p]), b.load(outs[p], align=4)), sums[0][p])
-    for p in places:
-        b.store(b.load(sums[0][p]), outs[p], align=4)
+    for r, row in enumerate(outs):
+        # The last vector alone can be partial, except in a narrow panel under a short tile.
+        counts = [
+            I64(LANES) if height == ROWS and v < vectors - 1 else b.sub(columns, I64(v * LANES))
+            for v in range(vectors)
+        ]
+        with b.if_then(b.icmp_signed(">", rows, I64(r)) if strip else cgutils.true_bit, likely=True):
+            with b.if_then(add):
+                for v, count in enumerate(counts):
+                    before = emit_load(b, emit_address(b, row, I64(v * LANES)), count)
+                    b.store(b.fadd(b.load(sums[0][r, v]), before), sums[0][r, v])
+            for v, count in enumerate(counts):
+                emit_store(b, emit_address(b, row, I64(v * LANES)), count, b.load(sums[0][r, v]))
 
 
-def _tile_function(module: Any, rows: int, vectors: int, strip: bool, kinds: list[Any]) -> Any:
+def _emit_tile_call(b: Any, height: int, vectors: int, strip: bool, args: Any) -> None:
     """A function of its own for each tile, so that nothing around it competes for registers."""
-    name = f"fusedrnn_tile_{rows}x{vectors}x{LANES}{'_strip' * strip}"
-    function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), kinds), name)
+    name = f"fusedrnn_tile_{height}x{vectors}x{LANES}{'_strip' * strip}"
+    kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(b.module, kind, name)
     if function.is_declaration:
         function.linkage = "linkonce_odr"
         function.attributes.add("noinline")
-        b = ir.IRBuilder(function.append_basic_block())
-        left, stride, *rest = function.args
-        _emit_tile(b, rows, vectors, [left, *((I64(1), I64(ROWS)) if strip else (stride, I64(1))), *rest])
-        b.ret_void()
-    return function
+        inner = ir.IRBuilder(function.append_basic_block())
+        _emit_tile(inner, height, vectors, strip, function.args)
+        inner.ret_void()
+    b.call(function, args)
 
 
-def _tile(strip: bool, vectors: int) -> Any:
+def _tile(strip: bool) -> Any:
     @intrinsic
     def tile(
         _: Any,
         rows: Any,
+        columns: Any,
         left: Any,
         left_stride: Any,
         panel: Any,
@@ -104,52 +109,31 @@ def _tile(strip: bool, vectors: int) -> Any:
         pace: Any,
     ) -> Any:
         def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-            for count in [ROWS] if strip or vectors < VECTORS else range(1, ROWS + 1):
-                with b.if_then(b.icmp_signed("==", args[0], I64(count))):
-                    b.call(
-                        _tile_function(b.module, count, vectors, strip, [x.type for x in args[1:]]), args[1:]
-                    )
+            # Short tiles come in one width only, which keeps compiling quick.
+            shapes = [(height, VECTORS) for height in range(1, 0 if strip else ROWS)]
+            done = b.append_basic_block()
+            for height, vectors in shapes + [(ROWS, count) for count in range(1, VECTORS)]:
+                fits = (
+                    b.icmp_signed("==", args[0], I64(height))
+                    if height < ROWS
+                    else b.icmp_signed("<=", args[1], I64(vectors * LANES))
+                )
+                with b.if_then(fits):
+                    _emit_tile_call(b, height, vectors, strip, args)
+                    b.branch(done)
+            _emit_tile_call(b, ROWS, VECTORS, strip, args)
+            b.branch(done)
+            b.position_at_end(done)
 
         size = types.int64
-        return types.void(size, left, size, panel, size, out, size, types.boolean, ahead, size), emit
+        return types.void(size, size, left, size, panel, size, out, size, types.boolean, ahead, size), emit
 
     return tile
 
 
-# out[:rows, :PANEL] = left[:rows, :depth] @ panel[:depth], plus what was there if `add`.
-# Meanwhile it fetches `ahead[k * pace]` for each k < depth, so that a later tile need not wait for memory.
-multiply_tile = _tile(False, VECTORS)
-# The same for exactly ROWS rows, with `left` a strip of [depth, ROWS] and its stride ignored.
-multiply_strip = _tile(True, VECTORS)
-# Both again, for exactly ROWS rows and the first half of a panel.
-_half_tile, _half_strip = _tile(False, VECTORS // 2), _tile(True, VECTORS // 2)
-
-
-@device_function
-def multiply_edge(
-    rows: int,
-    left: Floats,
-    stride: int,
-    panel: Floats,
-    depth: int,
-    out: Floats,
-    out_stride: int,
-    add: bool,
-    columns: int,
-) -> None:
-    """A tile of which only `rows` and `columns` may be written."""
-    sums, half = stack_floats(_TILE_FLOATS), columns <= PANEL // 2
-    if stride == STRIP and half:
-        _half_strip(ROWS, left, stride, panel, depth, sums, PANEL, False, panel, 0)
-    elif stride == STRIP:
-        multiply_strip(ROWS, left, stride, panel, depth, sums, PANEL, False, panel, 0)
-    elif rows == ROWS and half:
-        _half_tile(ROWS, left, stride, panel, depth, sums, PANEL, False, panel, 0)
-    else:
-        multiply_tile(rows, left, stride, panel, depth, sums, PANEL, False, panel, 0)
-    for row in range(rows):
-        for j in range(0, columns, LANES):
-            value = load(sums, row * PANEL + j, LANES)
-            if add:
-                value += load(out, row * out_stride + j, columns - j)
-            store(out, row * out_stride + j, columns - j, value)
+# out[:rows, :columns] = left[:rows, :depth] @ panel[:depth], plus what was there if `add`, for
+# up to ROWS rows and the first PANEL of the columns. Meanwhile it fetches `ahead[k * pace]` for
+# k < depth, so that a later tile need not wait for memory.
+multiply_tile = _tile(strip=False)
+# The same with `left` inside a strip of [depth, STRIP], and its stride ignored.
+multiply_strip = _tile(strip=True)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fusedrnn.cpu.memory import LINE
 from fusedrnn.cpu.packing import Matrix, pack_panel
 from fusedrnn.cpu.product import DEPTH, PANEL, ROWS, multiply_tile
-from fusedrnn.cpu.team import Floats, Team, at, device_function, given, share, wait
+from fusedrnn.cpu.team import Floats, Team, at, device_function, given, wait
 from fusedrnn.cpu.vectors import LANES, stack_floats
 
 _WEIGHTS_PER_ROW = 100_000  # see `divide`
 _FAR_WEIGHTS = 1 << 20  # from here a member's weights may leave the caches, and are fetched a panel ahead
-_ROW_BLOCK = 24 * ROWS
+_ROW_BLOCK = 144 // ROWS * ROWS
 _LEFT_FLOATS = 16_384  # of the left operand, kept near while the panels pass by
 _PANEL_FLOATS = DEPTH * PANEL
 
@@ -26,15 +27,15 @@ class Share(NamedTuple):
 
 
 @device_function
-def divide(team: Team, rows: int, blocks: int, weights: int) -> Share:
+def divide(team: Team, rows: int, width: int, weights: int) -> Share:
     """Divide by rows if each member gets enough to repay its reading all the weights at every step.
 
     Members then share no cache line and no barrier. Otherwise divide by columns, as far as their
-    `blocks` go, so that each keeps its part of the weights in its own cache.
+    `width` goes, so that each keeps its part of the weights in its own cache.
     """
     parts = 1
     if rows < team.size * max(4, weights // _WEIGHTS_PER_ROW):
-        for count in range(2, min(team.size, blocks) + 1):
+        for count in range(2, min(team.size, (width + LINE - 1) // LINE) + 1):
             parts = count if team.size % count == 0 else parts
     group, part = divmod(team.member, parts)
     groups = team.size // parts
@@ -42,10 +43,10 @@ def divide(team: Team, rows: int, blocks: int, weights: int) -> Share:
 
 
 @device_function
-def columns_of(own: Share, width: int, block: int) -> tuple[int, int]:
-    """The start, a multiple of `block`, and the stop of this member's columns."""
-    blocks = (width + block - 1) // block
-    return blocks * own.part // own.parts * block, min(width, blocks * (own.part + 1) // own.parts * block)
+def columns_of(own: Share, width: int) -> tuple[int, int]:
+    """The start and stop of this member's columns, which are whole cache lines but for the last."""
+    lines = (width + LINE - 1) // LINE
+    return lines * own.part // own.parts * LINE, min(width, lines * (own.part + 1) // own.parts * LINE)
 
 
 @device_function
@@ -55,60 +56,69 @@ def exchange(team: Team, own: Share) -> None:
         wait(team)
 
 
+class Part(NamedTuple):
+    """A member's columns of a matrix. `start` and `stop` count them in packed order."""
+
+    matrix: Matrix
+    packed: Floats  # or None, to pack each panel as it is needed, which suits a call of a step or two
+    start: int
+    stop: int
+
+
 @device_function
-def pack(team: Team, matrix: Matrix, packed: Floats) -> None:
+def pack(team: Team, own: Share, matrix: Matrix, columns: tuple[int, int], packed: Floats) -> Part:
+    """Pack this member's columns, together with the others that own them. Call `wait` before any use.
+
+    `packed` needs room for a spare panel for each member.
+    """
+    start, stop = columns[0] * matrix.groups, (columns[1] + LANES - 1) // LANES * LANES * matrix.groups
     if given(packed):
-        vectors = (matrix.width + LANES - 1) // LANES * matrix.groups
-        first, last = share(team, (vectors * LANES + PANEL - 1) // PANEL)
-        for panel in range(first, last):
-            pack_panel(matrix, panel, 0, matrix.depth, at(packed, panel * PANEL * matrix.depth))
+        packed = at(packed, (start + own.part * PANEL) * matrix.depth)
+        for column in range(team.member // own.parts * PANEL, stop - start, team.size // own.parts * PANEL):
+            pack_panel(matrix, start + column, 0, matrix.depth, at(packed, column * matrix.depth))
+    return Part(matrix, packed, start, stop)
 
 
 @device_function
 def multiply(
-    left: Floats,
-    left_stride: int,
-    rows: tuple[int, int],
-    matrix: Matrix,
-    packed: Floats,
-    columns: tuple[int, int],
-    out: Floats,
-    out_stride: int,
-    step: int,
+    left: Floats, left_stride: int, rows: tuple[int, int], part: Part, out: Floats, out_stride: int, step: int
 ) -> None:
-    """out[rows, columns] = left[rows] @ matrix, with the columns in packed order and whole panels.
-
-    Without `packed`, each panel is packed as it is needed, which suits a call of a step or two.
-    """
-    spare = stack_floats(_PANEL_FLOATS)
-    first = columns[0] * matrix.groups // PANEL
-    last = ((columns[1] + LANES - 1) // LANES * LANES * matrix.groups + PANEL - 1) // PANEL
-    far = given(packed) and (last - first) * PANEL * matrix.depth > _FAR_WEIGHTS
-    for top in range(rows[0], rows[1] if columns[0] < columns[1] else 0, _ROW_BLOCK):
+    """out[rows, part] = left[rows] @ part, with the columns in packed order and whole vectors."""
+    spare, K, packed = stack_floats(_PANEL_FLOATS), part.matrix.depth, given(part.packed)
+    panels = (part.stop - part.start + PANEL - 1) // PANEL
+    far = packed and panels * PANEL * K > _FAR_WEIGHTS
+    for top in range(rows[0], rows[1], _ROW_BLOCK):
         height = min(_ROW_BLOCK, rows[1] - top)
         tiles = (height + ROWS - 1) // ROWS
         short, taller = divmod(height, tiles)  # even tiles: a thin last one would be slow
-        most = max(DEPTH, _LEFT_FLOATS // height) if given(packed) and tiles <= 2 else DEPTH
-        slabs = (matrix.depth + most - 1) // most
+        most = max(DEPTH, _LEFT_FLOATS // height) if packed and tiles <= 2 else DEPTH
+        slabs, pace = (K + most - 1) // most, (PANEL + tiles - 1) // tiles if far else 0
+        # Going back and forth starts each step on the panels that the cache still holds.
+        first, onward = ((panels - 1) * PANEL, -PANEL) if step & 1 and slabs == 1 else (0, PANEL)
         for slab in range(slabs):
-            k = matrix.depth * slab // slabs
-            depth = matrix.depth * (slab + 1) // slabs - k
-            for index in range(first, last):
-                # Going back and forth starts each step on the panels that the cache still holds.
-                panel = first + last - 1 - index if step & 1 and slabs == 1 else index
-                weights = at(packed, (panel * matrix.depth + k) * PANEL)
-                if not given(packed):
+            k = K * slab // slabs
+            depth = K * (slab + 1) // slabs - k
+            for index in range(panels):
+                offset = first + index * onward
+                column, weights = part.start + offset, at(part.packed, offset * K + k * PANEL)
+                if not packed:
                     weights = spare
-                    pack_panel(matrix, panel, k, depth, spare)
-                row, pace = top, (PANEL + tiles - 1) // tiles if far else 0
-                ahead = at(weights, (-PANEL if step & 1 and slabs == 1 else PANEL) * matrix.depth)
+                    pack_panel(part.matrix, column, k, depth, spare)
+                row, ahead, columns = top, at(weights, onward * K), part.stop - column
                 for tile in range(tiles):
                     count = short + (tile < taller)
-                    source, target = (
-                        at(left, row * left_stride + k),
-                        at(out, row * out_stride + panel * PANEL),
-                    )
+                    source, target = at(left, row * left_stride + k), at(out, row * out_stride + column)
                     multiply_tile(
-                        count, source, left_stride, weights, depth, target, out_stride, k > 0, ahead, pace
+                        count,
+                        columns,
+                        source,
+                        left_stride,
+                        weights,
+                        depth,
+                        target,
+                        out_stride,
+                        k > 0,
+                        ahead,
+                        pace,
                     )
                     row, ahead = row + count, at(ahead, pace * depth)

@@ -72,6 +72,24 @@ def _emit_masked(b: Any, name: str, result: Any, before: list[Any], count: Any, 
     return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.masked.{name}.v{LANES}f32.p0"), args)
 
 
+def emit_load(b: Any, address: Any, count: Any) -> Any:
+    result = cgutils.alloca_once(b, VECTOR)
+    with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            b.store(b.load(address, align=4), result)
+        with part:
+            b.store(_emit_masked(b, "load", VECTOR, [address], count, [_constant(0)]), result)
+    return b.load(result)
+
+
+def emit_store(b: Any, address: Any, count: Any, value: Any) -> None:
+    with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            b.store(value, address, align=4)
+        with part:
+            _emit_masked(b, "store", ir.VoidType(), [value, address], count, [])
+
+
 def _emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
     """(s, p) with exp(x) = s * (1 + p): s a power of two, and p accurate near zero."""
     x = b.select(b.fcmp_ordered("<", x, _constant(-88)), _constant(-88), x)  # where s is zero
@@ -163,13 +181,7 @@ def load(_: Any, pointer: Any, offset: Any, count: Any) -> Any:
     """`pointer[offset:]`, of which only the first `count` lanes are read. The others are zero."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        address, result = emit_address(b, args[0], args[1]), cgutils.alloca_once(b, VECTOR)
-        with b.if_else(b.icmp_signed(">=", args[2], I64(LANES)), likely=True) as (whole, part):
-            with whole:
-                b.store(b.load(address, align=4), result)
-            with part:
-                b.store(_emit_masked(b, "load", VECTOR, [address], args[2], [_constant(0)]), result)
-        return b.load(result)
+        return emit_load(b, emit_address(b, args[0], args[1]), args[2])
 
     return _vector(pointer, types.int64, types.int64), emit
 
@@ -179,12 +191,7 @@ def store(_: Any, pointer: Any, offset: Any, count: Any, value: Any) -> Any:
     """Write the first `count` lanes of `value`, or all of them, to `pointer[offset:]`."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        address = emit_address(b, args[0], args[1])
-        with b.if_else(b.icmp_signed(">=", args[2], I64(LANES)), likely=True) as (whole, part):
-            with whole:
-                b.store(args[3], address, align=4)
-            with part:
-                _emit_masked(b, "store", ir.VoidType(), [args[3], address], args[2], [])
+        emit_store(b, emit_address(b, args[0], args[1]), args[2], args[3])
 
     return types.void(pointer, types.int64, types.int64, _vector), emit
 

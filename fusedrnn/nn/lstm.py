@@ -208,10 +208,9 @@ class LSTM(CountsClipping, nn.RNNBase):
             options, x.device, lstm_layer.differentiable(x, *hx, *named.values())
         )
 
-        states, cells = [], []
-        for layer, (state, cell) in enumerate(
-            zip(*(h.split(1 + self.bidirectional) for h in hx), strict=True)
-        ):
+        states, cells, stacked = [], [], self.num_layers > 1
+        initial = zip(*(h.split(1 + self.bidirectional) for h in hx), strict=True) if stacked else [hx]
+        for layer, (state, cell) in enumerate(initial):
             if layer:
                 x = F.dropout(x, self.dropout, self.training)
             layer_weights, state_mask = self._layer_weights(named, layer), None
@@ -233,16 +232,21 @@ class LSTM(CountsClipping, nn.RNNBase):
             )
             states.append(state)
             cells.append(cell)
-        return x, torch.cat(states), torch.cat(cells)
+        return (x, torch.cat(states), torch.cat(cells)) if stacked else (x, state, cell)
 
     def _layer_weights(self, named: dict[str, Tensor], layer: int) -> Weights:
+        suffixes = self._suffixes(layer)
+
         def stacked(kind: str) -> Any:
-            found = [named[kind + suffix] for suffix in self._suffixes(layer) if kind + suffix in named]
+            found = [named[kind + suffix] for suffix in suffixes if kind + suffix in named]
             return None if not found else found[0].unsqueeze(0) if len(found) == 1 else torch.stack(found)
 
+        recurrent = stacked("weight_hh")
         return Weights(
             input=stacked("weight_ih"),
-            recurrent=F.dropout(stacked("weight_hh"), self.weight_dropout, self.training),
+            recurrent=F.dropout(recurrent, self.weight_dropout)
+            if self.training and self.weight_dropout
+            else recurrent,
             bias=lstm_layer.total_bias(stacked("bias_ih"), stacked("bias_hh")),
             projection=stacked("weight_hr"),
             peephole=stacked("peephole"),

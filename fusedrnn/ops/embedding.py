@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusedrnn.ops import backend as backends
 from fusedrnn.ops import first_use
-from fusedrnn.ops.library import register
+from fusedrnn.ops.library import register, with_signature
 from fusedrnn.reference import embedding as reference
 
 _FEW_IDS = 64  # up to here PyTorch's CPU loop over the ids costs less than calling a Function
@@ -113,7 +113,7 @@ class EmbeddingFunction(torch.autograd.Function):
     """Saves the ids only. Backward sorts them, and adds up each run of equal ones."""
 
     generate_vmap_rule = True
-    forward = staticmethod(_lookup)
+    forward = staticmethod(with_signature(_lookup))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

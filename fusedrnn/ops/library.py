@@ -1,9 +1,12 @@
 """Registration of ops under `torch.ops.fusedrnn`."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 _library = torch.library.Library("fusedrnn", "FRAGMENT")
 
@@ -31,3 +34,17 @@ def register(
             f"fusedrnn::{name}", backward, setup_context=setup_context, lib=_library
         )
     return getattr(torch.ops.fusedrnn, name).default
+
+
+def without_autograd(op: Callable[..., Any], *args: Any) -> Any:
+    """`op(*args)` where no graph is wanted, which spares it the Python layer that would record one."""
+    if torch.compiler.is_compiling():
+        return op(*args)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*args)
+
+
+def with_signature(forward: Forward) -> Forward:
+    """For a Function's `forward`, whose signature `apply` would otherwise work out at every call."""
+    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
+    return forward

@@ -8,7 +8,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 
 from fusedrnn.ops import lstm_gradients
 from fusedrnn.ops.backend import launchers
-from fusedrnn.ops.library import register
+from fusedrnn.ops.library import register, with_signature, without_autograd
 from fusedrnn.reference import lstm as reference
 from fusedrnn.scan import NO_CLIP, SKIP, Options, Saved, Weights
 
@@ -172,8 +172,9 @@ class LSTMFunction(torch.autograd.Function):
     """Takes the arguments of `torch.ops.fusedrnn.lstm`, then a `lstm_gradients.Rule` or None."""
 
     @staticmethod
+    @with_signature
     def forward(*args: Any) -> tuple[Tensor, ...]:
-        return lstm_op(*args[:-1])
+        return without_autograd(lstm_op, *args[:-1])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from fusedrnn.ops import first_use, lstm_check, lstm_contest, lstm_native, lstm_probe, lstm_steps
 from fusedrnn.ops.clip import Clipping
+from fusedrnn.ops.library import without_autograd
 from fusedrnn.ops.limits import GradScale, autocast_dtype
 from fusedrnn.ops.lstm import LSTMFunction, lstm_op
 from fusedrnn.ops.lstm_gradients import Rule
@@ -19,10 +20,15 @@ from fusedrnn.scan import Options, Weights
 State = tuple[Tensor, Tensor]
 
 
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
+    """`to`, which takes microseconds even when it has nothing to do. None stays None."""
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
 def result_dtypes(input: Tensor, hx: State | None, weights: Sequence[Any]) -> tuple[torch.dtype, torch.dtype]:
     """The dtype of the output and state, and that of the cell. Checks devices and dtypes."""
     dtype, device = input.dtype, input.device
-    cast = None if dtype == torch.float64 else autocast_dtype(device)
+    asked = None if dtype == torch.float64 else autocast_dtype(device)
     if not dtype.is_floating_point:
         raise RuntimeError(f"an LSTM needs floating-point input, got {dtype}")
     state, cell = (None, None) if hx is None else hx
@@ -35,14 +41,14 @@ def result_dtypes(input: Tensor, hx: State | None, weights: Sequence[Any]) -> tu
                     f"Input and {kind} tensors are not at the same device, "
                     f"found input tensor at {device} and {kind} tensor at {x.device}"
                 )
-            castable = cast is not None and x.is_floating_point() and x.dtype != torch.float64
+            castable = asked is not None and x.is_floating_point() and x.dtype != torch.float64
             if x.dtype != dtype and not castable and not (x.dtype == torch.float32 and x is cell):
                 raise RuntimeError(
                     f"Input and {kind} tensors are not the same dtype, "
                     f"found input tensor with {dtype} and {kind} tensor with {x.dtype}"
                 )
-    if cast is not None:
-        return cast, torch.float32
+    if asked is not None:
+        return asked, torch.float32
     return dtype, dtype if cell is None else torch.promote_types(dtype, cell.dtype)
 
 
@@ -55,7 +61,7 @@ def initial_state(
     for index, (x, width) in enumerate(zip(hx, (R, H), strict=True)):
         if x.shape != (*leading, width):
             raise RuntimeError(f"Expected hidden[{index}] size {(*leading, width)}, got {list(x.shape)}")
-    return hx[0], hx[1].to(cell_dtype)
+    return hx[0], cast(hx[1], cell_dtype)
 
 
 def check_input(input: Tensor, T: int, input_size: int) -> None:
@@ -81,7 +87,8 @@ def total_bias(first: Tensor | None, second: Tensor | None) -> Tensor | None:
         return second if first is None else first
     # After a plain sum, a view or a compiler can leave their two `.grad`s in one buffer, which
     # clipping or a second backward pass then changes twice. The negation gives each its own.
-    return first.to(torch.promote_types(first.dtype, torch.float32)) - second.neg()
+    first = cast(first, torch.promote_types(first.dtype, torch.float32))
+    return first - second.neg()
 
 
 def _check_weights(weights: Weights, input: Tensor, state: Tensor, cell: Tensor) -> None:
@@ -121,9 +128,7 @@ def run_layer(
     wide = torch.promote_types(dtype, torch.float32)
     narrow = dtype if backend == "triton" else wide  # only tensor cores gain from 16 bits
     kinds = narrow, wide, wide, narrow, narrow, wide, narrow, wide, wide
-    tensors: list[Any] = [
-        x if x is None else x.to(k) for x, k in zip((input, *hx, *weights), kinds, strict=True)
-    ]
+    tensors = [cast(x, kind) for x, kind in zip((input, *hx, *weights), kinds, strict=True)]
     keep = differentiable(*tensors)
     if first_use.applies(backend, input.device):
         backend, tensors = lstm_check.checked(tensors, flags, state_mask, options, keep)
@@ -136,8 +141,8 @@ def run_layer(
     elif keep and (rule is not None or not torch.compiler.is_compiling()):
         results = LSTMFunction.apply(*tensors, flags, state_mask, counts, *options, backend, keep, rule)
     else:
-        results = lstm_op(*tensors, flags, state_mask, counts, *options, backend, keep)
-    return results[0].to(dtype), results[1].to(dtype), results[2].to(hx[1].dtype)
+        results = without_autograd(lstm_op, *tensors, flags, state_mask, counts, *options, backend, keep)
+    return cast(results[0], dtype), cast(results[1], dtype), cast(results[2], hx[1].dtype)
 
 
 def lstm(

@@ -32,7 +32,8 @@ def trainer(table, optimizer, batches, upstream):
 def test_sparse_adam_step(race, device, num_rows):
     batches, upstream = skewed_batches(num_rows, device), torch.randn(IDS, WIDTH, device=device)
     stock = nn.Embedding(num_rows, WIDTH, sparse=True, device=device)
-    table = fusedrnn.Embedding.from_pretrained(stock.weight.detach().clone(), freeze=False, sparse=True)
+    table = fusedrnn.Embedding(num_rows, WIDTH, sparse=True, device=device)
+    table.load_state_dict(stock.state_dict())
     # SparseAdam adds eps before its bias correction, so the two agree only where eps is negligible.
     ours = trainer(table, fusedrnn.optim.Adam(table.parameters(), eps=1e-20), batches, upstream)
     peer = trainer(stock, torch.optim.SparseAdam(stock.parameters(), eps=1e-20), batches, upstream)

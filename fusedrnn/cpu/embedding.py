@@ -6,10 +6,48 @@ import torch
 from torch import Tensor
 
 from fusedrnn.cpu.team import Floats, Kernel, Longs, Team, at, share
-from fusedrnn.cpu.vectors import LANES, load, prefetch, store
+from fusedrnn.cpu.vectors import LANES, load, prefetch, stack_longs, store
 
 _ELEMENTS_PER_THREAD = 32768
 _ROWS_AHEAD = 4  # the rows come in no order that the hardware could foresee
+_DIGIT_BITS = 11
+_DIGITS = 1 << _DIGIT_BITS
+_MANY_IDS = 32768  # from here PyTorch sorts by radix too, and on all threads
+
+
+@Kernel
+def _sort(
+    team: Team, ids: Longs, count: int, passes: int, sorted_ids: Longs, order: Longs, spare: Longs
+) -> None:
+    """A stable radix sort, on one thread. Ids that have more digits than `passes` stay out of order."""
+    starts = stack_longs(_DIGITS)
+    source, target = (spare, order) if passes % 2 else (order, spare)
+    for n in range(count):
+        source[n] = n
+    for shift in range(0, passes * _DIGIT_BITS, _DIGIT_BITS):
+        for digit in range(_DIGITS):
+            starts[digit] = 0
+        for n in range(count):
+            starts[ids[n] >> shift & _DIGITS - 1] += 1
+        end = 0
+        for digit in range(_DIGITS):
+            starts[digit], end = end, end + starts[digit]
+        for n in range(count):
+            digit = ids[source[n]] >> shift & _DIGITS - 1
+            target[starts[digit]] = source[n]
+            starts[digit] += 1
+        source, target = target, source
+    for n in range(count):
+        sorted_ids[n] = ids[order[n]]
+
+
+def sort_ids(ids: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    """`ids.sort(stable=True)`, for ids from 0 to below `num_rows`."""
+    if len(ids) >= _MANY_IDS:
+        return ids.sort(stable=True)
+    results = [ids.new_empty(ids.shape) for _ in range(3)]
+    _sort(ids.contiguous(), len(ids), -(-num_rows.bit_length() // _DIGIT_BITS), *results, threads=1)
+    return results[0], results[1]
 
 
 @Kernel

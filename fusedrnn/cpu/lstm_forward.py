@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fusedrnn.cpu.memory import LINE
 from fusedrnn.cpu.packing import Matrix
 from fusedrnn.cpu.recurrence import columns_of, divide, exchange, multiply, pack
 from fusedrnn.cpu.team import Bytes, Floats, Kernel, Team, at, device_function, given, wait
-from fusedrnn.cpu.vectors import LANES, fill_zeros, load, sigmoid, splat, store, tanh
+from fusedrnn.cpu.vectors import LANES, fill_zeros, load, prefetch, sigmoid, splat, store, tanh
 from fusedrnn.scan import CLEAR, FROZEN, SKIP
+
+_FEW_ROWS = 4  # with more, fetching ahead gains nothing
 
 
 class ForwardJob(NamedTuple):
@@ -120,6 +123,17 @@ def _emit(
         store(written, j, n, operand)
 
 
+@device_function
+def _fetch(job: ForwardJob, t: int, rows: tuple[int, int], cells: tuple[int, int], operands: Floats) -> None:
+    """Ask at once for all that a step reads from other cores, or it would wait for each line in turn."""
+    for row in range(rows[0], rows[1]):
+        for j in range(0, job.R, LINE):
+            prefetch(operands, row * job.operand_stride + j)
+        for j in range(cells[0], cells[1], LINE):
+            for gate in range(4):
+                prefetch(job.gates, ((t * job.B + row) * 4 + gate) * job.H + j)
+
+
 @Kernel
 def forward(team: Team, job: ForwardJob, recurrent: Matrix, projection: Matrix) -> None:
     """A member owns some cells, with their four gates, and some of the projection's outputs."""
@@ -142,6 +156,8 @@ def forward(team: Team, job: ForwardJob, recurrent: Matrix, projection: Matrix) 
         while given(job.flags) and last > own.first_row and flags[last - 1] & SKIP:
             last -= 1
         rows, operands = (own.first_row, last), at(job.operands, step % 2 * job.B * job.operand_stride)
+        if own.parts > 1 and last - own.first_row <= _FEW_ROWS:
+            _fetch(job, t, rows, cells, operands)
         multiply(operands, job.operand_stride, rows, own_recurrent, job.sums, job.sums_stride, step)
         for row in range(own.first_row, own.last_row):
             flag = flags[row] if given(job.flags) else 0

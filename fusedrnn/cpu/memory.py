@@ -14,15 +14,24 @@ if hasattr(mmap, "MADV_HUGEPAGE"):
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def floats(*shape: int) -> torch.Tensor:
-    """An uninitialised float32 tensor, on huge pages where Linux has them to give.
+def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """Ask Linux for huge pages under a tensor that is new and not yet written, and return it.
 
     The allocator hands large buffers back to the system, and faulting them in again 4 KB at a
-    time can take as long as the arithmetic.
+    time can take as long as the arithmetic. Scattered rows of a table are also found sooner.
     """
-    tensor = torch.empty(shape, dtype=torch.float32, device=_CPU)
-    if _madvise is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
+    if (
+        _madvise is not None
+        and tensor.nbytes >= 2 * _HUGE_PAGE
+        and type(tensor) is torch.Tensor
+        and tensor.is_cpu
+    ):
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         _madvise(start, size, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def floats(*shape: int) -> torch.Tensor:
+    """An uninitialised float32 tensor."""
+    return on_huge_pages(torch.empty(shape, dtype=torch.float32, device=_CPU))

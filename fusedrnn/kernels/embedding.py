@@ -93,6 +93,11 @@ def embedding_sums_kernel(
         tl.store(sums_ptr + slot * width + columns, sums.to(sums_ptr.dtype.element_ty), mask=columns < width)
 
 
+def sort_ids(ids: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    """The ids in order, and where each came from. Equal ones keep their order."""
+    return ids.sort(stable=True)
+
+
 def sum_runs(sums: Tensor, grad: Tensor, slots: Tensor, order: Tensor, skip: int, mean: bool) -> None:
     """Set `sums[s]` to the sum, or the mean, of `grad[order[n]]` over the n with `slots[n] == s`.
 

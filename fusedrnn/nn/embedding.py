@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedrnn.cpu.memory import on_huge_pages
 from fusedrnn.ops.embedding import embedding
 from fusedrnn.ops.limits import check_probability
 
@@ -29,6 +30,10 @@ class Embedding(nn.Embedding):
         module = super().from_pretrained(*args, **kwargs)
         module.row_dropout = row_dropout
         return module
+
+    def reset_parameters(self) -> None:
+        on_huge_pages(self.weight.detach())
+        super().reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedrnn.cpu.memory import on_huge_pages
 from fusedrnn.ops import backend as backends
 from fusedrnn.ops import first_use
 from fusedrnn.ops.library import register, with_signature
@@ -85,9 +86,10 @@ def _gradient(
 ) -> Tensor:
     if backend == "reference":
         return reference.gradient(grad, ids, num_rows, padding_idx, mean, sparse)
-    slots, order = ids.sort(stable=True)
-    if slots.is_cpu:
-        _check_range(slots, num_rows)
+    if ids.is_cpu:
+        _check_range(ids, num_rows)
+    run = backends.launchers(backend, "embedding")
+    slots, order = run.sort_ids(ids, num_rows)
     skip, width = padding_idx, grad.shape[1]
     if sparse:
         if padding_idx >= 0:
@@ -96,8 +98,8 @@ def _gradient(
         rows, slots = slots.unique_consecutive(return_inverse=True)
         sums = grad.new_empty(len(rows), width)
     else:
-        sums = grad.new_zeros(num_rows, width)
-    backends.launchers(backend, "embedding").sum_runs(sums, grad.contiguous(), slots, order, skip, mean)
+        sums = on_huge_pages(grad.new_empty(num_rows, width)).zero_()
+    run.sum_runs(sums, grad.contiguous(), slots, order, skip, mean)
     return reference.sparse_rows(rows, sums, num_rows) if sparse else sums
 
 

@@ -106,9 +106,9 @@ def touched_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
 def _check_indices(indices: Tensor, shape: torch.Size) -> None:
     """PyTorch builds sparse tensors unchecked."""
     message = f"a sparse gradient has an index outside its shape, {tuple(shape)}"
-    for index, size in zip(indices, shape, strict=False):
-        inside = ((index >= 0) & (index < size)).all()
-        if not inside.is_cpu:
-            torch._assert_async(inside, message)
-        elif not inside:
+    for axis in range(len(indices) if indices.numel() else 0):
+        lowest, highest = indices[axis].aminmax()
+        if not indices.is_cpu:
+            torch._assert_async((lowest >= 0) & (highest < shape[axis]), message)
+        elif int(lowest) < 0 or int(highest) >= shape[axis]:
             raise IndexError(message)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedrnn.cpu.memory import on_huge_pages
 from fusedrnn.ops.limits import check_limit
 from fusedrnn.ops.step import step, touched_rows
 from fusedrnn.optim.groups import Group, components_of, parameter_name
@@ -147,7 +148,7 @@ class LimitedOptimizer(torch.optim.Optimizer):
             tensors.append(state["step"])
             for name in names:
                 if (value := state.get(name)) is None:
-                    value = state[name] = torch.zeros_like(param)
+                    value = state[name] = on_huge_pages(torch.empty_like(param)).zero_()
                 elif value.is_sparse:  # the momentum of torch's SGD for a sparse gradient
                     value = state[name] = value.to_dense()
                 if (value.shape, value.dtype, value.device) != (param.shape, param.dtype, param.device):

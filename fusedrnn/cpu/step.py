@@ -19,7 +19,7 @@ from fusedrnn.cpu.vectors import LANES, load, maximum, prefetch, splat, sqrt, st
 from fusedrnn.reference.step import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update
 
 BLOCK = 16384
-_ROWS_AHEAD, _FLOATS_AHEAD = 6, 256  # how far ahead a sparse and a dense step fetch
+_ROWS_AHEAD, _FLOATS_AHEAD = 6, 512  # how far ahead a sparse and a dense step fetch
 
 
 def _pointer_to(element: Any) -> Any:
@@ -76,67 +76,73 @@ def _coefficients(segment: Longs, rule: Any) -> _Coefficients:
     )
 
 
-@device_function
-def _span(
-    segment: Longs,
-    rule: _Coefficients,
-    source: int,
-    target: int,
-    ahead: int,
-    count: int,
-    scale: Any,
-    commit: bool,
-) -> Any:
-    """`count` elements from `source` in the gradient and `target` in the rest, their step times `scale`.
+def _span_for(moments: int, commit: bool) -> Any:
+    """Both are constants to the compiler: with tests of them in the loop it could not keep up with memory."""
 
-    Takes that step if `commit`, and otherwise returns the sum of its squares. Meanwhile fetches from `ahead`.
-    """
-    grads, params = at(_floats(segment[table.GRAD]), source), _floats(segment[table.PARAM])
-    averages, squares = _floats(segment[table.AVERAGE]), _floats(segment[table.SQUARE])
-    peaks = _floats(segment[table.PEAK])
-    sums = splat(0.0)
-    for offset in range(0, count, LANES):
-        place, left = target + offset, count - offset
-        prefetch(grads, offset + _FLOATS_AHEAD)
-        if commit:
-            prefetch(params, ahead + offset)
-        grad = load(grads, offset, left) * rule.sign
-        if rule.weight_decay:
-            grad += load(params, place, left) * rule.weight_decay
-        direction = grad
-        if given(averages):
-            prefetch(averages, ahead + offset)
-            direction = load(averages, place, left) * rule.momentum + grad * rule.gain
+    @device_function
+    def span(
+        segment: Longs, rule: _Coefficients, source: int, target: int, ahead: int, count: int, scale: Any
+    ) -> Any:
+        """`count` elements from `source` in the gradient and `target` in the rest, their step times `scale`.
+
+        Takes that step if `commit`, and otherwise returns the sum of its squares. Meanwhile it
+        fetches from `ahead`.
+        """
+        grads, params = at(_floats(segment[table.GRAD]), source), at(_floats(segment[table.PARAM]), target)
+        averages, squares = (
+            at(_floats(segment[table.AVERAGE]), target),
+            at(_floats(segment[table.SQUARE]), target),
+        )
+        peaks, amsgrad = at(_floats(segment[table.PEAK]), target), segment[table.PEAK] != 0
+        sums, lead = splat(0.0), ahead - target
+        for j in range(0, count, LANES):
+            left = count - j
+            prefetch(grads, j + _FLOATS_AHEAD)
             if commit:
-                store(averages, place, left, direction)
-            if rule.nesterov:
-                direction = grad + direction * rule.momentum
-        if given(squares):
-            prefetch(squares, ahead + offset)
-            square = load(squares, place, left) * rule.beta2 + grad * rule.square_gain * grad
-            if commit:
-                store(squares, place, left, square)
-            if given(peaks):
-                square = maximum(load(peaks, place, left), square)
+                prefetch(params, j + lead)
+            grad = load(grads, j, left) * rule.sign
+            if rule.weight_decay:
+                grad += load(params, j, left) * rule.weight_decay
+            direction = grad
+            if moments > 0:
+                prefetch(averages, j + lead)
+                direction = load(averages, j, left) * rule.momentum + grad * rule.gain
                 if commit:
-                    store(peaks, place, left, square)
-            direction /= sqrt(square) * rule.correction + rule.eps
-            if not commit:
-                sums += square * 0.0  # a second moment that overflowed counts as a NaN
-        change = direction * rule.rate
-        if rule.shrinkage:
-            change += load(params, place, left) * rule.shrinkage
-        change *= scale
-        if commit:
-            store(params, place, left, load(params, place, left) - change)
-        else:
-            sums += change * change
-    return total(sums)
+                    store(averages, j, left, direction)
+                if moments == 1 and rule.nesterov:
+                    direction = grad + direction * rule.momentum
+            if moments > 1:
+                prefetch(squares, j + lead)
+                square = load(squares, j, left) * rule.beta2 + grad * rule.square_gain * grad
+                if commit:
+                    store(squares, j, left, square)
+                if amsgrad:
+                    square = maximum(load(peaks, j, left), square)
+                    if commit:
+                        store(peaks, j, left, square)
+                direction /= sqrt(square) * rule.correction + rule.eps
+                if not commit:
+                    sums += square * 0.0  # a second moment that overflowed counts as a NaN
+            change = direction * rule.rate
+            if rule.shrinkage:
+                change += load(params, j, left) * rule.shrinkage
+            change *= scale
+            if commit:
+                store(params, j, left, load(params, j, left) - change)
+            else:
+                sums += change * change
+        return total(sums)
+
+    return span
+
+
+_measure_plain, _measure_momentum, _measure_adam = (_span_for(moments, False) for moments in range(3))
+_take_plain, _take_momentum, _take_adam = (_span_for(moments, True) for moments in range(3))
 
 
 @device_function
 def _block(segment: Longs, rule: _Coefficients, index: int, scale: float, commit: bool) -> float:
-    """`_span` over the rows, or parts of rows, in one block of the gradient."""
+    """Measure or take the step of the rows, or parts of rows, in one block of the gradient."""
     rows, width = _longs(segment[table.ROWS]), segment[table.WIDTH]
     source, stop = index * BLOCK, min((index + 1) * BLOCK, segment[table.SIZE])
     result = 0.0
@@ -148,7 +154,13 @@ def _block(segment: Longs, rule: _Coefficients, index: int, scale: float, commit
             ahead = target + _FLOATS_AHEAD
             if given(rows) and source + _ROWS_AHEAD * width < segment[table.SIZE]:
                 ahead = rows[slot + _ROWS_AHEAD] * width + column
-            result += _span(segment, rule, source, target, ahead, count, float32(scale), commit)
+            span = segment, rule, source, target, ahead, count, float32(scale)
+            if segment[table.SQUARE]:
+                result += _take_adam(*span) if commit else _measure_adam(*span)
+            elif segment[table.AVERAGE]:
+                result += _take_momentum(*span) if commit else _measure_momentum(*span)
+            else:
+                result += _take_plain(*span) if commit else _measure_plain(*span)
         source += count
     return result
 

@@ -16,7 +16,7 @@ from fusedrnn.cpu.memory import LINE, floats
 from fusedrnn.cpu.packing import Matrix, pack_panel, pack_strips
 from fusedrnn.cpu.product import DEPTH, PANEL, ROWS, STRIP, multiply_strip, multiply_tile
 from fusedrnn.cpu.team import Bools, Floats, Kernel, Team, at, device_function, given, share, take, wait
-from fusedrnn.cpu.vectors import fill_zeros
+from fusedrnn.cpu.vectors import LANES, fill_zeros, load, store
 
 _PART_FLOATS = 1 << 20  # of the right matrix, in the shared cache
 _RUN_FLOATS = 1 << 15  # of that part, in a core's second-level cache while the rows pass over them
@@ -37,6 +37,8 @@ class Plan(NamedTuple):
 
 class Job(NamedTuple):
     out: Floats  # [M, N]
+    base: Floats  # [M, N] or None  what the product is added to, which may be `out`
+    base_stride: int
     wanted: Bools  # [M] or None
     part: Floats  # [slabs, panels, slab, PANEL]
     strips: Floats  # [members, _HEIGHT / STRIP, strip_stride]  a block's rows of a transposed left matrix
@@ -56,6 +58,7 @@ def _multiply_slab(
 ) -> None:
     """Add the terms from `k` on to the block at row `top`, for the columns that `panels` starts with."""
     bottom, depth = min(top + _HEIGHT, left.width), min(plan.slab, left.depth - k)
+    add = k > 0 or given(job.base)
     if plan.transposed:
         pack_strips(left, top, bottom - top, k, depth, strips, plan.strip_stride)
     for start in range(columns[0], columns[1], plan.run * PANEL):
@@ -66,13 +69,16 @@ def _multiply_slab(
                 rows += 1
             strip = at(strips, (row - top) // STRIP * plan.strip_stride + (row - top) % STRIP)
             source = at(left.data, row * left.width_stride + k)
+            for r in range(row, row + rows if k == 0 and given(job.base) else row):
+                for j in range(start, stop, LANES):
+                    store(job.out, r * N + j, stop - j, load(job.base, r * job.base_stride + j, stop - j))
             for column in range(start, stop if rows else start, PANEL):
                 panel, out = at(panels, (column - columns[0]) * plan.slab), at(job.out, row * N + column)
                 if plan.transposed:
-                    multiply_strip(rows, stop - column, strip, 0, panel, depth, out, N, k > 0, panel, 0)
+                    multiply_strip(rows, stop - column, strip, 0, panel, depth, out, N, add, panel, 0)
                 else:
                     multiply_tile(
-                        rows, stop - column, source, left.width_stride, panel, depth, out, N, k > 0, panel, 0
+                        rows, stop - column, source, left.width_stride, panel, depth, out, N, add, panel, 0
                     )
             if rows == 0 and k == 0:
                 fill_zeros(at(job.out, row * N), (start, stop))
@@ -124,33 +130,47 @@ def _plan(M: int, K: int, N: int, transposed: bool, threads: int) -> Plan:
 
 def matmul(left: Tensor, right: Tensor, rows: Tensor | None = None, terms: Tensor | None = None) -> Tensor:
     """A `fusedrnn.scan.Matmul`, in float32."""
-    (D, M, K), N = left.shape, right.shape[2]
+    out = floats(*left.shape[:2], right.shape[2])
     if terms is not None:
-        terms = terms.nonzero().view(-1)
-        K, left, right = len(terms), _with_unit_stride(left.mT).mT, _with_unit_stride(right)
-    elif rows is not None or left.stride(1) != 1:
-        left = _with_unit_stride(left)
-    if right.stride(1) != 1:
-        right = _with_unit_stride(right)
-    out = floats(D, M, N)
+        terms, left, right = terms.nonzero().view(-1), _by_rows(left.mT).mT, _by_rows(right)
+    elif rows is not None:
+        rows, left = rows.contiguous(), _by_rows(left)
+    return out if _launch(left, right, out, None, rows, terms) else out.zero_()
+
+
+def multiply_into(left: Tensor, right: Tensor, base: Tensor | None, out: Tensor) -> None:
+    """`out = left @ right + base` for matrices that are not empty. `base` is None, one row, or `out`."""
+    _launch(left[None], right[None], out, None if base is None else base.contiguous(), None, None)
+
+
+def _launch(
+    left: Tensor, right: Tensor, out: Tensor, base: Tensor | None, rows: Tensor | None, terms: Tensor | None
+) -> bool:
+    """False if there was nothing to multiply."""
+    (D, M, K), N = left.shape, right.shape[2]
+    K = K if terms is None else len(terms)
     if 0 in (M, K, N):
-        return out.zero_()
-    threads = max(1, min(D * max(M, 8) * K * N // _WORK_PER_THREAD, torch.get_num_threads()))
+        return False
+    left, right = (x if x.stride(1) == 1 else _by_rows(x) for x in (left, right))
     (_, row_stride, depth_stride), (_, *right_strides) = left.stride(), right.stride()
+    threads = max(1, min(D * max(M, 8) * K * N // _WORK_PER_THREAD, torch.get_num_threads()))
     plan = _plan(M, K, N, terms is not None or depth_stride != 1, -(-threads // D))
     job = Job(
-        out,
-        rows,
-        plan.slabs * plan.panels * plan.slab * PANEL,
-        threads * _HEIGHT // STRIP * plan.strip_stride,
+        out=out,
+        base=base,
+        base_stride=N if base is out else 0,
+        wanted=rows,
+        part=plan.slabs * plan.panels * plan.slab * PANEL,
+        strips=threads * _HEIGHT // STRIP * plan.strip_stride,
     )
     operands = (
         Matrix(left, K, M, 1, depth_stride, row_stride, terms),
         Matrix(right, K, N, 1, *right_strides, terms),
     )
     _matmul.side_by_side(D, (plan, job, *operands), threads)
-    return out
+    return True
 
 
-def _with_unit_stride(matrices: Tensor) -> Tensor:
+def _by_rows(matrices: Tensor) -> Tensor:
+    """With a last stride of 1, which `contiguous` does not ensure for an axis of size 1."""
     return matrices if matrices.stride(2) == 1 else floats(*matrices.shape).copy_(matrices)

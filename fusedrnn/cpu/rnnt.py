@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from fusedrnn.cpu import vectors
+from fusedrnn.cpu.matmul import multiply_into as multiply_into
 from fusedrnn.cpu.memory import LINE
 from fusedrnn.cpu.team import Floats, Kernel, Longs, Team, at, device_function, share
 from fusedrnn.cpu.vectors import LANES, load, store

@@ -19,6 +19,15 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype
 
 
+def multiply_into(left: Tensor, right: Tensor, base: Tensor | None, out: Tensor) -> None:
+    if base is None:
+        torch.mm(left, right, out=out)
+    elif base.dtype == left.dtype:
+        torch.addmm(base, left, right, out=out)
+    else:  # a float32 sum of 16-bit products
+        torch.add(base, left @ right, out=out)
+
+
 def score_rows(logits: Tensor, labels: Tensor, blank: int, normalize: bool, scores: Tensor) -> None:
     _launch_on_rows(rnnt_score_kernel, logits, labels, scores, blank, NORMALIZE=normalize)
 

@@ -11,6 +11,7 @@ contiguous tensors, fill their last argument, and read no logits of a row whose 
   the node by its blank and by its label (its flows), its normalizer, and its utterance's `grad_losses`.
 - `join` and `join_backward`: the joiner's activation for pairs [N, 2] of an encoder and a predictor row.
   The backward one adds to its last two arguments.
+- `multiply_into`: the product of two matrices of any strides, plus None, a row, or what the result held.
 """
 
 import math
@@ -98,12 +99,12 @@ def joint_backward(
     grads = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in inputs]
     grad_encoder, grad_predictor, grad_weight, grad_bias = grads
     matrix = _rows(kernels, weight)
-    product, grad_hidden = torch.empty_like(matrix), matrix.new_empty(0)
+    grad_hidden = matrix.new_empty(0)
     for block, pairs, hidden, grad in _joiner_blocks(kernels, *inputs, activation, nodes):
         kernels.differentiate_rows(grad, node_labels[block], terms[block], blank, 0.0, True, grad)
-        grad_weight += torch.mm(grad.T, hidden, out=product)
+        kernels.multiply_into(grad.T, hidden, grad_weight, grad_weight)
         grad_bias += grad.sum(0, dtype=torch.float32)
-        torch.mm(grad, matrix, out=grad_hidden.resize_as_(hidden))
+        kernels.multiply_into(grad, matrix, None, grad_hidden.resize_as_(hidden))
         kernels.join_backward(
             grad_hidden, hidden, pairs, activation, grad_encoder.flatten(0, 1), grad_predictor.flatten(0, 1)
         )
@@ -140,7 +141,7 @@ def _joiner_blocks(
     for start in range(0, len(pairs), size):
         block, count = slice(start, start + size), min(size, len(pairs) - start)
         kernels.join(encoder, predictor, pairs[block], activation, hidden[:count])
-        torch.addmm(bias, hidden[:count], weight.T, out=logits[:count])
+        kernels.multiply_into(hidden[:count], weight.T, bias, logits[:count])
         yield block, pairs[block], hidden[:count], logits[:count]
 
 

@@ -26,8 +26,8 @@ class _DecoderLoss(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, training: bool
     ) -> Tensor:
-        # Each chunk passes over the weights, so it should hold at least as many logits as they have entries.
-        size = max(weight.shape[1], (CPU_LOGITS if features.is_cpu else GPU_LOGITS) // len(weight))
+        # Each chunk passes over the weights, so it should hold several times as many logits.
+        size = max(3 * weight.shape[1], (CPU_LOGITS if features.is_cpu else GPU_LOGITS) // len(weight))
         buffer = features.new_empty(min(size, len(features)), len(weight))
         loss = features.new_zeros(())
         if training:

@@ -21,6 +21,7 @@ from fusedrnn.cpu.vectors import LANES, fill_zeros, load, store
 _PART_FLOATS = 1 << 20  # of the right matrix, in the shared cache
 _RUN_FLOATS = 1 << 15  # of that part, in a core's second-level cache while the rows pass over them
 _HEIGHT = 8 * STRIP
+_FEW_ROWS = 128
 _BLOCKS_PER_THREAD = 4
 _WORK_PER_THREAD = 200_000  # multiply-adds that repay waking one
 
@@ -28,7 +29,7 @@ _WORK_PER_THREAD = 200_000  # multiply-adds that repay waking one
 class Plan(NamedTuple):
     transposed: int  # the left matrix is, and so is read through strips
     slab: int  # terms that a tile sums at a time
-    slabs: int  # in a part
+    slabs: int  # in a part; zero where members pack for themselves
     panels: int  # across a part
     breadth: int  # panels across a block, which has _HEIGHT rows
     run: int  # panels
@@ -85,10 +86,9 @@ def _multiply_slab(
             row += max(rows, 1)
 
 
-@Kernel
-def _matmul(team: Team, plan: Plan, job: Job, left: Matrix, right: Matrix) -> None:
+@device_function
+def _shared(team: Team, plan: Plan, job: Job, left: Matrix, right: Matrix, strips: Floats) -> None:
     K, N, down = right.depth, right.width, (left.width + _HEIGHT - 1) // _HEIGHT
-    strips = at(job.strips, team.member * (_HEIGHT // STRIP) * plan.strip_stride)
     for start in range(0, N, plan.panels * PANEL):
         stop = min(N, start + plan.panels * PANEL)
         panels = (stop - start + PANEL - 1) // PANEL
@@ -111,6 +111,31 @@ def _matmul(team: Team, plan: Plan, job: Job, left: Matrix, right: Matrix) -> No
             wait(team)
 
 
+@device_function
+def _apart(team: Team, plan: Plan, job: Job, left: Matrix, right: Matrix, strips: Floats) -> None:
+    """With few rows, a member takes whole columns, and uses each run of panels as it packs it."""
+    K, N, packed = right.depth, right.width, at(job.part, team.member * plan.run * plan.slab * PANEL)
+    while True:
+        start = take(team) * plan.run * PANEL
+        if start >= N:
+            break
+        columns = start, min(N, start + plan.run * PANEL)
+        for k in range(0, K, plan.slab):
+            for column in range(start, columns[1], PANEL):
+                pack_panel(right, column, k, min(plan.slab, K - k), at(packed, (column - start) * plan.slab))
+            for top in range(0, left.width, _HEIGHT):
+                _multiply_slab(plan, job, left, strips, top, k, packed, columns, N)
+
+
+@Kernel
+def _matmul(team: Team, plan: Plan, job: Job, left: Matrix, right: Matrix) -> None:
+    strips = at(job.strips, team.member * (_HEIGHT // STRIP) * plan.strip_stride)
+    if plan.slabs:
+        _shared(team, plan, job, left, right, strips)
+    else:
+        _apart(team, plan, job, left, right, strips)
+
+
 def _even(total: int, most: int) -> int:
     """The size, `most` at most, that cuts `total` into the fewest and most equal parts."""
     return -(-total // -(-total // max(1, most)))
@@ -119,13 +144,17 @@ def _even(total: int, most: int) -> int:
 @functools.lru_cache(256)
 def _plan(M: int, K: int, N: int, transposed: bool, threads: int) -> Plan:
     slab = _even(K, DEPTH * 3 // 2 if transposed else DEPTH * 3)
+    strip_stride = slab * STRIP + LINE  # the last vector overhangs
+    if M <= _FEW_ROWS and not transposed:
+        run = _even(
+            -(-N // PANEL), min(_RUN_FLOATS // (slab * PANEL), N // (PANEL * _BLOCKS_PER_THREAD * threads))
+        )
+        return Plan(transposed, slab, 0, 0, 0, run, strip_stride)
     panels = _even(-(-N // PANEL), _PART_FLOATS // (min(K, 2 * slab) * PANEL))
     slabs = _even(-(-K // slab), _PART_FLOATS // (panels * slab * PANEL))
     breadth = _even(panels, panels * -(-M // _HEIGHT) // (_BLOCKS_PER_THREAD * threads))
     run = _even(breadth, _RUN_FLOATS // (slab * PANEL))
-    return Plan(
-        transposed, slab, slabs, panels, breadth, run, slab * STRIP + LINE
-    )  # the last vector overhangs
+    return Plan(transposed, slab, slabs, panels, breadth, run, strip_stride)
 
 
 def matmul(left: Tensor, right: Tensor, rows: Tensor | None = None, terms: Tensor | None = None) -> Tensor:
@@ -160,7 +189,7 @@ def _launch(
         base=base,
         base_stride=N if base is out else 0,
         wanted=rows,
-        part=plan.slabs * plan.panels * plan.slab * PANEL,
+        part=(plan.slabs * plan.panels or threads * plan.run) * plan.slab * PANEL,
         strips=threads * _HEIGHT // STRIP * plan.strip_stride,
     )
     operands = (

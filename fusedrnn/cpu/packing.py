@@ -10,6 +10,7 @@ from fusedrnn.cpu.team import Floats, Longs, at, device_function, given
 from fusedrnn.cpu.vectors import LANES, load, prefetch, stack_longs, store, transpose_block
 
 _AHEAD = 16  # rows by which a copy fetches ahead, at a stride that the hardware would not follow
+_PER_LINE = LINE // LANES
 
 
 class Matrix(NamedTuple):
@@ -48,12 +49,15 @@ def pack_panel(matrix: Matrix, column: int, first: int, depth: int, target: Floa
                 prefetch(matrix.data, later + starts[v] + LANES - 1)
                 store(target, k * PANEL + v * LANES, LANES, load(matrix.data, row + starts[v], counts[v]))
         return
+    lead = max(LANES, PANEL // matrix.groups) * matrix.width_stride  # to the columns of a later panel
     for lane in range(LANES):
         offsets[lane] = lane * matrix.width_stride
     for v in range(VECTORS):
         source, strip = at(matrix.data, starts[v] + first), at(target, v * LANES)
         whole = depth - depth % LANES if counts[v] >= LANES else 0
         for k in range(0, whole, LANES):
+            for lane in range(k // LANES % _PER_LINE, LANES, _PER_LINE):
+                prefetch(source, lead + offsets[lane] + k)
             transpose_block(at(source, k), offsets, at(strip, k * PANEL), PANEL)
         for k in range(whole, depth):
             for lane in range(LANES):

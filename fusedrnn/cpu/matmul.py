@@ -21,7 +21,7 @@ from fusedrnn.cpu.vectors import LANES, fill_zeros, load, store
 _PART_FLOATS = 1 << 20  # of the right matrix, in the shared cache
 _RUN_FLOATS = 1 << 15  # of that part, in a core's second-level cache while the rows pass over them
 _HEIGHT = 8 * STRIP
-_FEW_ROWS = 128
+_FEW_ROWS = 128  # up to here, packed panels are used too little to be worth sharing
 _BLOCKS_PER_THREAD = 4
 _WORK_PER_THREAD = 200_000  # multiply-adds that repay waking one
 
@@ -161,7 +161,7 @@ def matmul(left: Tensor, right: Tensor, rows: Tensor | None = None, terms: Tenso
     """A `fusedrnn.scan.Matmul`, in float32."""
     out = floats(*left.shape[:2], right.shape[2])
     if terms is not None:
-        terms, left, right = terms.nonzero().view(-1), _by_rows(left.mT).mT, _by_rows(right)
+        rows, terms, left, right = None, terms.nonzero().view(-1), _by_rows(left.mT).mT, _by_rows(right)
     elif rows is not None:
         rows, left = rows.contiguous(), _by_rows(left)
     return out if _launch(left, right, out, None, rows, terms) else out.zero_()

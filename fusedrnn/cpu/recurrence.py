@@ -10,7 +10,7 @@ from fusedrnn.cpu.product import DEPTH, PANEL, ROWS, multiply_tile
 from fusedrnn.cpu.team import Floats, Team, at, device_function, given, wait
 from fusedrnn.cpu.vectors import LANES, stack_floats
 
-_WEIGHTS_PER_ROW = 100_000  # see `divide`
+_WEIGHTS_PER_ROW = 200_000  # see `divide`
 _FAR_WEIGHTS = 1 << 20  # from here a member's weights may leave the caches, and are fetched a panel ahead
 _ROW_BLOCK = 144 // ROWS * ROWS
 _LEFT_FLOATS = 16_384  # of the left operand, kept near while the panels pass by

@@ -25,7 +25,7 @@ def multiply_into(left: Tensor, right: Tensor, base: Tensor | None, out: Tensor)
     elif base.dtype == left.dtype:
         torch.addmm(base, left, right, out=out)
     else:  # a float32 sum of 16-bit products
-        torch.add(base, left @ right, out=out)
+        torch.add(base, torch.mm(left, right, out=left.new_empty(out.shape)), out=out)
 
 
 def score_rows(logits: Tensor, labels: Tensor, blank: int, normalize: bool, scores: Tensor) -> None:

@@ -155,15 +155,21 @@ class LSTM(CountsClipping, nn.RNNBase):
             (layout.steps, layout.rows, self.hidden_size),
             slow_natively=self.proj_size > 0 or layout.packed is not None,
             contestant=lambda: (self._shape(layout), _stand_in),
-            peephole=self.peephole,
-            clip_threshold=self.clip_threshold is not None,
-            bptt_steps=self.bptt_steps is not None,
-            recurrent_dropout=self.training and self.recurrent_dropout > 0,
+            **self._extras(),
             lengths=lengths is not None,
             reset=reset is not None,
             grad_window=grad_window is not None,
-            natural_gradient=self._rules is not None,
         )
+
+    def _extras(self) -> dict[str, bool]:
+        """Which of the module's options that PyTorch's own op lacks are in use."""
+        return {
+            "peephole": self.peephole,
+            "clip_threshold": self.clip_threshold is not None,
+            "bptt_steps": self.bptt_steps is not None,
+            "recurrent_dropout": self.training and self.recurrent_dropout > 0,
+            "natural_gradient": self._rules is not None,
+        }
 
     def _shape(self, layout: Layout) -> lstm_contest.Shape:
         # Not grad mode: a checkpoint's two passes differ in that, and must draw the same dropout masks.

@@ -41,7 +41,9 @@ class LSTMCell(nn.LSTMCell):
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         if self.peephole is None and not self._rules and shortcut.is_ordinary(input):
-            return super().forward(input, hx)
+            if hx is None or not input.dim() == hx[0].dim() == hx[1].dim() == 2:
+                return super().forward(input, hx)
+            return torch.lstm_cell(input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
         for name, x in zip(("input", "hx[0]", "hx[1]"), (input, *(hx or ())), strict=False):
             if x.dim() not in (1, 2):
                 raise ValueError(f"LSTMCell: Expected {name} to be 1D or 2D, got {x.dim()}D instead")

@@ -26,9 +26,9 @@ def is_ordinary(input: Any) -> bool:
 
 
 def applies(lstm: Any, input: Any) -> bool:
-    if lstm.peephole or lstm.clip_threshold or lstm.bptt_steps or lstm.proj_size or lstm._rules:
+    if lstm.proj_size or lstm.weight_dropout or any(lstm._extras().values()):
         return False
-    if lstm.weight_dropout or lstm.recurrent_dropout or not is_ordinary(input) or input.dim() != 3:
+    if not is_ordinary(input) or input.dim() != 3:
         return False
     first, second, _ = input.shape
     T, B = (second, first) if lstm.batch_first else (first, second)

@@ -42,9 +42,10 @@ def choose(
 def as_fast_on_cpu(T: int, B: int, H: int) -> bool:
     """Whether oneDNN keeps up with our kernels on a plain layer, as measured on two AVX2 cores.
 
-    Both are near the processor's peak. Ours gain where the weights are large, or the rows few.
+    Ours gain where the weights are large, and on long sequences whose steps are small.
     """
-    return H < 768 and not (B <= 4 and H >= 192 and T * H >= 12288)
+    long = T >= 32 and T * H >= 6400 and T * B * H * H >= 1 << 21
+    return H < 768 and not (long and (H <= 256 or B <= 4))
 
 
 def call(op: Any, input: Tensor, state: Tensor, cell: Tensor, weights: list[Any]) -> tuple[Tensor, ...]:

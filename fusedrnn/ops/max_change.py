@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedrnn.ops.library import register
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, loss_scale
+from fusedrnn.reference.no_derivative import NoDerivative
 from fusedrnn.reference.step import widest_float
 
 Rate = float | Callable[[], float]
@@ -57,7 +58,8 @@ def _limited(grads: Sequence[Tensor | None], limit: float) -> list[Tensor | None
     norm = torch.linalg.vector_norm(torch.stack([each.to(device) for each in norms]))
     factor = torch.where((norm > limit) & norm.isfinite(), limit / norm, 1.0)
     if torch.is_grad_enabled():
-        factor = _NoSecondDerivative.apply(factor, *values)
+        message = "a gradient that max_change has limited has no second derivative"
+        factor = NoDerivative.apply(message, factor, *values)
     return [None if grad is None else grad * factor.to(grad.device) for grad in grads]
 
 
@@ -79,24 +81,6 @@ class MaxChangeFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *_limited(grads, ctx.limit)
-
-
-class _NoSecondDerivative(torch.autograd.Function):
-    """Ties the factor to the gradients, to raise if, and only if, they are differentiated."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(factor: Tensor, *grads: Tensor) -> Tensor:
-        return factor.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise RuntimeError("a gradient that max_change has limited has no second derivative")
 
 
 def _copies(limit: float, tensors: list[Tensor]) -> list[Tensor]:

@@ -6,6 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedrnn.reference.no_derivative import NoDerivative
+
+_NO_DERIVATIVE = (
+    "a clipped gradient is not the derivative of any function, so it has no second derivative: "
+    "switch clipping and zeroing off to take one"
+)
+
 
 def clip_elements(gradient: Tensor, threshold: float) -> Tensor:
     threshold = min(threshold, torch.finfo(gradient.dtype).max)
@@ -19,27 +26,6 @@ def row_norms(gradient: Tensor) -> Tensor:
         min=1e-30
     )
     return largest * torch.linalg.vector_norm(gradient / largest, dim=-1, keepdim=True)
-
-
-class _NoDerivative(torch.autograd.Function):
-    """Marks a clipped gradient. `anchor` ties it to the graph even if it looks like a constant."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(gradient: Tensor, anchor: Tensor) -> Tensor:
-        return gradient.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> Any:
-        raise RuntimeError(
-            "a clipped gradient is not the derivative of any function, so it has no second derivative: "
-            "switch clipping and zeroing off to take one"
-        )
 
 
 class ClipGradientFunction(torch.autograd.Function):
@@ -78,7 +64,7 @@ class ClipGradientFunction(torch.autograd.Function):
             if ctx.counts is not None:
                 ctx.counts.add_(torch.stack([(rows & counted).sum() for rows in (over, zeroed, counted)]))
         if torch.is_grad_enabled():
-            clipped = _NoDerivative.apply(clipped, input)
+            clipped = NoDerivative.apply(_NO_DERIVATIVE, clipped, input)
         return clipped, None, None, None, None, None, None
 
 

@@ -151,3 +151,13 @@ def test_the_cpu_gradient_has_the_same_bits_for_any_threads(sparse):
         grads.append(weight.grad.to_dense())
     assert torch.equal(*grads)
     assert_matches(grads[0], torch.zeros(50, 24).index_add(0, ids, upstream))
+
+
+@pytest.mark.parametrize("num_rows", [1, 2047, 2048, 2049, 2**22 + 1, 2**40])  # one to four radix digits
+def test_the_cpu_sorts_ids_stably(num_rows):
+    ids = torch.randint(num_rows, (300,)).index_fill_(0, torch.tensor(0), num_rows - 1)
+    ids = ids[torch.randint(300, (4000,))][::2]
+    for got, expected in zip(
+        launchers("cpu", "embedding").sort_ids(ids, num_rows), ids.sort(stable=True), strict=True
+    ):
+        assert torch.equal(got, expected)

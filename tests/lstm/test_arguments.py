@@ -139,10 +139,20 @@ def test_explain():
         fusedrnn.explain(torch.nn.LSTM(3, 5), INPUT)
 
 
-@pytest.mark.parametrize(("T", "B", "H"), [(4, 2, 5), (64, 1, 256), (1, 64, 256), (1, 1, 800)])
+@pytest.mark.parametrize(
+    ("T", "B", "H", "ours"),
+    [
+        (4, 2, 5, False),
+        (64, 1, 256, True),
+        (1, 64, 256, False),
+        (1, 1, 800, True),
+        (100, 8, 64, True),
+        (32, 8, 300, False),
+    ],
+)
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_what_runs_is_what_explain_says(T, B, H, batch_first):
+def test_what_runs_is_what_explain_says(T, B, H, ours, batch_first):
     module, input = LSTM(3, H, batch_first=batch_first), torch.zeros((B, T, 3) if batch_first else (T, B, 3))
     with mock.patch.object(torch, "lstm", wraps=torch.lstm) as native:
         module(input)
-    assert native.called == ("native" in fusedrnn.explain(module, input)) == (T < 64 and H < 800)
+    assert native.called == ("native" in fusedrnn.explain(module, input)) == (not ours)

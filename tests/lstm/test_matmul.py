@@ -5,7 +5,8 @@ import itertools
 import pytest
 import torch
 
-from fusedrnn.cpu.matmul import matmul
+from fusedrnn.cpu import matmul as cpu
+from fusedrnn.cpu.matmul import matmul, multiply_into
 from fusedrnn.kernels.matmul import own_matmul, pad_into
 from tests.helpers.backends import device_of, poisoned_memory
 from tests.helpers.compare import assert_matches
@@ -21,14 +22,52 @@ def operands(M, K, N, device="cpu"):
     return itertools.product(layouts(M, K), layouts(K, N))
 
 
-# Sizes of one, ragged edges, and more than one block of each axis.
-@pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (1, 40, 70), (7, 1, 17), (103, 300, 1), (205, 1100, 41), (13, 270, 600)]
-)
+# Sizes of one, ragged edges, few rows and many, and more than one block of each axis.
+SHAPES = [(1, 1, 1), (9, 1, 1), (1, 40, 70), (7, 1, 17), (103, 300, 1), (205, 1100, 41), (13, 870, 600)]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
 def test_cpu(shape):
     for left, right in operands(*shape):
         with poisoned_memory():
             assert_matches(matmul(left, right), left.double() @ right.double())
+
+
+def test_cpu_with_a_right_matrix_of_several_parts(monkeypatch):
+    monkeypatch.setattr(cpu, "_PART_FLOATS", 80_000)
+    monkeypatch.setattr(cpu, "_plan", cpu._plan.__wrapped__)
+    for left, right in operands(131, 1700, 150):
+        plan = cpu._plan(131, 1700, 150, left.stride(2) != 1, 1)
+        assert plan.slabs * plan.slab < 1700 and plan.panels * cpu.PANEL < 150
+        with poisoned_memory():
+            assert_matches(matmul(left, right), left.double() @ right.double())
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.9])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_cpu_skips_what_the_hints_leave_out(shape, share):
+    """A NaN there would show if it were multiplied."""
+    rows, terms = (torch.rand(size) < share for size in shape[:2])
+    for left, right in operands(*shape):
+        for hint, kept in ({"rows": rows}, rows[:, None]), ({"terms": terms}, terms):
+            with poisoned_memory():
+                got = matmul(left.where(kept, torch.nan), right, **hint)
+            assert_matches(got, left.where(kept, 0).double() @ right.double())
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_cpu_adds_to_a_row_or_to_the_result(shape):
+    row = torch.randn(2 * shape[2])[::2]
+    for left, right in operands(*shape):
+        product, out = left[0].double() @ right[0].double(), torch.full((shape[0], shape[2]), torch.nan)
+        for base, expected in (None, product), (row, product + row), (out, 2 * product + row):
+            multiply_into(left[0], right[0], base, out)
+            assert_matches(out, expected)
+
+
+def test_cpu_takes_operands_with_gaps_or_repeats():
+    left, right = torch.randn(1, 1, 50).expand(1, 140, 50), torch.randn(1, 100, 60)[:, ::2, ::2]
+    assert_matches(matmul(left, right), left.double() @ right.double())
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (65, 33, 70)])

@@ -292,3 +292,21 @@ def test_the_function_is_one_direction_of_the_module(backend):
         )
         got = fusedrnn.functional.lstm(*args, weight_hr=w["weight_hr"].to(device), reverse=True)
     assert_matches(dict(enumerate(_leaves(got))), dict(enumerate([output[..., 2:], h[1], c[1]])))
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_the_final_state_may_be_changed_in_place(backend):
+    """As programs do to clear the rows whose episode has ended."""
+
+    def gradients(module, input):
+        output, (state, cell) = module(input)
+        state[:, 0], cell[:, 0] = 0, 0
+        loss = output.sum() + state.square().sum() + cell.square().sum()
+        found = dict(enumerate(torch.autograd.grad(loss, list(module.parameters()))))
+        assert not state.detach_().requires_grad and not cell.detach_().requires_grad
+        return found
+
+    (ours, stock), input = twins(4, 6), torch.randn(3, 2, 4)
+    with running_on(backend) as device:
+        got = gradients(ours.to(device), input.to(device))
+    assert_matches(got, gradients(stock.double(), input.double()))

@@ -181,7 +181,7 @@ def _launch(
     if 0 in (M, K, N):
         return False
     left, right = (x if x.stride(1) == 1 else _by_rows(x) for x in (left, right))
-    (_, row_stride, depth_stride), (_, *right_strides) = left.stride(), right.stride()
+    (_, row_stride, depth_stride), (_, term_stride, column_stride) = left.stride(), right.stride()
     threads = max(1, min(D * max(M, 8) * K * N // _WORK_PER_THREAD, torch.get_num_threads()))
     plan = _plan(M, K, N, terms is not None or depth_stride != 1, -(-threads // D))
     job = Job(
@@ -194,7 +194,7 @@ def _launch(
     )
     operands = (
         Matrix(left, K, M, 1, depth_stride, row_stride, terms),
-        Matrix(right, K, N, 1, *right_strides, terms),
+        Matrix(right, K, N, 1, term_stride, column_stride, terms),
     )
     _matmul.side_by_side(D, (plan, job, *operands), threads)
     return True

@@ -62,9 +62,13 @@ def run(
             cells=lambda: (read, written),
             live=live,
         )
-        return rule(rows, wanted, torch.bmm)
+        return rule(rows, wanted, _matmul)
 
     gate_offsets, projection_offsets = _Offsets.apply(finish, [(D, T, B, 4 * H), (D, T, B, width)], *weights)
     constants: list[Any] = [None if weight is None else weight.detach() for weight in weights]
     probe = reference.Probe(gate_offsets, projection_offsets, seen)
     return reference.lstm(input, state, cell, Weights(*constants), flags, state_mask, counts, options, probe)
+
+
+def _matmul(left: Tensor, right: Tensor, rows: Tensor | None = None, terms: Tensor | None = None) -> Tensor:
+    return torch.bmm(left, right)

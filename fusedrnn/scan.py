@@ -45,6 +45,12 @@ class Options(NamedTuple):
     clip_threshold: float = math.inf
     zeroing_threshold: float = math.inf
 
+    def within(self, T: int) -> "Options":
+        """Cut to T steps. A traced call keeps its options, and may meet an input of any length."""
+        if not all(type(size) is int for size in (T, self.start, self.stop)):  # a compiler has cut them
+            return self
+        return self._replace(start=min(self.start, T), stop=min(self.stop, T))
+
     def windows(self) -> tuple[int, int, int]:
         """(origin, length, count) of the stretches whose backward passes are independent.
 

@@ -78,6 +78,8 @@ def choose(
         return Choice("reference", "a torch.func transform is active")
     if torch.compiler.is_compiling():
         native_obstacle = "the call is being compiled or exported"
+    if not native_obstacle and torch.jit.is_tracing():
+        return Choice("native", "a trace of PyTorch's own op loads without fusedrnn")
     if prefer_native and not native_obstacle:
         return Choice("native", "PyTorch's own op is as fast for this call")
     ours = "cpu" if device.type == "cpu" else "triton"

@@ -48,8 +48,8 @@ def embedding(
     ).name
     if max_norm is not None:
         _renormalize(weight.detach(), input, max_norm, norm_type)
-    if compiling:
-        # Dynamo refuses a Function with a sparse gradient, and export would drop it.
+    if compiling or (backend != "native" and torch.jit.is_tracing()):
+        # Dynamo refuses a Function with a sparse gradient, export would drop it, and a trace cannot save it.
         return _lookup_op(input, weight, padding, scale_grad_by_freq, sparse, backend)
     if torch._C._are_functorch_transforms_active():
         backend, sparse = "reference", False  # the transforms have no sparse tensors

@@ -17,6 +17,23 @@ from fusedrnn.scan import NO_CLIP, SKIP, Options, Saved, Weights
 _DIFFERENTIABLE, _TENSORS = 9, 12
 
 
+def _check_call(
+    input: Tensor,
+    state: Tensor,
+    cell: Tensor,
+    weights: Weights,
+    flags: Tensor | None,
+    state_mask: Tensor | None,
+) -> None:
+    """A trace leaves out the modules' checks, and the kernels have none."""
+    (T, B, _), (D, gates, R) = input.shape, weights.recurrent.shape
+    names = "input", "hidden[0]", "hidden[1]", "lengths or reset", "recurrent dropout"
+    shapes = (T, B, weights.input.shape[2]), (D, B, R), (D, B, gates // 4), (D, T, B), (D, B, R)
+    for name, x, shape in zip(names, (input, state, cell, flags, state_mask), shapes, strict=True):
+        if x is not None and x.shape != shape:
+            raise RuntimeError(f"Expected {name} size {list(shape)}, got {list(x.shape)}")
+
+
 def _forward(
     input: Tensor,
     state: Tensor,
@@ -43,8 +60,9 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     run = launchers(backend, "lstm")
     weights = Weights(weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole)
-    options = Options(start, stop, reverse, decay=decay) if keep else Options(0, 0, reverse, decay=decay)
     (T, B, _), (D, _, R) = input.shape, state.shape
+    options = Options(start, stop, reverse, decay=decay).within(T if keep else 0)
+    _check_call(input, state, cell, weights, flags, state_mask)
 
     filled = None if flags is None else (flags[0] & SKIP == 0).flatten()
     gates = run.matmul(input.flatten(0, 1).expand(D, -1, -1), weight_ih.mT, filled).unflatten(1, (T, B))
@@ -65,6 +83,7 @@ def _forward_fake(*args: Any) -> tuple[Tensor, ...]:
     input, state, cell = args[:3]
     weights, options, keep = Weights(*args[3:_DIFFERENTIABLE]), Options(*args[_TENSORS:-2]), args[-1]
     (T, B, _), (D, _, R), H = input.shape, state.shape, cell.shape[-1]
+    options = options.within(T)
     steps = options.stop - options.start if keep else 0
     width = R if weights.projection is None else weights.projection.shape[1]
     return (
@@ -107,7 +126,7 @@ def _backward_fake(grads: Any, saved: Any, inputs: Any, wanted: Any, *_: Any) ->
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     # Counts stay out of the saved tensors, since another call may add to them before this one's turn.
-    ctx.counts, ctx.options = inputs[_TENSORS - 1], Options(*inputs[_TENSORS:-2])
+    ctx.counts, ctx.options = inputs[_TENSORS - 1], Options(*inputs[_TENSORS:-2]).within(inputs[0].shape[0])
     ctx.backend, ctx.kept = inputs[-2:]
     ctx.output_shape, ctx.rule, ctx.eager = output[0].shape, None, False
     ctx.save_for_backward(*inputs[: _TENSORS - 1], *output[3:])
@@ -125,7 +144,7 @@ def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]
     if batched or (torch.is_grad_enabled() and ctx.rule is None):
         found = _through_reference(given, inputs, wanted, None if batched else ctx.counts, ctx.options)
     else:
-        if not ctx.kept:  # the program was exported under no_grad
+        if not ctx.kept:  # the program was traced, or exported under no_grad
             saved = list(lstm_op(*inputs, None, *ctx.options, ctx.backend, True)[3:])
         if ctx.rule is None:
             spent = ctx.eager and not torch._C._autograd._get_current_graph_task_keep_graph()

@@ -113,7 +113,8 @@ def checked(
         # One graph serves every B, so the check waits for run time. Its zero puts it ahead of the scan.
         zero = _check_op(state.detach(), input.dtype, layer, options.start, options.stop, options.bptt_steps)
         return "triton", [input, state + zero, *tensors[2:]]
-    if sound(Layer(*layer), input.device, input.dtype, B, options.windows()[2]):
+    T, B, *layer = map(int, (input.shape[0], B, *layer))  # under torch.jit.trace, sizes are tensors
+    if sound(Layer(*layer), input.device, input.dtype, B, options.within(T).windows()[2]):
         return "triton", tensors
     return "reference", [None if x is None else x.float() for x in tensors]
 

@@ -138,6 +138,8 @@ def run_layer(
         casting = autocast_dtype(input.device) is not None
         with torch.autocast(input.device.type, enabled=False) if casting else contextlib.nullcontext():
             results = lstm_probe.run(rule, *arguments) if rule and keep else reference.lstm(*arguments)
+    elif torch.jit.is_tracing() and rule is None:  # a trace must not depend on the grad mode
+        results = lstm_op(*tensors, flags, state_mask, counts, *options, backend, False)
     elif keep and (rule is not None or not torch.compiler.is_compiling()):
         results = LSTMFunction.apply(*tensors, flags, state_mask, counts, *options, backend, keep, rule)
     else:

@@ -13,6 +13,8 @@ from fusedrnn import scan
 Lengths = Tensor | Sequence[int] | None
 GradWindow = tuple[int | None, int | None] | None
 
+_ANY_LENGTH = 2**62
+
 
 def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral | torch.SymInt) and not isinstance(value, bool)
@@ -25,6 +27,8 @@ def check_steps(name: str, value: int | None) -> None:
 
 def window_bounds(grad_window: GradWindow, T: int) -> tuple[Any, Any]:
     """(start, stop), cut to the call's T steps. Under torch.compile they may be symbolic."""
+    if torch.jit.is_tracing():  # the trace would keep this T, so the op does the cutting
+        T = _ANY_LENGTH
     if grad_window is None:
         return 0, T
     is_pair = isinstance(grad_window, tuple | list) and len(grad_window) == 2

@@ -187,3 +187,11 @@ def test_the_other_ops(monkeypatch, trials, call, module, launcher, broken):
                 assert_matches(call(), expected)
     assert len(trials) == 1 and bool(launches) != broken
     assert sum("failed its check" in str(warning.message) for warning in caught) == broken
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+def test_a_call_that_is_being_traced_is_checked_too(trials):
+    module, input = fusedrnn.LSTM(3, 6, peephole=True, bptt_steps=2), torch.randn(5, 2, 3)
+    traced = torch.jit.trace(module, input[:3], check_trace=False)
+    assert trials and "fusedrnn::lstm" in str(traced.graph)
+    assert_matches(traced(input)[0], module(input)[0])

@@ -26,7 +26,7 @@ from fusedrnn.cpu.vectors import (
 VECTORS, ROWS = TILE.vectors, TILE.rows
 PANEL = LANES * VECTORS  # columns in a tile
 STRIP = ROWS * max(1, LANES // ROWS)  # rows of a transposed left operand that are packed side by side
-DEPTH = 256  # rows of a panel that stay in the first-level cache while tiles pass over them
+DEPTH = 256  # rows of a panel that fit the first-level cache
 _SUMS_IN_FLIGHT = 8  # two multiply-add units, each with a latency of four cycles
 _UNROLL = 4
 

@@ -13,7 +13,7 @@ from fusedrnn.cpu.vectors import LANES, stack_floats
 _WEIGHTS_PER_ROW = 200_000  # see `divide`
 _FAR_WEIGHTS = 1 << 20  # from here a member's weights may leave the caches, and are fetched a panel ahead
 _ROW_BLOCK = 144 // ROWS * ROWS
-_LEFT_FLOATS = 16_384  # of the left operand, kept near while the panels pass by
+_NEAR_FLOATS = 1 << 16  # of the left operand and one panel, which stay in the second-level cache
 _PANEL_FLOATS = DEPTH * PANEL
 
 
@@ -91,7 +91,7 @@ def multiply(
         height = min(_ROW_BLOCK, rows[1] - top)
         tiles = (height + ROWS - 1) // ROWS
         short, taller = divmod(height, tiles)  # even tiles: a thin last one would be slow
-        most = max(DEPTH, _LEFT_FLOATS // height) if packed and tiles <= 2 else DEPTH
+        most = _NEAR_FLOATS // (height + PANEL) if packed else DEPTH
         slabs, pace = (K + most - 1) // most, (PANEL + tiles - 1) // tiles if far else 0
         # Going back and forth starts each step on the panels that the cache still holds.
         first, onward = ((panels - 1) * PANEL, -PANEL) if step & 1 and slabs == 1 else (0, PANEL)

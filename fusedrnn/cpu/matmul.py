@@ -145,10 +145,9 @@ def _even(total: int, most: int) -> int:
 def _plan(M: int, K: int, N: int, transposed: bool, threads: int) -> Plan:
     slab = _even(K, DEPTH * 3 // 2 if transposed else DEPTH * 3)
     strip_stride = slab * STRIP + LINE  # the last vector overhangs
-    if M <= _FEW_ROWS and not transposed:
-        run = _even(
-            -(-N // PANEL), min(_RUN_FLOATS // (slab * PANEL), N // (PANEL * _BLOCKS_PER_THREAD * threads))
-        )
+    if M <= _FEW_ROWS:
+        runs = threads * (1 if transposed else _BLOCKS_PER_THREAD)  # each run packs the strips again
+        run = _even(-(-N // PANEL), min(_RUN_FLOATS // (slab * PANEL), -(-N // (PANEL * runs))))
         return Plan(transposed, slab, 0, 0, 0, run, strip_stride)
     panels = _even(-(-N // PANEL), _PART_FLOATS // (min(K, 2 * slab) * PANEL))
     slabs = _even(-(-K // slab), _PART_FLOATS // (panels * slab * PANEL))

@@ -1,4 +1,4 @@
-"""Allocation of the kernels' large buffers."""
+"""Allocation of large buffers. Modules and optimizers use it too, so it must not import Numba."""
 
 import ctypes
 import mmap
@@ -20,12 +20,7 @@ def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     The allocator hands large buffers back to the system, and faulting them in again 4 KB at a
     time can take as long as the arithmetic. Scattered rows of a table are also found sooner.
     """
-    if (
-        _madvise is not None
-        and tensor.nbytes >= 2 * _HUGE_PAGE
-        and type(tensor) is torch.Tensor
-        and tensor.is_cpu
-    ):
+    if _madvise and type(tensor) is torch.Tensor and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         _madvise(start, size, mmap.MADV_HUGEPAGE)

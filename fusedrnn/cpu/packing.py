@@ -37,31 +37,29 @@ def term_offset(matrix: Matrix, k: int) -> int:
 @device_function
 def pack_panel(matrix: Matrix, column: int, first: int, depth: int, target: Floats) -> None:
     """Write `depth` rows, from row `first` on, of the panel that starts at `column` in packed order."""
-    starts, counts, offsets = stack_longs(VECTORS), stack_longs(VECTORS), stack_longs(LANES)
+    starts, counts, stride = stack_longs(VECTORS), stack_longs(VECTORS), matrix.width_stride
     for v in range(VECTORS):
         vector, group = divmod(column // LANES + v, matrix.groups)
-        starts[v] = (group * matrix.width + vector * LANES) * matrix.width_stride
+        starts[v] = (group * matrix.width + vector * LANES) * stride
         counts[v] = matrix.width - vector * LANES
-    if matrix.width_stride == 1:
+    if stride == 1:
         for k in range(depth):
             row, later = term_offset(matrix, first + k), term_offset(matrix, first + k + _AHEAD)
             for v in range(VECTORS):
                 prefetch(matrix.data, later + starts[v] + LANES - 1)
                 store(target, k * PANEL + v * LANES, LANES, load(matrix.data, row + starts[v], counts[v]))
         return
-    lead = max(LANES, PANEL // matrix.groups) * matrix.width_stride  # to the columns of a later panel
-    for lane in range(LANES):
-        offsets[lane] = lane * matrix.width_stride
+    lead = max(LANES, PANEL // matrix.groups) * stride  # to the columns of a later panel
     for v in range(VECTORS):
         source, strip = at(matrix.data, starts[v] + first), at(target, v * LANES)
         whole = depth - depth % LANES if counts[v] >= LANES else 0
         for k in range(0, whole, LANES):
             for lane in range(k // LANES % _PER_LINE, LANES, _PER_LINE):
-                prefetch(source, lead + offsets[lane] + k)
-            transpose_block(at(source, k), offsets, at(strip, k * PANEL), PANEL)
+                prefetch(source, lead + lane * stride + k)
+            transpose_block(at(source, k), stride, at(strip, k * PANEL), PANEL)
         for k in range(whole, depth):
             for lane in range(LANES):
-                strip[k * PANEL + lane] = source[offsets[lane] + k] if lane < counts[v] else 0
+                strip[k * PANEL + lane] = source[lane * stride + k] if lane < counts[v] else 0
 
 
 @device_function

@@ -216,12 +216,11 @@ def total(_: Any, x: Any) -> Any:
 
 
 @intrinsic
-def transpose_block(_: Any, source: Any, offsets: Any, target: Any, target_stride: Any) -> Any:
-    """Copy LANES x LANES floats, transposed. Row i starts at `source[offsets[i]]`."""
+def transpose_block(_: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+    """Copy LANES x LANES floats, transposed."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        offsets = [b.load(b.gep(args[1], [I64(i)])) for i in range(LANES)]
-        rows = [b.load(emit_address(b, args[0], offset), align=4) for offset in offsets]
+        rows = [b.load(emit_address(b, args[0], b.mul(args[1], I64(i))), align=4) for i in range(LANES)]
         step = LANES
         while step := step // 2:  # swap the off-diagonal blocks of this size
             upper = INDICES([i - step + LANES if i & step else i for i in range(LANES)])
@@ -233,7 +232,7 @@ def transpose_block(_: Any, source: Any, offsets: Any, target: Any, target_strid
         for i, row in enumerate(rows):
             b.store(row, emit_address(b, args[2], b.mul(args[3], I64(i))), align=4)
 
-    return types.void(source, offsets, target, types.int64), emit
+    return types.void(source, types.int64, target, types.int64), emit
 
 
 @device_function

@@ -247,12 +247,9 @@ class LSTM(CountsClipping, nn.RNNBase):
             found = [named[kind + suffix] for suffix in suffixes if kind + suffix in named]
             return None if not found else found[0].unsqueeze(0) if len(found) == 1 else torch.stack(found)
 
-        recurrent = stacked("weight_hh")
         return Weights(
             input=stacked("weight_ih"),
-            recurrent=F.dropout(recurrent, self.weight_dropout)
-            if self.training and self.weight_dropout
-            else recurrent,
+            recurrent=F.dropout(stacked("weight_hh"), self.weight_dropout, self.training),
             bias=lstm_layer.total_bias(stacked("bias_ih"), stacked("bias_hh")),
             projection=stacked("weight_hr"),
             peephole=stacked("peephole"),

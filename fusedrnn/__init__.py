@@ -12,6 +12,7 @@ from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.max_change import MaxChange
+from fusedrnn.nn.recurrent import Recurrent
 from fusedrnn.nn.rnnt import RNNTLoss
 from fusedrnn.optim.report import report
 
@@ -26,6 +27,7 @@ __all__ = [
     "LSTMCell",
     "MaxChange",
     "RNNTLoss",
+    "Recurrent",
     "convert",
     "distributed",
     "explain",
@@ -37,4 +39,6 @@ __all__ = [
 ]
 
 # So that a pickled model loads with weights_only=True.
-_torch.serialization.add_safe_globals([LSTM, LSTMP, ClipGradient, Embedding, LSTMCell, MaxChange, RNNTLoss])
+_torch.serialization.add_safe_globals(
+    [LSTM, LSTMP, ClipGradient, Embedding, LSTMCell, MaxChange, RNNTLoss, Recurrent]
+)

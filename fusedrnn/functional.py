@@ -5,5 +5,6 @@ from fusedrnn.ops.embedding import embedding
 from fusedrnn.ops.lstm_layer import lstm
 from fusedrnn.ops.max_change import max_change
 from fusedrnn.ops.rnnt import rnnt_joint_loss, rnnt_loss
+from fusedrnn.ops.scan_call import scan
 
-__all__ = ["clip_gradient", "embedding", "lstm", "max_change", "rnnt_joint_loss", "rnnt_loss"]
+__all__ = ["clip_gradient", "embedding", "lstm", "max_change", "rnnt_joint_loss", "rnnt_loss", "scan"]

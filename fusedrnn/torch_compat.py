@@ -67,6 +67,46 @@ find_tensors = _find("torch.nn.parallel.distributed:_find_tensors")
 after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
 sparse_indices = _find("torch:Tensor._indices")  # the public accessors refuse an uncoalesced tensor
 sparse_values = _find("torch:Tensor._values")
+tensor_without_data = _find("torch:Tensor._make_wrapper_subclass")
+forbid_data_pointer = _find("torch:_C._set_throw_on_mutable_data_ptr")
+without_torch_function = _find("torch:_C.DisableTorchFunction")
+no_torch_function = _find("torch:_C._disabled_torch_function_impl")
+_forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled")
+
+
+class DispatchMode(_find("torch.utils._python_dispatch:TorchDispatchMode", object)):  # type: ignore[misc]
+    """`TorchDispatchMode`, without the seconds that importing Dynamo takes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def inside_custom_function() -> bool:
+    """Whether an `autograd.Function`'s `forward` is running. Unlike `no_grad`, it stops forward mode too."""
+    return not (torch.is_grad_enabled() or _forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def outputs_of(node: Any) -> list[Any]:
+    """The `shape` and `dtype` of each result of the forward call that made this `grad_fn`."""
+    return list(node._input_metadata)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen op changes in place."""
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    written = (x.name for x in op._schema.arguments if x.alias_info is not None and x.alias_info.is_write)
+    return [given[name] for name in written if name in given]
+
+
+def module_contents(module: nn.Module) -> tuple[list[dict[Any, Any]], list[Any]]:
+    """The dicts that hold a module's attributes, and the children and hooks that its call may run."""
+    tables: list[dict[Any, Any]] = [vars(module), module._parameters, module._buffers]
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return tables, [*module._modules.values(), *hooks]
+
+
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def under_transform() -> bool:

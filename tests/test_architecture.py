@@ -18,7 +18,16 @@ from tests.helpers.child import in_child
 
 PACKAGE = Path(fusedrnn.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
-LEVELS = [{"cli"}, {"trainer"}, {"optim"}, {"nn"}, {"ops"}, {"dispatch"}, {"kernels", "cpu"}, {"reference"}]
+LEVELS = [
+    {"cli"},
+    {"trainer"},
+    {"optim"},
+    {"nn", "cells"},
+    {"ops"},
+    {"dispatch", "compiler"},
+    {"kernels", "cpu"},
+    {"reference"},
+]
 
 
 def imported_by(path):

@@ -1,5 +1,7 @@
 """`explain`, which says what a call would run on."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -7,7 +9,8 @@ from fusedrnn.dispatch.backend import Choice
 from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
-from fusedrnn.ops import lstm_choice
+from fusedrnn.nn.recurrent import Recurrent
+from fusedrnn.ops import lstm_choice, scan_choice
 from fusedrnn.ops.flags import GradWindow, Lengths, checked_lengths
 
 
@@ -20,6 +23,7 @@ class Explanation(str):
 def explain(
     lstm: nn.Module,
     input: Tensor | PackedSequence,
+    hx: Any = None,
     *,
     lengths: Lengths = None,
     reset: Tensor | None = None,
@@ -27,8 +31,14 @@ def explain(
 ) -> Explanation:
     """Say which back end each layer of `lstm` would use for this call, and why.
 
-    It does not run `lstm`. On a GPU it may run the trials by which `auto` decides.
+    For a `Recurrent` it says whether the cell compiles and, if not, which line stops it. That needs `hx`
+    if the cell cannot take None. It does not run `lstm`. On a GPU it may run the trials by which `auto`
+    decides.
     """
+    if isinstance(lstm, Recurrent):
+        return _explanation(
+            (scan_choice.choose(lstm._describe(input, hx, lengths, reset, grad_window)[1]).choice,)
+        )
     if isinstance(lstm, LSTM):
         call = lstm._describe(input, None, lengths, reset, grad_window)
     elif isinstance(lstm, LSTMP) and isinstance(input, Tensor):
@@ -38,8 +48,13 @@ def explain(
         call = lstm._describe(input if input.dim() == 2 else input[None], None)
     else:
         given = f"{type(lstm).__qualname__} and {type(input).__name__}"
-        raise TypeError(f"explain takes fusedrnn's LSTM, LSTMP or LSTMCell with an input for it, got {given}")
-    choices = (lstm_choice.choose(call, cell=isinstance(lstm, LSTMCell)),) * len(call.layers)
+        raise TypeError(
+            f"explain takes fusedrnn's LSTM, LSTMP, LSTMCell or Recurrent with an input for it, got {given}"
+        )
+    return _explanation((lstm_choice.choose(call, cell=isinstance(lstm, LSTMCell)),) * len(call.layers))
+
+
+def _explanation(choices: tuple[Choice, ...]) -> Explanation:
     explanation = Explanation("\n".join(f"layer {layer}: {choice}" for layer, choice in enumerate(choices)))
     explanation.choices = choices
     return explanation

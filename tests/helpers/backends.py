@@ -54,6 +54,7 @@ def backends_that_run():
         "native": [(lstm_native, "torch_lstm"), (lstm_native, "torch_lstm_cell")],
         "reference": [
             (reference.lstm, "lstm"),
+            (reference.scan, "scan"),
             (reference.embedding, "gradient"),
             (reference.optimizer_step, "step"),
             (reference.rnnt, "rnnt_loss"),

@@ -91,6 +91,16 @@ def packed_size(depth: int, width: int, threads: int) -> int:
 
 
 @device_function
+def weight_slice(own: Partition, matrix: Matrix, columns: tuple[int, int], packed: Floats) -> WeightSlice:
+    """This thread's columns of the matrix, and their place in `packed`."""
+    start = columns[0] * matrix.chunks
+    stop = (columns[1] + LANES - 1) // LANES * LANES * matrix.chunks
+    if given(packed):
+        packed = at(packed, (start + own.slice_index * PANEL) * matrix.depth)
+    return WeightSlice(matrix, packed, start, stop)
+
+
+@device_function
 def pack_weights(
     group: ThreadGroup, own: Partition, matrix: Matrix, columns: tuple[int, int], packed: Floats
 ) -> WeightSlice:
@@ -98,14 +108,14 @@ def pack_weights(
 
     Threads that have the same columns, for different rows, share one copy and each pack some of its panels.
     """
-    start = columns[0] * matrix.chunks
-    stop = (columns[1] + LANES - 1) // LANES * LANES * matrix.chunks
+    weights = weight_slice(own, matrix, columns, packed)
     if given(packed):
-        packed = at(packed, (start + own.slice_index * PANEL) * matrix.depth)
         row_range, num_ranges = group.rank // own.num_slices, group.size // own.num_slices
-        for column in range(row_range * PANEL, stop - start, num_ranges * PANEL):
-            pack_panel(matrix, start + column, 0, matrix.depth, at(packed, column * matrix.depth))
-    return WeightSlice(matrix, packed, start, stop)
+        for column in range(row_range * PANEL, weights.stop - weights.start, num_ranges * PANEL):
+            pack_panel(
+                matrix, weights.start + column, 0, matrix.depth, at(weights.packed, column * matrix.depth)
+            )
+    return weights
 
 
 @device_function

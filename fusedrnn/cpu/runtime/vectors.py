@@ -62,7 +62,7 @@ def emit_prefetch(b: Any, pointer: Any, level: int = 1) -> None:
     b.call(function, [pointer, I32(0), I32(4 - level), I32(1)])  # 0: for a read; the locality; 1: as data
 
 
-def _constant(value: float) -> Any:
+def vector_constant(value: float) -> Any:
     return VECTOR([value] * LANES)
 
 
@@ -81,7 +81,7 @@ def emit_load(b: Any, address: Any, count: Any) -> Any:
         with whole:
             b.store(b.load(address, align=4), result)
         with part:
-            b.store(_emit_masked(b, "load", VECTOR, [address], count, [_constant(0)]), result)
+            b.store(_emit_masked(b, "load", VECTOR, [address], count, [vector_constant(0)]), result)
     return b.load(result)
 
 
@@ -93,20 +93,27 @@ def emit_store(b: Any, address: Any, count: Any, value: Any) -> None:
             _emit_masked(b, "store", ir.VoidType(), [value, address], count, [])
 
 
-def _emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
+def emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
     """(s, p) with exp(x) = s * (1 + p): s a power of two, and p accurate near zero."""
-    x = b.select(b.fcmp_ordered("<", x, _constant(-88)), _constant(-88), x)  # s is zero from here down
-    x = b.select(b.fcmp_ordered(">", x, _constant(89)), _constant(89), x)  # s is infinite from here up
+    x = b.select(
+        b.fcmp_ordered("<", x, vector_constant(-88)), vector_constant(-88), x
+    )  # s is zero from here down
+    x = b.select(
+        b.fcmp_ordered(">", x, vector_constant(89)), vector_constant(89), x
+    )  # s is infinite from here up
     # Adding 1.5 * 2^23 rounds to an integer, which then sits in the low bits, with the exponent's bias.
-    rounder = _constant(1.5 * 2**23 + 127)
-    shifted = emit_call(b, "fmuladd", x, _constant(1 / math.log(2)), rounder)
+    rounder = vector_constant(1.5 * 2**23 + 127)
+    shifted = emit_call(b, "fmuladd", x, vector_constant(1 / math.log(2)), rounder)
     power = b.fsub(shifted, rounder)
     # rest = x - power * log 2, with log 2 in two parts. The first has few bits, so its product is exact.
     high = 355 / 512
-    rest = emit_call(b, "fmuladd", power, _constant(-high), x)
-    rest = emit_call(b, "fmuladd", power, _constant(high - math.log(2)), rest)
+    rest = emit_call(b, "fmuladd", power, vector_constant(-high), x)
+    rest = emit_call(b, "fmuladd", power, vector_constant(high - math.log(2)), rest)
     # p is Taylor's series to the seventh power. Estrin's scheme halves the chain of dependent instructions.
-    square, coefficients = b.fmul(rest, rest), [_constant(1 / math.factorial(order)) for order in range(8)]
+    square, coefficients = (
+        b.fmul(rest, rest),
+        [vector_constant(1 / math.factorial(order)) for order in range(8)],
+    )
     low, middle, top = (
         emit_call(b, "fmuladd", coefficients[k + 1], rest, coefficients[k]) for k in (2, 4, 6)
     )
@@ -115,29 +122,38 @@ def _emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
     return scale, emit_call(b, "fmuladd", series, square, rest)
 
 
-def _emit_exp(b: Any, x: Any) -> Any:
-    scale, part = _emit_exp_parts(b, x)
-    return b.fmul(scale, b.fadd(part, _constant(1)))
+def emit_exp(b: Any, x: Any) -> Any:
+    scale, part = emit_exp_parts(b, x)
+    return b.fmul(scale, b.fadd(part, vector_constant(1)))
 
 
-def _emit_sigmoid(b: Any, x: Any) -> Any:
-    return b.fdiv(_constant(1), b.fadd(_constant(1), _emit_exp(b, b.fneg(x))))
+def emit_sigmoid(b: Any, x: Any) -> Any:
+    return b.fdiv(vector_constant(1), b.fadd(vector_constant(1), emit_exp(b, b.fneg(x))))
 
 
-def _emit_tanh(b: Any, x: Any) -> Any:
-    scale, part = _emit_exp_parts(b, b.fmul(emit_call(b, "fabs", x), _constant(-2)))
-    expm1 = emit_call(b, "fmuladd", scale, part, b.fsub(scale, _constant(1)))
-    return emit_call(b, "copysign", b.fdiv(expm1, b.fadd(expm1, _constant(2))), x)
+def emit_tanh(b: Any, x: Any) -> Any:
+    scale, part = emit_exp_parts(b, b.fmul(emit_call(b, "fabs", x), vector_constant(-2)))
+    expm1 = emit_call(b, "fmuladd", scale, part, b.fsub(scale, vector_constant(1)))
+    return emit_call(b, "copysign", b.fdiv(expm1, b.fadd(expm1, vector_constant(2))), x)
+
+
+def emit_sum_lanes(b: Any, value: Any) -> Any:
+    step = LANES
+    while step := step // 2:
+        value = b.fadd(value, b.shuffle_vector(value, value, INDICES([i ^ step for i in range(LANES)])))
+    return b.extract_element(value, I32(0))
 
 
 def _emit_clamp(b: Any, x: Any, limit: Any) -> Any:
     size = emit_call(b, "fabs", x)
-    over = b.and_(b.fcmp_ordered(">", size, limit), b.fcmp_ordered("<", size, _constant(math.inf)))
+    over = b.and_(b.fcmp_ordered(">", size, limit), b.fcmp_ordered("<", size, vector_constant(math.inf)))
     return b.select(over, emit_call(b, "copysign", limit, x), x)
 
 
 def _emit_flush(b: Any, x: Any) -> Any:
-    return b.select(b.fcmp_ordered("<", emit_call(b, "fabs", x), _constant(2.0**-100)), _constant(0), x)
+    return b.select(
+        b.fcmp_ordered("<", emit_call(b, "fabs", x), vector_constant(2.0**-100)), vector_constant(0), x
+    )
 
 
 def _as_vectors(context: Any, b: Any, signature: Any, args: Any) -> list[Any]:
@@ -174,9 +190,9 @@ _define_operator((operator.truediv, operator.itruediv), "fdiv")
 
 splat = _unary(lambda b, x: x)  # a scalar in every lane
 sqrt = _unary(lambda b, x: emit_call(b, "sqrt", x))
-exp = _unary(_emit_exp)  # zero below -87.7, where it would be a denormal, and infinite above 88.3
-sigmoid = _unary(_emit_sigmoid)
-tanh = _unary(_emit_tanh)
+exp = _unary(emit_exp)  # zero below -87.7, where it would be a denormal, and infinite above 88.3
+sigmoid = _unary(emit_sigmoid)
+tanh = _unary(emit_tanh)
 flush_tiny = _unary(_emit_flush)  # zeroes values that are close to denormals, which are slow on many CPUs
 maximum = _binary(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))  # gives y if either is NaN
 clamp = _binary(_emit_clamp)  # clamp(x, limit) is within [-limit, limit], unless x is not finite
@@ -213,10 +229,7 @@ def sum_lanes(_: Any, x: Any) -> Any:
     """The sum of the lanes, in a fixed order."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        value, step = args[0], LANES
-        while step := step // 2:
-            value = b.fadd(value, b.shuffle_vector(value, value, INDICES([i ^ step for i in range(LANES)])))
-        return b.extract_element(value, I32(0))
+        return emit_sum_lanes(b, args[0])
 
     return types.float32(_vector), emit
 

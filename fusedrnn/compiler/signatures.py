@@ -1,0 +1,208 @@
+"""What one PyTorch call does, found by trying it once on dummy tensors."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusedrnn import torch_compat
+from fusedrnn.compiler.errors import Unsupported
+
+Result = TypeVar("Result")
+
+_MOST_SIGNATURES = 20_000  # a number that changes at every call makes a new one each time
+_FILLER = 0.5  # inside the domain of nearly every function
+_TENSOR = object()  # stands for a tensor in a call's arguments or in its result
+
+
+class Spec(NamedTuple):
+    """All that the compiler knows of a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def dummy(self) -> Tensor:
+        """A tensor like this on the CPU. It holds 0.5 everywhere, or zero if its dtype is not a float."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        memory = torch.full((max(last + 1, 0),), _FILLER if self.dtype.is_floating_point else 0)
+        return memory.to(self.dtype).as_strided(self.shape, self.strides)
+
+
+class Output(NamedTuple):
+    spec: Spec
+    aliases: int | None  # the tensor argument whose memory it shares
+    is_argument: bool  # the call returns that very object, as an in-place op does
+
+
+@dataclass(eq=False)
+class Signature:
+    """A function with all its arguments but the tensors' values. Equal calls share one of these."""
+
+    function: Callable[..., Any]
+    arguments: Any  # (args, kwargs)
+    result: Any = None
+    outputs: list[Output] = field(default_factory=list)  # one for each tensor in the result
+    ops: set[str] = field(default_factory=set)  # the ATen ops that it runs
+    mutated: list[int] = field(default_factory=list)  # the tensor arguments that it changes
+    random: bool = False
+    reads_values: bool = False  # a Python object or a shape that it returns depends on a tensor's values
+    error: str | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        args, kwargs = filled(self.arguments, iter(tensors))
+        return self.function(*args, **kwargs)
+
+
+def name_of(function: Any) -> str:
+    """A function's name. An attribute's getter is named after the attribute."""
+    name = getattr(function, "__name__", type(function).__name__)
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """`value`, with everything inside its tuples, lists, dicts and slices converted."""
+    if isinstance(value, tuple | list):
+        items = [mapped(item, convert) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict):
+        return {key: mapped(item, convert) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*mapped((value.start, value.stop, value.step), convert))
+    return convert(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(value, lambda leaf: found.append(leaf) or leaf)  # type: ignore[func-returns-value]
+    return found
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else [x for x in leaves(value) if isinstance(x, Tensor)]
+
+
+def filled(template: Any, tensors: Iterator[Tensor]) -> Any:
+    if template is _TENSOR:
+        return next(tensors)
+    return mapped(template, lambda leaf: next(tensors) if leaf is _TENSOR else leaf)
+
+
+def _template(value: Any) -> Any:
+    return mapped(value, lambda leaf: _TENSOR if isinstance(leaf, Tensor) else leaf)
+
+
+def isolated(work: Callable[[], Result]) -> Result:
+    """Run `work` on a new thread, where the caller's grad mode, autocast, tracers and hooks do not apply."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+_signatures: dict[Hashable, Signature] = {}
+
+
+def signature_of(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], spec_of: Callable[[Tensor], Spec]
+) -> tuple[Signature, list[Tensor]]:
+    """The call's signature, and its tensor arguments in order."""
+    tensors: list[Tensor] = []
+    key = [function, *kwargs]
+    _describe((*args, *kwargs.values()), spec_of, key, tensors)
+    try:
+        signature = _signatures.get(frozen := tuple(key))
+    except TypeError as error:
+        raise Unsupported(f"{name_of(function)} has an argument of an {error}") from None
+    if signature is None:
+        if len(_signatures) >= _MOST_SIGNATURES:
+            _signatures.clear()
+        signature, specs = Signature(function, _template((args, kwargs))), [spec_of(x) for x in tensors]
+        isolated(lambda: _try_on_dummies(signature, specs))
+        _signatures[frozen] = signature
+    return signature, tensors
+
+
+def _describe(values: Any, spec_of: Callable[[Tensor], Spec], key: list[Any], tensors: list[Tensor]) -> None:
+    """Extend `key` with the values. Their types go in too, because 1, 1.0 and True are equal."""
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            key.append(spec_of(value))
+        elif isinstance(value, tuple | list):
+            key += type(value), len(value)
+            _describe(value, spec_of, key, tensors)
+        elif isinstance(value, slice):
+            key.append(slice)
+            _describe((value.start, value.stop, value.step), spec_of, key, tensors)
+        else:
+            key += type(value), value
+
+
+def on_cpu(signature: Signature, tensors: Sequence[Tensor]) -> Any:
+    """Run a call on dummies. It is kept away from the user's device and generator."""
+    args, kwargs = filled(signature.arguments, iter(tensors))
+    args = [torch.device("cpu") if isinstance(arg, torch.device) else arg for arg in args]
+    harmless = {"device": "cpu", "generator": None}
+    return signature.function(*args, **{key: harmless.get(key, value) for key, value in kwargs.items()})
+
+
+def memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class _Watcher(torch_compat.DispatchMode):
+    """Notes in a signature what the ATen ops under its function do."""
+
+    def __init__(self, signature: Signature) -> None:
+        super().__init__()
+        self.signature, self.written = signature, set[int]()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        self.signature.ops.add(name)
+        self.written.update(map(memory_of, tensors_in(torch_compat.written_arguments(op, args, kwargs))))
+        if name == "index":  # it is tagged as dynamic, but only a mask makes it so
+            self.signature.reads_values |= any(x.dtype == torch.bool for x in tensors_in(args[1]))
+        elif torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
+            self.signature.reads_values = True
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs)
+        self.signature.random = True
+        with torch.random.fork_rng(devices=[]):
+            return op(*args, **kwargs)
+
+
+def _try_on_dummies(signature: Signature, specs: list[Spec]) -> None:
+    dummies, watcher, result = [spec.dummy() for spec in specs], _Watcher(signature), None
+    try:
+        with watcher:
+            result = on_cpu(signature, dummies)
+    except Exception as error:  # the user's mistake, or a call that refuses the dummies' values
+        signature.error = f"{signature.name} raised {type(error).__name__} when it was traced"
+    for index, dummy in enumerate(dummies):
+        # Batch norm changes its running statistics without declaring it.
+        undeclared = dummy.is_floating_point() and bool((dummy != _FILLER).any())
+        if undeclared or (dummy.numel() and memory_of(dummy) in watcher.written):
+            signature.mutated.append(index)
+
+    signature.result = _template(result)
+    if any(leaf is not _TENSOR and leaf is not None for leaf in leaves(signature.result)):
+        signature.reads_values = True
+    elif signature.name == "one_hot":  # it reads its input to check it, or to count the classes
+        signature.reads_values = all(
+            type(leaf) is not int or leaf < 0 for leaf in leaves(signature.arguments)
+        )
+    for output in tensors_in(result):
+        if output.layout != torch.strided:
+            signature.error = f"{signature.name} gives a sparse tensor"
+            return
+        shared = (k for k, x in enumerate(dummies) if x.numel() and memory_of(x) == memory_of(output))
+        aliases = next(shared, None)
+        spec = Spec(tuple(output.shape), output.stride(), output.dtype)
+        signature.outputs.append(Output(spec, aliases, aliases is not None and output is dummies[aliases]))

@@ -1,0 +1,59 @@
+"""The compiler's entry: from a record to a graph."""
+
+import functools
+from typing import NamedTuple
+
+from fusedrnn.compiler import graph, hoist
+from fusedrnn.compiler.differentiate import differentiate
+from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.lower import Binding, Lowering
+from fusedrnn.compiler.record import Record
+from fusedrnn.compiler.signatures import isolated
+
+MOST_CALLS = 1000  # of PyTorch, in a step
+MOST_EXPRESSIONS = 5000  # in a step and its derivative
+
+
+class CompiledStep(NamedTuple):
+    split: hoist.Split
+    bindings: tuple[Binding, ...]  # one for each of the graph's inputs
+    graph: str  # as text
+
+
+def compile_step(record: Record) -> CompiledStep:
+    """Raises `Unsupported`. Both outcomes are remembered."""
+    outcome = _outcome(record)
+    if isinstance(outcome, Unsupported):
+        raise Unsupported(*outcome.args).at(outcome.line)
+    return outcome
+
+
+@functools.lru_cache(maxsize=512)
+def _outcome(record: Record) -> CompiledStep | Unsupported:
+    if len(record.calls) > MOST_CALLS:
+        return Unsupported(f"it makes {len(record.calls)} calls of PyTorch, and the limit is {MOST_CALLS}")
+    # If work on the inputs cannot be lowered, the second attempt leaves all of it to PyTorch.
+    for everything in (False, True):
+        try:
+            return isolated(functools.partial(_compile, record, everything))
+        except Unsupported as error:
+            failure = Unsupported(*error.args).at(
+                error.line
+            )  # without the traceback, which holds the dummies
+        except RecursionError:
+            failure = Unsupported("its chain of operations is longer than Python's limit on recursion")
+        except Exception as error:  # a loop may still run what the compiler did not foresee
+            failure = Unsupported(f"the compiler failed with {error!r}; please report this")
+    return failure
+
+
+def _compile(record: Record, hoist_everything: bool) -> CompiledStep:
+    split = hoist.split(record, hoist_everything)
+    hoist.check_hoisted(record, split)
+    lowered = Lowering(record, split)
+    result = differentiate(lowered)
+    if (size := len(result.expressions())) > MOST_EXPRESSIONS:
+        raise Unsupported(
+            f"with its derivative it has {size} operations, and the limit is {MOST_EXPRESSIONS}"
+        )
+    return CompiledStep(split, tuple(binding for binding, _ in lowered.inputs), graph.to_text(result))

@@ -1,0 +1,151 @@
+"""Compiles the passes of a `Loop` to machine code, through llvmlite: one function for each stage.
+
+    void stage(int64 *addresses, int64 t, int64 half, int64 B, int64 first_row, int64 stop_row)
+
+`addresses` has that of each buffer, and `half` is the half of the carries that this step reads.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core import cgutils, codegen, config
+
+from fusedrnn.cpu.runtime.recurrence import row_stride
+from fusedrnn.cpu.runtime.vectors import (
+    I64,
+    LANES,
+    emit_address,
+    emit_broadcast,
+    emit_load,
+    emit_store,
+    emit_sum_lanes,
+    vector_constant,
+)
+from fusedrnn.cpu.scan.primitives import EMITTERS
+from fusedrnn.loop_types import Apply, Buffer, Load, Loop, Pass
+
+_FLOATS = ir.FloatType().as_pointer()
+STAGE_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), *[I64] * 5])
+
+
+class RowWork(NamedTuple):
+    addresses: list[int]  # of each stage's function
+    owner: Any  # the code lives as long as this does
+
+
+def stride_of(buffer: Buffer) -> int:
+    """The floats from one row of a buffer to the next."""
+    return row_stride(buffer.width) if buffer.kind in ("scratch", "operand") else buffer.width
+
+
+def compile_row_work(loop: Loop) -> RowWork:
+    module, functions = ir.Module(), dict[Pass, Any]()
+    for index, stage in enumerate(loop.stages):
+        function = ir.Function(module, STAGE_TYPE, f"stage{index}")
+        b = ir.IRBuilder(function.append_basic_block())
+        *_, first_row, stop_row = function.args
+        with cgutils.for_range_slice(b, first_row, stop_row, I64(1)) as (row, _):
+            for each in stage.passes:
+                relative, places = _relative(each, loop)
+                if relative not in functions:
+                    functions[relative] = _emit_pass(module, f"pass{len(functions)}", relative, len(places))
+                b.call(functions[relative], [_emit_pointer(b, loop, row, *place) for place in places])
+        b.ret_void()
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    processor = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+    features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    machine = llvm.Target.from_default_triple().create_target_machine(processor, features, opt=2, jit=True)
+    parsed = llvm.parse_assembly(str(module))
+    builder = llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(speed_level=1))
+    builder.getModulePassManager().run(parsed, builder)
+    engine = llvm.create_mcjit_compiler(parsed, machine)
+    engine.finalize_object()
+    return RowWork([engine.get_function_address(f"stage{k}") for k in range(len(loop.stages))], engine)
+
+
+def _relative(work: Pass, loop: Loop) -> tuple[Pass, list[tuple[int, bool, int]]]:
+    """The pass, addressing from pointers of its own; and each pointer's buffer, direction and column.
+
+    Passes that differ only in where they work, as those of a cell's heads do, then share one function.
+    """
+    starts: dict[tuple[int, bool], int] = {}
+
+    def moved(access: Any, written: bool) -> Any:
+        first = starts.setdefault((access.buffer, written), access.start)
+        return replace(
+            access, buffer=list(starts).index((access.buffer, written)), start=access.start - first
+        )
+
+    values = tuple(moved(value, False) if isinstance(value, Load) else value for value in work.values)
+    stores = tuple(moved(store, True) for store in work.stores)
+    return Pass(work.width, values, stores), [(*key, start) for key, start in starts.items()]
+
+
+def _emit_pointer(b: Any, loop: Loop, row: Any, buffer: int, written: bool, column: int) -> Any:
+    (addresses, t, half, B, *_), kind = b.function.args, loop.buffers[buffer].kind
+    if kind == "shared":
+        row = I64(0)
+    elif kind == "step":
+        row = b.add(b.mul(t, B), row)
+    elif kind == "carry":
+        row = b.add(b.mul(b.xor(half, I64(int(written))), B), row)
+    start = b.inttoptr(b.load(b.gep(addresses, [I64(buffer)])), _FLOATS)
+    return b.gep(start, [b.add(b.mul(row, I64(stride_of(loop.buffers[buffer]))), I64(column))])
+
+
+def _emit_pass(module: Any, name: str, work: Pass, pointers: int) -> Any:
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_FLOATS] * pointers), name)
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    b = ir.IRBuilder(function.append_basic_block())
+
+    # What is the same in all columns is computed once, before the loop over them.
+    uniform: dict[int, Any] = {}
+    for index, value in enumerate(work.values):
+        if isinstance(value, Load):
+            if value.broadcast:
+                uniform[index] = emit_broadcast(
+                    b, b.load(b.gep(function.args[value.buffer], [I64(value.start)]))
+                )
+        elif not isinstance(value, Apply):
+            uniform[index] = vector_constant(value.value)
+        elif all(operand in uniform for operand in value.operands):
+            uniform[index] = EMITTERS[value.op](b, *(uniform[operand] for operand in value.operands))
+    sums = {s: cgutils.alloca_once_value(b, vector_constant(0)) for s in work.stores if s.mode == "sum"}
+
+    def columns(first: Any, count: int) -> None:
+        def address(access: Any) -> Any:
+            return emit_address(b, function.args[access.buffer], b.add(first, I64(access.start)))
+
+        values = dict(uniform)
+        for index, value in enumerate(work.values):
+            if index not in values and isinstance(value, Load):
+                values[index] = emit_load(b, address(value), I64(count))
+            elif index not in values and isinstance(value, Apply):
+                values[index] = EMITTERS[value.op](b, *(values[operand] for operand in value.operands))
+        for store in work.stores:
+            result = values[store.value]
+            if store.mode == "sum":
+                inside = ir.VectorType(ir.IntType(1), LANES)([lane < count for lane in range(LANES)])
+                b.store(
+                    b.fadd(b.load(sums[store]), b.select(inside, result, vector_constant(0))), sums[store]
+                )
+                continue
+            if store.mode == "add":
+                result = b.fadd(emit_load(b, address(store), I64(count)), result)
+            emit_store(b, address(store), I64(count), result)
+
+    whole = work.width - work.width % LANES
+    if whole:
+        with cgutils.for_range_slice(b, I64(0), I64(whole), I64(LANES)) as (first, _):
+            columns(first, LANES)
+    if whole < work.width:
+        columns(I64(whole), work.width - whole)
+    for store, lanes in sums.items():
+        b.store(emit_sum_lanes(b, b.load(lanes)), b.gep(function.args[store.buffer], [I64(store.start)]))
+    b.ret_void()
+    return function

@@ -1,0 +1,199 @@
+"""The registered ops of a compiled cell, and the `autograd.Function` over them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn import torch_compat
+from fusedrnn.dispatch.backend import launchers
+from fusedrnn.ops import scan_passes
+from fusedrnn.ops.library import register, without_autograd
+from fusedrnn.ops.scan_passes import GraphCall
+from fusedrnn.scan import JOINT, ScanOptions
+
+# Computes a call's results again, from copies of its inputs, in a way that autograd can follow.
+Recompute = Callable[[GraphCall, Tensor | None], Sequence[Tensor]]
+
+# Exported programs name these arguments. With no clip the threshold is unused, and is stored as zero.
+_SETTINGS = (
+    "str graph, SymInt steps, SymInt rows, SymInt start, SymInt stop, bool reverse, int bptt_steps, "
+    "int clip_mode, float clip_threshold, ScalarType dtype, str backend"
+)
+
+
+def _settings(call: GraphCall, backend: str) -> tuple[Any, ...]:
+    options = call.options
+    limits = options.bptt_steps, options.clip_mode, options.clip_threshold if options.clip_mode else 0.0
+    window = options.start, options.stop, options.reverse
+    return call.graph, call.steps, call.rows, *window, *limits, call.dtype, backend
+
+
+def _call_of(inputs: Sequence[Tensor], flags: Tensor | None, *settings: Any) -> tuple[GraphCall, str]:
+    graph, steps, rows, start, stop, reverse, bptt_steps, clip_mode, threshold, dtype, backend = settings
+    options = ScanOptions(start, stop, reverse, bptt_steps, clip_mode=clip_mode, clip_threshold=threshold)
+    return GraphCall(graph, inputs, flags, steps, rows, options, dtype), backend
+
+
+def _forward(inputs: list[Tensor], flags: Tensor | None, counts: Tensor | None, *rest: Any) -> list[Tensor]:
+    *settings, keep = rest
+    call, backend = _call_of(inputs, flags, *settings)
+    return scan_passes.forward(call, launchers(backend, "scan"), keep)
+
+
+def _forward_fake(
+    inputs: list[Tensor], flags: Tensor | None, counts: Tensor | None, *rest: Any
+) -> list[Tensor]:
+    *settings, keep = rest
+    call, _ = _call_of(inputs, flags, *settings)
+    schedule = call.schedule(keep)
+    graph, outputs = schedule.graph, [("output", index) for index in range(len(schedule.graph.outputs))]
+    states = [
+        inputs[0].new_empty(call.rows, x.width, dtype=torch.float32)
+        for x in graph.inputs
+        if x.kind == "state"
+    ]
+    return [*states, *(call.empty(schedule, source, call.steps) for source in (*outputs, *schedule.saved))]
+
+
+def _backward(grads: list[Tensor], saved: list[Tensor], wanted: list[bool], *rest: Any) -> list[Tensor]:
+    call, backend = _call_of(*rest)
+    return scan_passes.backward(call, launchers(backend, "scan"), grads, saved, wanted)
+
+
+def _backward_fake(grads: list[Tensor], saved: list[Tensor], wanted: list[bool], *rest: Any) -> list[Tensor]:
+    call, _ = _call_of(*rest)
+    gradients = (x.new_empty(x.shape) for x, want in zip(call.inputs, wanted, strict=True) if want)
+    return [
+        call.inputs[0].new_empty(3 if call.options.clip_mode == JOINT else 0, dtype=torch.int64),
+        *gradients,
+    ]
+
+
+def _result_count(graph: str) -> int:
+    parsed = scan_passes.parse(graph)
+    return len(parsed.new_states) + len(parsed.outputs)
+
+
+torch_compat.constant_under_dynamo(_result_count)
+
+
+def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    # The counts stay out of the saved tensors, since another call may add to them before this one's turn.
+    tensors, flags, ctx.counts, *ctx.settings, ctx.kept = inputs
+    count = _result_count(ctx.settings[0])
+    ctx.shapes, ctx.input_count, ctx.recompute = [x.shape for x in output[:count]], len(tensors), None
+    ctx.save_for_backward(flags, *tensors, *output[count:])
+    ctx.mark_non_differentiable(*output[count:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+    flags, *tensors = ctx.saved_tensors
+    inputs, saved = tensors[: ctx.input_count], tensors[ctx.input_count :]
+    call, _ = _call_of(inputs, flags, *ctx.settings)
+    graph = scan_passes.parse(call.graph)
+    # A matrix that the step detaches is an input of its own, and its tensor may well require a gradient.
+    wanted = [
+        want and input.kind != "constant matrix" for want, input in zip(wanted, graph.inputs, strict=True)
+    ]
+    grads = [
+        inputs[0].new_zeros(shape, dtype=torch.float32) if grad is None else grad
+        for grad, shape in zip(given, ctx.shapes, strict=False)
+    ]
+
+    batched = torch_compat.transforms_active() or any(map(torch_compat.is_legacy_batched, grads))
+    if batched or torch.is_grad_enabled():
+        found = _through_loop(ctx.recompute, call, None if batched else ctx.counts, grads, wanted)
+    else:
+        if not ctx.kept:  # the program was exported under no_grad
+            saved = scan_op(inputs, flags, None, *ctx.settings, True)[len(grads) :]
+        counts, *found = without_autograd(
+            scan_backward_op, grads, saved, wanted, inputs, flags, *ctx.settings
+        )
+        if ctx.counts is not None and call.options.clip_mode == JOINT:
+            ctx.counts.add_(counts)
+    remaining = iter(found)
+    return [next(remaining) if want else None for want in wanted]
+
+
+def _through_loop(
+    recompute: Recompute | None,
+    call: GraphCall,
+    counts: Tensor | None,
+    grads: list[Tensor],
+    wanted: list[bool],
+) -> Sequence[Tensor]:
+    """Gradients that can be differentiated again, or that are taken under `vmap`."""
+    if recompute is None:
+        raise RuntimeError("an exported or compiled scan has no second derivative, and no batched gradient")
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
+        # A copy of its own keeps each input's gradient to this call, even where one descends from another.
+        copies = [x.clone() for x in call.inputs]
+        results = recompute(call._replace(inputs=copies), counts)
+        live = [
+            (x, grad.reshape(x.shape).to(x.dtype))
+            for x, grad in zip(results, grads, strict=True)
+            if x.requires_grad
+        ]
+        chosen = [x for x, want in zip(copies, wanted, strict=True) if want]
+        if not live:
+            return [torch.zeros_like(x) for x in chosen]
+        outputs, upstream = zip(*live, strict=True)
+        return torch.autograd.grad(
+            outputs, chosen, upstream, create_graph=create_graph, materialize_grads=True
+        )
+
+
+def _differentiate_op(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
+    wanted, *others = ctx.needs_input_grad
+    return _differentiate(ctx, grads, wanted), *[None] * len(others)
+
+
+scan_op = register(
+    "scan",
+    _forward,
+    _forward_fake,
+    schema=f"(Tensor[] inputs, Tensor? flags, Tensor? counts, {_SETTINGS}, bool keep) -> Tensor[]",
+    setup_context=_setup_context,
+    backward=_differentiate_op,
+)
+scan_backward_op = register(
+    "scan_backward",
+    _backward,
+    _backward_fake,
+    schema=(
+        "(Tensor[] grads, Tensor[] saved, bool[] wanted, Tensor[] inputs, Tensor? flags, "
+        f"{_SETTINGS}) -> Tensor[]"
+    ),
+)
+
+
+class ScanFunction(torch.autograd.Function):
+    """Takes the op's arguments after the first, as a tuple; a `Recompute`; and then the op's inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, arguments: tuple[Any, ...], recompute: Recompute, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        results = without_autograd(scan_op, inputs, *arguments)
+        _setup_context(ctx, (inputs, *arguments), results)
+        ctx.recompute = recompute
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, None, *_differentiate(ctx, grads, ctx.needs_input_grad[2:])
+
+
+def run_graph(call: GraphCall, backend: str, counts: Tensor | None, recompute: Recompute) -> Sequence[Tensor]:
+    """The last states [B, width], and then the outputs [T, B, width]. All are float32."""
+    keep = torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
+    arguments = call.flags, counts, *_settings(call, backend), keep
+    if keep and not torch.compiler.is_compiling():
+        results = ScanFunction.apply(arguments, recompute, *call.inputs)
+    else:
+        results = without_autograd(scan_op, list(call.inputs), *arguments)
+    return results[: _result_count(call.graph)]

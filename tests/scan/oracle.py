@@ -41,6 +41,15 @@ def _detached(tree):
     return tree_map(torch.Tensor.detach, tree)
 
 
+def plain_loop(step, state, inputs):
+    """With no options, and one tensor each for the inputs and the outputs."""
+    outputs = []
+    for x in inputs:
+        state, y = step(state, x)
+        outputs.append(y)
+    return state, torch.stack(outputs)
+
+
 def loop(
     step,
     state,

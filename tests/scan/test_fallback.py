@@ -1,7 +1,13 @@
 """A step that mixes rows, has a side effect or cannot compile still gives its loop's result."""
 
+import collections
 import copy
+import functools
+import itertools
+import random
+import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -126,6 +132,63 @@ def test_counter_in_a_closure_counts_the_steps():
 
     scan(*problem_of(step, T=4)[:3])
     assert steps == 4
+
+
+def counter_in_a_class():
+    class Counter:
+        steps = 0
+
+    def count():
+        Counter.steps += 1
+        return Counter.steps
+
+    return count
+
+
+def counter_in_a_nested_object():
+    settings = types.SimpleNamespace(totals={"steps": 0})
+
+    def count():
+        settings.totals["steps"] += 1
+        return settings.totals["steps"]
+
+    return count
+
+
+# Each makes a function that gives another number at each call.
+SOURCES = {
+    "class_attribute": counter_in_a_class,
+    "nested_object": counter_in_a_nested_object,
+    "iterator": lambda: itertools.count(1).__next__,
+    "generator": lambda: (n / 2 for n in range(99)).__next__,
+    "random_instance": lambda: random.Random(0).random,
+    "random_module": lambda: random.seed(0) or (lambda: random.random()),
+    "numpy_random": lambda: np.random.seed(0) or (lambda: np.random.rand()),
+    "torch_item": lambda: torch.manual_seed(0) and (lambda: torch.rand(1).item()),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_number_that_differs_at_each_step(name):
+    problem, results = problem_of(None), []
+    for run in (scan, oracle.loop):
+        number = SOURCES[name]()
+        step = functools.partial(lambda number, h, x: (torch.tanh(h + number() * x), h), number)
+        results.append(oracle.run(run, problem._replace(step=step)))
+    assert_matches(*results)
+
+
+def test_deque_collects_each_state():
+    seen = collections.deque()
+    _, outputs = scan(*problem_of(lambda h, x: (seen.append(h) or h + x, h))[:3])
+    assert len(seen) == len(outputs)
+    assert_matches(torch.stack(list(seen)), outputs)
+
+
+def test_backward_hook_of_a_module_acts_at_each_step():
+    linear = nn.Linear(5, 5)
+    linear.register_full_backward_hook(lambda module, to_input, from_output: (-to_input[0],))
+    oracle.assert_matches_loop(scan, problem_of(lambda h, x: (torch.tanh(linear(h) + x), h)))
 
 
 @pytest.mark.parametrize("by_hook", [False, True])

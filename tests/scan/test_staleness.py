@@ -1,12 +1,14 @@
 """A change in anything that a step reads acts at the next call."""
 
 import types
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fusedrnn.cpu.scan import launch
 from tests.helpers.backends import running_on
 from tests.scan import oracle
 from tests.scan.checks import problem_of, scan
@@ -222,3 +224,11 @@ def test_backward_uses_the_numbers_of_its_own_forward():
 
     with running_on("cpu"):
         torch.testing.assert_close(gradient(scan), gradient(oracle.loop))
+
+
+def test_new_sizes_and_an_annealed_float_compile_nothing():
+    cell = Leaky()
+    check(cell)
+    with mock.patch.object(launch, "_compile", side_effect=AssertionError("it compiled again")):
+        for cell.rate, T, B in [(0.31, 4, 3), (0.123, 7, 3), (0.77, 1, 9), (0.6, 2, 5), (0.9, 3, 1)]:
+            check(cell, T=T, B=B)

@@ -20,7 +20,7 @@ class Clip(torch.autograd.Function):
         if mode == "value":
             limited = [g.clamp(-threshold, threshold) for g in gradients]
         else:
-            norm = torch.cat([g.flatten(1) for g in gradients], 1).norm(dim=1)
+            norm = torch.cat([g.reshape(len(g), -1) for g in gradients], 1).norm(dim=1)
             limited = [g * _by_row((threshold / norm).clamp(max=1), g) for g in gradients]
             tally.append(int((rows & (norm >= threshold)).sum()))
         return None, None, None, None, *(_where(rows, a, b) for a, b in zip(limited, gradients, strict=True))

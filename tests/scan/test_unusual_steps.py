@@ -155,7 +155,7 @@ STEPS = {
     "glu_and_prelu": lambda h, x, w: F.prelu(F.glu(torch.cat([h, x], 1)), w[0]),
     "group_norm": lambda h, x, w: F.group_norm(h + x, 2, w[0], w[1], 0.1),
     "norms": lambda h, x, w: F.normalize(h + x) + h.norm(1, 1, True) * (h * x).std(1, keepdim=True),
-    "sum_of_a_broadcast": lambda h, x, w: w[0, 0].expand(N, N).sum(1, True) * h[:, :1].expand(N, N) + x,
+    "sum_of_a_broadcast": lambda h, x, w: 0.1 * w[0, 0] * h[:, :1].expand(N, N).sum(1, True) + x,
     "count_of_positives": lambda h, x, w: h * (h > 0).sum(1, keepdim=True) + x,
     "integer_cast": lambda h, x, w: h - (3 * h).long() + x,
     "integer_arithmetic": lambda h, x, w: h * ((h > 0).int() + (x > 0).int()) + x,

@@ -197,7 +197,8 @@ class Lowering(torch_compat.DispatchMode):
         hidden_from_autograd = not (outputs[0].requires_grad and torch.is_grad_enabled())
         if written and hidden_from_autograd and not (target & DETACHED).all():
             raise Unsupported("changes a tensor in place where autograd does not see it")
-        target.copy_(labels.clone())
+        differentiable = outputs[0].is_floating_point() and any(x.requires_grad for x in tensors_in(args))
+        target.copy_(labels | (0 if differentiable and torch.is_grad_enabled() else DETACHED))
         return result
 
     def _lower(self, op: Any, args: Any, kwargs: dict[str, Any], output: Tensor | None) -> Tensor:
@@ -249,8 +250,7 @@ class Lowering(torch_compat.DispatchMode):
         layout = self.elements.layout(*operands)
         rows = [self.elements.row(labels, layout) for labels in operands]
         row = ex.combine(functools.partial(ex.apply, "aten", data=op), *rows)
-        detached = all((labels & DETACHED).all() for labels in tensors_in(args))
-        return self.elements.label(row, layout, operands[0].shape) | (DETACHED if detached else 0)
+        return self.elements.label(row, layout, operands[0].shape)
 
     def sum(self, labels: Tensor, axes: Any = None, keepdim: bool = True, dtype: Any = None) -> Tensor:
         """The result keeps the summed axes, with size 1."""

@@ -33,9 +33,10 @@ class Snapshot:
         """Copy one object, and return those that it leads to."""
         if isinstance(value, nn.Module):
             tables, called = torch_compat.module_contents(value)
-            self._dicts += [(table, table.copy()) for table in tables]
+            self._dicts += [(table, table.copy()) for table in tables if isinstance(table, dict)]
             own = vars(value).keys() - torch_compat.MODULE_INTERNALS
-            return [*called, type(value).forward, *(vars(value)[name] for name in own)]
+            forward = next(vars(cls)["forward"] for cls in type(value).__mro__ if "forward" in vars(cls))
+            return [*called, forward, *(vars(value)[name] for name in own)]
         if isinstance(value, FunctionType):
             return self._watch_function(value)
         if isinstance(value, MethodType):

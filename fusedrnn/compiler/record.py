@@ -82,7 +82,7 @@ _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backw
     torch.autograd.grad,
     torch.autograd.backward,
 }
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, torch_compat.__file__))
 
 
 def per_step_copy(tensor: Tensor) -> Tensor:
@@ -123,8 +123,9 @@ class _Recorder(TorchFunctionMode):
         # Real tensors go by their `id`, and these dicts keep them alive.
         self.read: dict[int, Tensor] = {}
         self.closed_over: dict[int, int] = {}  # the numbers of those that recorded calls take
-        self.private: dict[int, Tensor] = {}  # made by the step, and sharing memory with no other
+        self.owners: dict[int, int] = {}  # for those that the step made: the one whose memory they share
         self.replaced: dict[int, Placeholder] = {}  # changed in place by a recorded call
+        self.outdated: set[int] = set()  # these and their views, whose memory lacks that change
 
     def refuse(self, reason: str) -> None:
         self.failure = self.failure or Unsupported(reason).at(_users_line())
@@ -151,6 +152,8 @@ class _Recorder(TorchFunctionMode):
     def spec_of(self, tensor: Tensor) -> Spec:
         if type(tensor) is Placeholder:
             return tensor.spec
+        if id(tensor) in self.outdated:
+            self.refuse("it fills a new tensor through a view: join the parts with torch.cat instead")
         if tensor.layout != torch.strided or tensor.is_nested:
             self.refuse("it uses a sparse or nested tensor")
         return Spec(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), self.dtype_of(tensor))
@@ -165,9 +168,10 @@ class _Recorder(TorchFunctionMode):
             return tensor.number
         if id(tensor) in self.replaced:
             return self.replaced[id(tensor)].number
+        spec = self.spec_of(tensor)
         if id(tensor) not in self.closed_over:
             self.read[id(tensor)], self.closed_over[id(tensor)] = tensor, len(self.specs)
-            self.specs.append(self.spec_of(tensor))
+            self.specs.append(spec)
         return self.closed_over[id(tensor)]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -180,8 +184,7 @@ class _Recorder(TorchFunctionMode):
             raise
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        inside_function = torch_compat.inside_custom_function()
-        if self.inside_functions and not inside_function:
+        if self.inside_functions and not torch_compat.inside_custom_function():
             self.note_functions()
         if self.replaced:
             args, kwargs = mapped((args, kwargs), lambda leaf: self.replaced.get(id(leaf), leaf))
@@ -189,6 +192,9 @@ class _Recorder(TorchFunctionMode):
             self.refuse(f"it uses {name_of(function)}")
         if function is F.dropout or function is torch.dropout:
             return self.dropout(function, args, kwargs)
+        return self.run_or_note(function, args, kwargs)
+
+    def run_or_note(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         position = _LIKE_ARGUMENT.get(function)
         if position is not None and position < len(args) and type(args[position]) is Placeholder:
             args = (*args[:position], self.like(args[position]), *args[position + 1 :])
@@ -198,7 +204,7 @@ class _Recorder(TorchFunctionMode):
             result = self.note(signature, tensors)
         else:
             result = self.run(signature, tensors)
-        if inside_function:
+        if torch_compat.inside_custom_function():
             self.inside_functions += [(tensor, _users_line()) for tensor in tensors_in(result)]
         return result
 
@@ -212,31 +218,30 @@ class _Recorder(TorchFunctionMode):
         input, inplace = given.pop("input"), given.pop("inplace", False)
         if not given[names[2]] or given["p"] == 0:
             return input
-        mask = self.call(function, (self.call(torch.ones_like, (input,), {}),), given)
-        return self.call(Tensor.mul_ if inplace else Tensor.mul, (input, mask), {})
+        mask = self.run_or_note(function, (self.run_or_note(torch.ones_like, (input,), {}),), given)
+        return self.run_or_note(Tensor.mul_ if inplace else Tensor.mul, (input, mask), {})
 
-    def check_private(self, signature: Signature, tensor: Tensor) -> None:
-        if id(tensor) not in self.private:
-            self.refuse(
-                f"{signature.name} changes a tensor that may outlive the step, which is a side effect"
-            )
+    def owner_of(self, signature: Signature, tensor: Tensor) -> int:
+        """The owner of the memory that a call is about to change, which the step itself must have made."""
+        if id(tensor) not in self.owners:
+            self.refuse(f"{signature.name} changes a tensor that outlives the step, which is a side effect")
+        return self.owners[id(tensor)]
 
     def run(self, signature: Signature, tensors: list[Tensor]) -> Any:
         """Run a call that is the same at all steps."""
         if signature.name == "__set__":
             self.refuse("it sets an attribute of a tensor, which is a side effect")
         for index in signature.mutated:
-            self.check_private(signature, tensors[index])
-            if id(tensors[index]) in self.closed_over:
+            if self.owner_of(signature, tensors[index]) in map(self.owners.get, self.closed_over):
                 self.refuse(f"{signature.name} changes a tensor that the step has already used")
         self.read.update((id(tensor), tensor) for tensor in tensors)
         result = signature.run(tensors)
         for tensor, output in zip(tensors_in(result), signature.outputs, strict=False):
             self.read[id(tensor)] = tensor
             if output.aliases is None:
-                self.private[id(tensor)] = tensor
-            elif not output.is_argument:
-                self.private.pop(id(tensors[output.aliases]), None)
+                self.owners[id(tensor)] = id(tensor)
+            elif id(tensors[output.aliases]) in self.owners:
+                self.owners[id(tensor)] = self.owners[id(tensors[output.aliases])]
         return result
 
     def note(self, signature: Signature, tensors: list[Tensor]) -> Any:
@@ -249,9 +254,10 @@ class _Recorder(TorchFunctionMode):
             raise TracingError(signature.error)
         for index in signature.mutated:
             if type(target := tensors[index]) is not Placeholder:
-                self.check_private(signature, target)
+                owner = self.owner_of(signature, target)
                 copy = self.note(*signature_of(per_step_copy, (target,), {}, self.spec_of))
                 tensors[index] = self.replaced[id(target)] = copy
+                self.outdated.update(key for key, other in self.owners.items() if other == owner)
         inputs = tuple(map(self.number_of, tensors))
         results = [
             tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]

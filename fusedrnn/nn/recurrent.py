@@ -63,8 +63,7 @@ class Recurrent(CountsClipping):
         self.cell, self.reverse, self.batch_first, self.bptt_steps = cell, reverse, batch_first, bptt_steps
         self.clip_threshold, self.clip_mode, self.grad_scale = clip_threshold, clip_mode, grad_scale
         options.of(self)  # this raises for a bad value
-        if clip_mode == "split":
-            raise ValueError("clip_mode must be 'joint' or 'value' for a cell of your own, got 'split'")
+        scan_call.check_clip_mode(clip_mode)
         self._create_counts(1, 1, torch.device("cpu"))
 
     @scan_call.outside_dynamo

@@ -92,7 +92,7 @@ def describe(
     start, stop = flags.window_bounds(given.get("grad_window"), T)
     if type(T) is int:  # a user may give NumPy's integers, and an export's sizes must stay symbolic
         start, stop = int(start), int(stop)
-    check_clip_mode(mode := given.get("clip_mode", "joint"), len(states))
+    check_clip_mode(mode := given.get("clip_mode", "joint"))
     clip_mode = NO_CLIP if "clip_threshold" not in given else VALUE if mode == "value" else JOINT
     threshold, bptt_steps = float(given.get("clip_threshold", math.inf)), int(given.get("bptt_steps", 0))
     autocast = autocast_dtype(first.device) is not None
@@ -109,8 +109,8 @@ def describe(
     )
 
 
-def check_clip_mode(mode: str, states: int) -> None:
-    if mode == "split" and states != 1:
+def check_clip_mode(mode: str) -> None:
+    if mode == "split":
         raise ValueError("clip_mode must be 'joint' or 'value' for a cell of your own, got 'split'")
 
 

@@ -14,7 +14,7 @@ DRAWS = {
     "dropout": (lambda h: F.dropout(torch.ones_like(h), 0.2), 1.0, 0.25),
     "randn_like": (torch.randn_like, 0.0, 1.0),
     "rand": (lambda h: torch.rand(h.shape, device=h.device), 0.5, 1 / 12),
-    "bernoulli_": (lambda h: h.new_empty(h.shape).bernoulli_(0.3), 0.3, 0.21),
+    "bernoulli_": (lambda h: torch.empty_like(h).bernoulli_(0.3), 0.3, 0.21),
 }
 
 

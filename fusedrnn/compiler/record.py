@@ -316,7 +316,7 @@ class _Recorder(TorchFunctionMode):
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         given = [(edge, grad) for edge, grad in zip(edges, wanted, strict=True) if grad is not None]
         call = FunctionCall(
-            inputs=tuple(self.number_of(self.tensor_at(*edge, name)) for edge, _ in given),
+            inputs=tuple(self.number_of(self.tensor_at(edge, name)) for edge, _ in given),
             outputs=tuple(map(self.number_of, outputs.values())),
             grad_outputs=tuple(self.number_of(grads[k]) for k in outputs),
             backward=backward,
@@ -325,8 +325,9 @@ class _Recorder(TorchFunctionMode):
         )
         self.calls.append(call)
 
-    def tensor_at(self, node: Any, output_nr: int, name: str) -> Tensor:
+    def tensor_at(self, edge: tuple[Any, int], name: str) -> Tensor:
         """The tensor whose gradient goes along this edge of autograd's graph."""
+        node, output_nr = edge
         if hasattr(node, "variable"):
             return node.variable
         for tensor in (*self.placeholders, *self.read.values()):

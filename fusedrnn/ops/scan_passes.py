@@ -89,8 +89,8 @@ def backward(
         len(graph.new_states),
         _inputs(call, schedule) | dict(zip(schedule.saved, saved, strict=True)),
     )
-    for index, grad in enumerate(grads[count:]):
-        tensors["grad_output", index] = _dense(grad, torch.float32).view(call.steps, call.rows, -1)
+    for index, upstream in enumerate(grads[count:]):
+        tensors["grad_output", index] = _dense(upstream, torch.float32).view(call.steps, call.rows, -1)
     if steps < call.steps:
         tensors = _steps(tensors, schedule, start, steps)
     for source in schedule.backward.sources:

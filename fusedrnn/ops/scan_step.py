@@ -15,7 +15,7 @@ class Form(NamedTuple):
     """How some tensors are held: alone, in a tuple or a list, or as None if there are none."""
 
     type: Any
-    count: int
+    size: int
 
     def holding(self, tensors: Sequence[Tensor]) -> Any:
         if self.type is Tensor or self.type is None:
@@ -28,7 +28,7 @@ class Form(NamedTuple):
             if self.type is Tensor
             else "None"
             if self.type is None
-            else f"{self.count} tensors in a tuple"
+            else f"{self.size} tensors in a tuple"
         )
 
 
@@ -73,7 +73,7 @@ class Step:
         if self.autocast:
             new, outputs = [*map(widened, new)], [*map(widened, outputs)]
 
-        if form.count != self.state.count or (form.type is Tensor) != (self.state.type is Tensor):
+        if form.size != self.state.size or (form.type is Tensor) != (self.state.type is Tensor):
             shapes = [list(shape) for shape, _ in before], [list(x.shape) for x in new]
             raise ValueError(
                 f"the step was given a state of {self.state}, {shapes[0]}, and returned {form}, {shapes[1]}"

@@ -59,13 +59,13 @@ def _run_pass(work: Pass, read: list[Tensor], written: list[Tensor], rows: int) 
             result = torch.full((), value.value, device=read[0].device)
         values.append(result.float().expand(rows, work.width))
     for store in work.stores:
-        value, target = values[store.value], written[store.buffer][:, store.start :]
+        result, target = values[store.value], written[store.buffer][:, store.start :]
         if store.mode == "sum":
-            target[:, 0] = value.sum(1)
+            target[:, 0] = result.sum(1)
         elif store.mode == "add":
-            target[:, : work.width] += value
+            target[:, : work.width] += result
         else:
-            target[:, : work.width] = value
+            target[:, : work.width] = result
 
 
 def matmul(

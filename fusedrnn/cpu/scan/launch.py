@@ -31,7 +31,7 @@ _compiled: dict[str, _Compiled] = {}  # by the loop's digest
 
 
 def _compile(loop: Loop) -> _Compiled:
-    code, stages = compile_row_work(loop), []
+    code, stages = compile_row_work(loop), list[int]()
     for address, stage in zip(code.addresses, loop.stages, strict=True):
         stages += address, len(stage.products)
     values = sum(each.width * len(each.values) for stage in loop.stages for each in stage.passes)

@@ -5,11 +5,13 @@ outputs that do not recur. Gates are in PyTorch's order: i, f, g, o. `kernels.ls
 give `matmul`, `forward_scan` and `backward_scan` over these records.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fusedrnn.scan import ScanOptions
+from fusedrnn.scan import FROZEN, SKIP, Matmul, ScanOptions
 
 State = tuple[Tensor, Tensor]  # (h, c), as in nn.LSTM
 
@@ -44,6 +46,23 @@ class LayerCall(NamedTuple):
         """The arguments that can have a gradient."""
         return self.input, self.state, self.cell, *self.weights
 
+    def kept_steps(self, sequence: Tensor) -> Tensor:
+        """The steps of a sequence [T, B, width] through which gradients flow."""
+        start, stop = self.options.start, self.options.stop
+        return sequence if stop - start == sequence.shape[0] else sequence[start:stop]
+
+    def live_rows(self) -> Tensor | None:
+        """bool [steps * B]: the rows of those steps that have a gradient, or None for all."""
+        if self.flags is None:
+            return None
+        return (self.kept_steps(self.flags[0]) & (SKIP | FROZEN) == 0).flatten()
+
+    def kept_rows(self, sequence: Tensor, live: Tensor | None) -> Tensor:
+        """Those steps as [D, steps * B, width]. Padding is replaced, since zero times NaN is NaN."""
+        rows = self.kept_steps(sequence).flatten(0, 1)
+        rows = rows if live is None else torch.where(live.unsqueeze(1), rows, 0)
+        return rows.expand(self.state.shape[0], -1, -1)
+
 
 class Saved(NamedTuple):
     """All that backward needs of the steps from `start` to `stop`.
@@ -76,3 +95,21 @@ class BackwardResult(NamedTuple):
     grad_state: Tensor  # [D, windows * B, R], for the state that each window read first
     grad_cell: Tensor  # [D, windows * B, H]
     counts: Tensor  # [D, 2, 3]
+
+
+class Rows(NamedTuple):
+    """What each parameter met, and the gradient of what it gave, at the N = steps * B rows."""
+
+    input: Tensor  # [D, N, I]
+    state: Tensor  # [D, N, R]
+    grad_gates: Tensor  # [D, N, 4H]
+    hidden: Tensor | None  # [D, N, H]
+    grad_projection: Tensor | None  # [D, N, R + P]
+    grad_bias: Tensor  # [D, 4H], already summed
+    grad_peephole: Tensor | None  # [D, 3, H], already summed
+    cells: Callable[[], tuple[Tensor, Tensor]]  # [D, N, H] each, as read and as written
+    live: Tensor | None  # [N] bool: the rows that have a gradient, or None for all
+
+
+# Given the names of the `Weights` that are wanted, a rule returns at least their gradients, by name.
+GradientRule = Callable[[Rows, Collection[str], Matmul], dict[str, Any]]

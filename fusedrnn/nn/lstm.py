@@ -13,7 +13,7 @@ from torch.types import Device
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import short_calls
-from fusedrnn.lstm_types import State
+from fusedrnn.lstm_types import GradientRule, State
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.lstm_cell import reset_like_stock
 from fusedrnn.ops import lstm_choice, lstm_native, lstm_run, options
@@ -22,7 +22,6 @@ from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.layout import layout_of
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.lstm_call import Parameters, StackCall, check_input
-from fusedrnn.ops.lstm_gradients import GradientRule
 from fusedrnn.ops.options import DEFAULTS
 
 Input = TypeVar("Input", Tensor, PackedSequence)

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from fusedrnn.dispatch import short_calls
-from fusedrnn.lstm_types import State
+from fusedrnn.lstm_types import GradientRule, State
 from fusedrnn.ops import lstm_choice, lstm_native, lstm_run, options
 from fusedrnn.ops.layout import Layout
 from fusedrnn.ops.lstm_call import Parameters, StackCall, result_dtypes
-from fusedrnn.ops.lstm_gradients import GradientRule
 from fusedrnn.ops.options import DEFAULTS
 
 

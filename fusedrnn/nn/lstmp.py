@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from fusedrnn import scan
-from fusedrnn.lstm_types import State
+from fusedrnn.lstm_types import GradientRule, State
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.ops import lstm_choice, lstm_run, options
 from fusedrnn.ops.clip import ClipCounts
@@ -14,7 +14,6 @@ from fusedrnn.ops.flags import GradWindow, Lengths, as_flag, checked_lengths, is
 from fusedrnn.ops.layout import Layout, check_state
 from fusedrnn.ops.limits import GradScale, check_limit
 from fusedrnn.ops.lstm_call import Parameters, StackCall, check_input
-from fusedrnn.ops.lstm_gradients import GradientRule
 
 
 class LSTMP(CountsClipping):

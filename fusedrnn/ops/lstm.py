@@ -255,7 +255,7 @@ lstm_backward_op = register("lstm_backward", _backward, _backward_fake, schema=_
 
 
 class LSTMFunction(torch.autograd.Function):
-    """Takes the arguments of `torch.ops.fusedrnn.lstm`, then a `lstm_gradients.GradientRule` or None."""
+    """Takes the arguments of `torch.ops.fusedrnn.lstm`, then a `GradientRule` or None."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 """An LSTM layer's backward pass: the scan gives each row's gradients, and a rule sums them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -8,30 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedrnn.dispatch.backend import launchers
-from fusedrnn.lstm_types import LayerCall, Saved, Weights
-from fusedrnn.ops.flags import active_rows
-from fusedrnn.scan import FROZEN, SKIP, Matmul
+from fusedrnn.lstm_types import GradientRule, LayerCall, Rows, Saved, Weights
+from fusedrnn.scan import SKIP, Matmul
 
 # The names of `LayerCall.differentiable()`.
 DIFFERENTIABLE = ("sequence", "state", "cell", *Weights._fields)
-
-
-class Rows(NamedTuple):
-    """What each parameter met, and the gradient of what it gave, at the N = steps * B rows."""
-
-    input: Tensor  # [D, N, I]
-    state: Tensor  # [D, N, R]
-    grad_gates: Tensor  # [D, N, 4H]
-    hidden: Tensor | None  # [D, N, H]
-    grad_projection: Tensor | None  # [D, N, R + P]
-    grad_bias: Tensor  # [D, 4H], already summed
-    grad_peephole: Tensor | None  # [D, 3, H], already summed
-    cells: Callable[[], tuple[Tensor, Tensor]]  # [D, N, H] each, as read and as written
-    live: Tensor | None  # [N] bool: the rows that have a gradient, or None for all
-
-
-# Given the names of the `Weights` that are wanted, a rule returns at least their gradients, by name.
-GradientRule = Callable[[Rows, Collection[str], Matmul], dict[str, Any]]
 
 
 def ordinary_gradients(rows: Rows, wanted: Collection[str], matmul: Matmul) -> dict[str, Any]:
@@ -50,24 +31,6 @@ def ordinary_gradients(rows: Rows, wanted: Collection[str], matmul: Matmul) -> d
     return found
 
 
-def live_rows(call: LayerCall) -> Tensor | None:
-    if call.flags is None:
-        return None
-    return active_rows(call.flags[:, call.options.start : call.options.stop], SKIP | FROZEN)
-
-
-def kept_rows(sequence: Tensor, call: LayerCall, live: Tensor | None) -> Tensor:
-    """[D, N, width] of a sequence [T, B, width]. Padding is replaced, since zero times NaN is NaN."""
-    rows = _kept_steps(sequence, call).flatten(0, 1)
-    rows = rows if live is None else torch.where(live.unsqueeze(1), rows, 0)
-    return rows.expand(call.state.shape[0], -1, -1)
-
-
-def _kept_steps(sequence: Tensor, call: LayerCall) -> Tensor:
-    start, stop = call.options.start, call.options.stop
-    return sequence if stop - start == sequence.shape[0] else sequence[start:stop]
-
-
 def gradients(
     call: LayerCall,
     grads: list[Tensor],
@@ -81,19 +44,19 @@ def gradients(
     wanted = [name for name, want in zip(DIFFERENTIABLE, wants, strict=True) if want]
     (T, B, inputs), (D, _, R), steps = call.input.shape, call.state.shape, options.stop - options.start
     grad_output, grad_state, grad_cell = grads
-    live = live_rows(call)
+    live = call.live_rows()
 
     # The projection's last P rows do not recur, so their part of the gradient is taken outside the scan.
     grad_rest = grad_hidden = None
     if weights.projection is not None and weights.projection.shape[1] > R:
-        grad_output, grad_rest = grad_output[..., :R], kept_rows(grad_output[..., R:], call, live)
+        grad_output, grad_rest = grad_output[..., :R], call.kept_rows(grad_output[..., R:], live)
         grad_hidden = run.matmul(grad_rest, weights.projection[:, R:], live)
 
     ends = _window_ends(call)
     if ends is not None:
         grad_state, grad_cell = (ends.into_last_window(grad) for grad in (grad_state, grad_cell))
     result = run.backward_scan(
-        _kept_steps(grad_output, call),
+        call.kept_steps(grad_output),
         grad_hidden,
         grad_state,
         grad_cell,
@@ -126,7 +89,7 @@ def gradients(
         return read, f * read + i * g
 
     rows = Rows(
-        input=kept_rows(call.input, call, live),
+        input=call.kept_rows(call.input, live),
         state=saved.state.flatten(1, 2),
         grad_gates=grad_gates,
         hidden=hidden,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.lstm_types import LayerCall, State, Weights
-from fusedrnn.ops import lstm_eager, lstm_native, lstm_reference_rows, lstm_trials
+from fusedrnn.lstm_types import GradientRule, LayerCall, State, Weights
+from fusedrnn.ops import lstm_eager, lstm_native, lstm_trials
 from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.layout import run_stack
 from fusedrnn.ops.library import without_autograd
@@ -21,8 +21,8 @@ from fusedrnn.ops.lstm_call import (
     differentiable,
     result_dtypes,
 )
-from fusedrnn.ops.lstm_gradients import GradientRule
 from fusedrnn.reference import lstm as reference
+from fusedrnn.reference import lstm_rows
 from fusedrnn.scan import ScanOptions
 
 
@@ -90,7 +90,7 @@ def _apply(backend: str, call: LayerCall, keep: bool, rule: GradientRule | None)
     """The output, the state and the cell, and then perhaps what backward needs. `keep` says to save that."""
     if backend == "reference":
         with torch.autocast("cpu" if call.input.is_meta else call.input.device.type, enabled=False):
-            return lstm_reference_rows.run(call, rule) if rule and keep else reference.lstm(call)
+            return lstm_rows.lstm(call, rule) if rule and keep else reference.lstm(call)
     if torch.jit.is_tracing() and rule is None:  # a trace must not depend on the grad mode
         return lstm_op(*flatten(call), backend, False)
     if keep and (rule is not None or not torch.compiler.is_compiling()):

@@ -120,13 +120,11 @@ def _settle_plan(
         rivals = [plan for plan in plan_choice.usable_plans(problem, device) if plan.tiles.COOPERATIVE]
         if len(rivals) < 2:
             return {}
-        steps = max(
-            _CHECKED_STEPS, min(_TIMED_STEPS, _TIMED_GATES // (variant.directions * rows * 4 * variant.H))
-        )
+        gates_per_step = variant.directions * rows * 4 * variant.H
+        steps = max(_CHECKED_STEPS, min(_TIMED_STEPS, _TIMED_GATES // gates_per_step))
         sound = list(filter(is_sound, rivals))
-        run_scan = _scan_to_time(
-            _draw_call(variant, steps, rows, Draw(device, dtype, oracle=False)), forward_plan
-        )
+        call = _draw_call(variant, steps, rows, Draw(device, dtype, oracle=False))
+        run_scan = launchers("triton", "lstm.timing").scan_to_time(call, forward_plan)
         return {plan.name: functools.partial(run_scan, plan) for plan in sound}
 
     if fastest := autotune.winner(device, ("lstm-plan", *problem.shape_class()), cases):
@@ -181,26 +179,6 @@ def _trial(variant: KernelVariant, plans: Sequence[Any], B: int, draw: Draw) -> 
         if len(plans) == 1:
             return output, state, cell
         return draw.gradients([output, state, cell], [x for x in call.differentiable() if x is not None])
-
-
-def _scan_to_time(call: LayerCall, forward_plan: Any) -> Any:
-    """A function that runs a plan of the forward scan or, given forward's plan, of the backward scan."""
-    kernels, shared = launchers("triton", "lstm"), (call.weights, call.flags, call.state_mask, call.options)
-    gates = call.input.new_zeros(len(call.state), *call.input.shape[:2], call.weights.recurrent.shape[1])
-
-    def forward_scan(plan: Any) -> Any:
-        with torch.no_grad(), _plan_choice().pinned([plan]):
-            return kernels.forward_scan(gates, call.state, call.cell, *shared)
-
-    if forward_plan is None:
-        return forward_scan
-    done = forward_scan(forward_plan)
-
-    def backward_scan(plan: Any) -> None:
-        with torch.no_grad(), _plan_choice().pinned([plan]):  # forward's results serve as their own gradients
-            kernels.backward_scan(done.output, done.hidden, done.state, done.cell, done.saved, *shared)
-
-    return backward_scan
 
 
 def check_when_run(backend: str, call: StackCall, hx: State) -> State:

@@ -1,7 +1,7 @@
 """Max-change inside the graph: an identity whose backward scales several gradients by one factor."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from fusedrnn.ops.library import register
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, loss_scale
-from fusedrnn.reference.no_derivative import NoDerivative
-from fusedrnn.reference.optimizer_step import widest_float
+from fusedrnn.reference.max_change import limited
 
 Rate = float | Callable[[], float]
 
@@ -48,21 +47,6 @@ def check_rate(lr: float) -> float:
     return rate
 
 
-def _limited(grads: Sequence[Tensor | None], limit: float) -> list[Tensor | None]:
-    grads = [grad.coalesce() if grad is not None and grad.is_sparse else grad for grad in grads]
-    values = [grad.values() if grad.is_sparse else grad for grad in grads if grad is not None]
-    if not values:
-        return list(grads)
-    device = values[0].device
-    norms = [torch.linalg.vector_norm(each.detach(), dtype=widest_float(each.device)) for each in values]
-    norm = torch.linalg.vector_norm(torch.stack([each.to(device) for each in norms]))
-    factor = torch.where((norm > limit) & norm.isfinite(), limit / norm, 1.0)
-    if torch.is_grad_enabled():
-        message = "a gradient that max_change has limited has no second derivative"
-        factor = NoDerivative.apply(message, factor, *values)
-    return [None if grad is None else grad * factor.to(grad.device) for grad in grads]
-
-
 class MaxChangeFunction(torch.autograd.Function):
     """`apply(limit, *tensors)`, where `limit` bounds the norm of all the gradients."""
 
@@ -80,7 +64,7 @@ class MaxChangeFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_limited(grads, ctx.limit)
+        return None, *limited(grads, ctx.limit)
 
 
 def _copies(limit: float, tensors: list[Tensor]) -> list[Tensor]:
@@ -92,5 +76,5 @@ _op = register(
     _copies,
     _copies,
     setup_context=MaxChangeFunction.setup_context,
-    backward=lambda ctx, grads: (None, _limited(grads, ctx.limit)),
+    backward=lambda ctx, grads: (None, limited(grads, ctx.limit)),
 )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.ops.lstm_gradients import Rows
+from fusedrnn.lstm_types import Rows
 from fusedrnn.optim.preconditioner import Preconditioner, norms
 from fusedrnn.scan import Matmul
 

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.lstm_types import LayerCall, Weights
-from fusedrnn.ops.lstm_gradients import GradientRule, Rows, kept_rows, live_rows
+from fusedrnn.lstm_types import GradientRule, LayerCall, Rows, Weights
 from fusedrnn.reference import lstm as reference
 
 
@@ -30,7 +29,7 @@ class _Offsets(torch.autograd.Function):
         return None, None, *(found[name] if name in wanted else None for name in Weights._fields)
 
 
-def run(call: LayerCall, rule: GradientRule) -> tuple[Tensor, Tensor, Tensor]:
+def lstm(call: LayerCall, rule: GradientRule) -> tuple[Tensor, Tensor, Tensor]:
     (T, B, _), D, H, weights = call.input.shape, len(call.state), call.cell.shape[-1], call.weights
     projected = weights.projection is not None
     width = H if weights.projection is None else weights.projection.shape[1]
@@ -42,12 +41,12 @@ def run(call: LayerCall, rule: GradientRule) -> tuple[Tensor, Tensor, Tensor]:
         grad_gates, grad_projection, states, read, written, hidden = (
             x[:, call.options.start : call.options.stop].flatten(1, 2) for x in tensors
         )
-        grad_peephole, live = None, live_rows(call)
+        grad_peephole, live = None, call.live_rows()
         if weights.peephole is not None:
             i, f, _, o = grad_gates.chunk(4, -1)
             grad_peephole = torch.stack([i * read, f * read, o * written], 1).sum(2)
         rows = Rows(
-            input=kept_rows(call.input.detach(), call, live),
+            input=call.kept_rows(call.input.detach(), live),
             state=states,
             grad_gates=grad_gates,
             hidden=hidden if projected else None,

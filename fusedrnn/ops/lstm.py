@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch.backend import launchers
-from fusedrnn.lstm_types import LayerCall, Saved, Weights
-from fusedrnn.ops import lstm_gradients
+from fusedrnn.lstm_types import GradientRule, LayerCall, Saved, Weights
 from fusedrnn.ops.flags import active_rows
 from fusedrnn.ops.library import register, without_autograd
-from fusedrnn.ops.lstm_gradients import DIFFERENTIABLE
+from fusedrnn.ops.lstm_gradients import DIFFERENTIABLE, gradients, ordinary_gradients
 from fusedrnn.reference import lstm as reference
+from fusedrnn.reference import lstm_rows
 from fusedrnn.scan import NO_CLIP, SKIP, ScanOptions
 
 _OPTIONS_SCHEMA = (
@@ -39,26 +39,25 @@ _BACKWARD_SCHEMA = (
 )
 
 
-def flatten(call: LayerCall) -> tuple[Any, ...]:
+def apply(backend: str, call: LayerCall, keep: bool, rule: GradientRule | None = None) -> tuple[Tensor, ...]:
+    """The output, the state and the cell, and then perhaps what backward needs. `keep` says to save that."""
+    if backend == "reference":
+        with torch.autocast("cpu" if call.input.is_meta else call.input.device.type, enabled=False):
+            return lstm_rows.lstm(call, rule) if rule and keep else reference.lstm(call)
+    if torch.jit.is_tracing() and rule is None:  # a trace must not depend on the grad mode
+        return lstm_op(*_flatten(call), backend, False)
+    if keep and (rule is not None or not torch.compiler.is_compiling()):
+        return LSTMFunction.apply(*_flatten(call), backend, keep, rule)
+    return without_autograd(lstm_op, *_flatten(call), backend, keep)
+
+
+def _flatten(call: LayerCall) -> tuple[Any, ...]:
     """The forward op's arguments, up to `backend`."""
     return *call.differentiable(), call.flags, call.state_mask, call.counts, *call.options
 
 
-def _unflatten(
-    input: Tensor,
-    state: Tensor,
-    cell: Tensor,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
-    bias: Tensor | None,
-    weight_hr: Tensor | None,
-    bias_hr: Tensor | None,
-    peephole: Tensor | None,
-    flags: Tensor | None,
-    state_mask: Tensor | None,
-    counts: Tensor | None,
-    *options: Any,
-) -> LayerCall:
+def _unflatten(input: Tensor, state: Tensor, cell: Tensor, *rest: Any) -> LayerCall:
+    weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole, flags, state_mask, counts, *options = rest
     weights = Weights(weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole)
     cut = ScanOptions(*options).within(input.shape[0])
     return LayerCall(input, state, cell, weights, cut, flags, state_mask, counts)
@@ -132,8 +131,7 @@ def _backward(
     *options, backend, donated = rest
     call = _unflatten(*inputs, None, *options)
     gates, cell, state = saved
-    counts, found = lstm_gradients.gradients(call, grads, Saved(gates, cell, state, donated), wanted, backend)
-    return [counts, *found.values()]
+    return gradients(call, grads, Saved(gates, cell, state, donated), wanted, backend, ordinary_gradients)
 
 
 def _backward_fake(grads: Any, saved: Any, inputs: list[Any], wanted: list[bool], *rest: Any) -> list[Tensor]:
@@ -159,7 +157,6 @@ def _differentiate(
 ) -> tuple[Tensor | None, ...]:
     *inputs, gates, cell, state = ctx.saved_tensors
     call = _unflatten(*inputs, ctx.counts, *ctx.options)
-    wanted = list(ctx.needs_input_grad[: len(DIFFERENTIABLE)])
     grads = with_zeros(call, ctx.output_shape, grad_output, grad_state, grad_cell)
 
     if is_batched(grads) or (torch.is_grad_enabled() and ctx.rule is None):
@@ -170,20 +167,36 @@ def _differentiate(
         return through_reference(assemble, call.differentiable(), grads, ctx.needs_input_grad)
 
     if not ctx.kept:  # the program was traced, or exported under no_grad
-        *_, gates, cell, state = lstm_op(*flatten(call._replace(counts=None)), ctx.backend, True)
-    if ctx.rule is None:
-        donated = ctx.may_donate and not torch_compat.backward_retains_graph()
-        if donated:  # should this pass fail halfway, a second attempt must raise
-            torch.autograd.graph.increment_version(gates)
-        arguments = grads, [gates, cell, state], inputs, wanted, *ctx.options, ctx.backend, donated
-        counts, *found = without_autograd(lstm_backward_op, *arguments)
+        *_, gates, cell, state = lstm_op(*_flatten(call._replace(counts=None)), ctx.backend, True)
+    donated = ctx.may_donate and not torch_compat.backward_retains_graph()
+    if donated:  # should this pass fail halfway, a second attempt must raise
+        torch.autograd.graph.increment_version(gates)
+    saved = Saved(gates, cell, state, donated)
+    return run_backward(call, grads, saved, ctx.needs_input_grad, ctx.backend, ctx.rule)
+
+
+def run_backward(
+    call: LayerCall,
+    grads: list[Tensor],
+    saved: Saved,
+    wants: Sequence[bool],
+    backend: str,
+    rule: GradientRule | None,
+) -> tuple[Tensor | None, ...]:
+    """Add to the clip counts, and return a gradient or None for each of `wants`.
+
+    `wants` starts with `call.differentiable()`. The registered op cannot take a rule, so one bypasses it.
+    """
+    wanted = list(wants[: len(DIFFERENTIABLE)])
+    if rule is None:
+        inputs = [*call.differentiable(), call.flags, call.state_mask]
+        arguments = grads, [saved.gates, saved.cell, saved.state], inputs, wanted, *call.options
+        counts, *found = without_autograd(lstm_backward_op, *arguments, backend, saved.donated)
     else:
-        saved = Saved(gates, cell, state)
-        counts, by_name = lstm_gradients.gradients(call, grads, saved, wanted, ctx.backend, ctx.rule)
-        found = list(by_name.values())
-    if ctx.counts is not None and ctx.options.clip_mode != NO_CLIP:
-        ctx.counts.add_(counts)
-    return _with_gaps(found, ctx.needs_input_grad)
+        counts, *found = gradients(call, grads, saved, wanted, backend, rule)
+    if call.counts is not None and call.options.clip_mode != NO_CLIP:
+        call.counts.add_(counts)
+    return _with_gaps(found, wants)
 
 
 def _with_gaps(found: Sequence[Tensor], wants: Sequence[bool]) -> tuple[Tensor | None, ...]:
@@ -263,7 +276,8 @@ class LSTMFunction(torch.autograd.Function):
         results = without_autograd(lstm_op, *op_arguments)
         _setup_context(ctx, op_arguments, results)
         ctx.rule = rule
-        ctx.may_donate = type(results[-1]) is Tensor  # a tracer's tensors are of a subclass
+        # A rule may read the saved gates after the scan, and a tracer's tensors are of a subclass.
+        ctx.may_donate = rule is None and type(results[-1]) is Tensor
         return results
 
     backward = staticmethod(_differentiate)

@@ -4,7 +4,6 @@
 takes the parameters themselves and calls the ops' code directly, which spares the host their overhead.
 """
 
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import LayerCall, Saved, Weights
-from fusedrnn.ops import lstm, lstm_gradients
+from fusedrnn.ops import lstm
 from fusedrnn.ops.lstm_call import Parameters
+from fusedrnn.ops.lstm_gradients import ordinary_gradients
 
 _EACH = len(Parameters._fields)
 
@@ -65,22 +65,13 @@ class EagerLayer(torch.autograd.Function):
 
         wants_input, wants_state, wants_cell, *wants_parameters = wants
         wanted = [wants_input, wants_state, wants_cell, *_wanted_weights(wants_parameters)]
+        # Naming the rule bypasses the registered op, which only plain gradients may do.
+        saved, rule = Saved(gates, cells, states), ordinary_gradients if _is_plain(grads) else None
         with torch_compat.below_autograd():
-            if _is_plain(grads):
-                counts, found = lstm_gradients.gradients(
-                    call, grads, Saved(gates, cells, states), wanted, "triton"
-                )
-            else:
-                inputs = [*call.differentiable(), call.flags, call.state_mask]
-                arguments = grads, [gates, cells, states], inputs, wanted, *call.options, "triton", False
-                counts, *values = lstm.lstm_backward_op(*arguments)
-                found = dict(
-                    zip(itertools.compress(lstm_gradients.DIFFERENTIABLE, wanted), values, strict=True)
-                )
-            by_parameter = _unstack(found, parameters, wants_parameters)
-        if call.counts is not None:
-            call.counts.add_(counts)
-        return None, found.get("sequence"), found.get("state"), found.get("cell"), *by_parameter
+            found = lstm.run_backward(call, grads, saved, wanted, "triton", rule)
+            grad_input, grad_state, grad_cell, *grad_weights = found
+            by_parameter = _unstack(grad_weights, parameters, wants_parameters)
+        return None, grad_input, grad_state, grad_cell, *by_parameter
 
 
 def _wanted_weights(wants: list[bool]) -> list[bool]:
@@ -89,13 +80,12 @@ def _wanted_weights(wants: list[bool]) -> list[bool]:
     return [weight_ih, weight_hh, bias_ih or bias_hh, *rest]
 
 
-def _unstack(found: dict[str, Tensor], parameters: list[Any], wants: list[bool]) -> list[Tensor | None]:
+def _unstack(grad_weights: list[Any], parameters: list[Any], wants: list[bool]) -> list[Tensor | None]:
     """Each parameter's gradient, from those of the `Weights`."""
-    bias_ih = bias_hh = found.get("bias")
-    first = Parameters(*parameters[:_EACH])
-    if bias_ih is not None and first.bias_ih is not None and first.bias_hh is not None:
+    weight_ih, weight_hh, bias, *rest = grad_weights
+    first, biases = Parameters(*parameters[:_EACH]), (bias, bias)
+    if bias is not None and first.bias_ih is not None and first.bias_hh is not None:
         # Two `.grad`s must not share memory, or clipping would scale it twice.
-        bias_ih, bias_hh = bias_ih.expand(2, -1, -1).to(first.bias_ih.dtype, copy=True).unbind()
-    stacked: list[Any] = [found.get("input"), found.get("recurrent"), bias_ih, bias_hh]
-    stacked += found.get("projection"), found.get("projection_bias"), found.get("peephole")
+        biases = bias.expand(2, -1, -1).to(first.bias_ih.dtype, copy=True).unbind()
+    stacked = weight_ih, weight_hh, *biases, *rest
     return [stacked[index % _EACH][index // _EACH] if want else None for index, want in enumerate(wants)]

@@ -37,9 +37,9 @@ def gradients(
     saved: Saved,
     wants: list[bool],
     backend: str,
-    rule: GradientRule = ordinary_gradients,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The clip counts and, by name, the gradient of each of `DIFFERENTIABLE` for which `wants` is true."""
+    rule: GradientRule,
+) -> list[Tensor]:
+    """The clip counts, and then the gradient of each of `DIFFERENTIABLE` for which `wants` is true."""
     run, weights, options = launchers(backend, "lstm"), call.weights, call.options
     wanted = [name for name, want in zip(DIFFERENTIABLE, wants, strict=True) if want]
     (T, B, inputs), (D, _, R), steps = call.input.shape, call.state.shape, options.stop - options.start
@@ -102,7 +102,7 @@ def gradients(
     found |= rule(rows, wanted, run.matmul)
     if weights.peephole is not None and "peephole" in wanted:
         found["peephole"] = found["peephole"].to(weights.peephole.dtype)
-    return result.counts, {name: found[name] for name in wanted}
+    return [result.counts, *[found[name] for name in wanted]]
 
 
 class _WindowEnds(NamedTuple):

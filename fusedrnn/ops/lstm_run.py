@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.lstm_types import GradientRule, LayerCall, State, Weights
-from fusedrnn.ops import lstm_eager, lstm_native, lstm_trials
+from fusedrnn.lstm_types import LayerCall, State, Weights
+from fusedrnn.ops import lstm, lstm_eager, lstm_native, lstm_trials
 from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.layout import run_stack
-from fusedrnn.ops.library import without_autograd
-from fusedrnn.ops.lstm import LSTMFunction, flatten, lstm_op, zero_state
 from fusedrnn.ops.lstm_call import (
     Parameters,
     StackCall,
@@ -21,8 +19,6 @@ from fusedrnn.ops.lstm_call import (
     differentiable,
     result_dtypes,
 )
-from fusedrnn.reference import lstm as reference
-from fusedrnn.reference import lstm_rows
 from fusedrnn.scan import ScanOptions
 
 
@@ -35,11 +31,11 @@ def run(backend: str, call: StackCall) -> tuple[Any, State]:
     hx: Any = None if call.hx is None else layout.checked_state(call.hx, shapes)
     if backend == "native":
         if hx is None:
-            hx = zero_state(layout.data, *shapes, result_dtypes(layout.data, None, ())[1])
+            hx = lstm.zero_state(layout.data, *shapes, result_dtypes(layout.data, None, ())[1])
         return layout.results(*lstm_native.lstm(call, hx, parameters))
 
     dtype, cell_dtype = result_dtypes(layout.data, hx, parameters)
-    hx = zero_state(layout.data, *shapes, cell_dtype) if hx is None else (hx[0], cast(hx[1], cell_dtype))
+    hx = lstm.zero_state(layout.data, *shapes, cell_dtype) if hx is None else (hx[0], cast(hx[1], cell_dtype))
     if torch.compiler.is_compiling():
         hx = lstm_trials.check_when_run(backend, call, hx)
     input, lengths, reset = layout.time_major(call.options.get("lengths"), call.options.get("reset"))
@@ -82,20 +78,8 @@ def _run_layer(
     if backend == "triton" and keep and not dropouts and rule is None and lstm_eager.applies(sources):
         output, last_state, last_cell = lstm_eager.EagerLayer.apply(assemble, *sources)
     else:
-        output, last_state, last_cell, *_ = _apply(backend, assemble(*sources, **dropouts), keep, rule)
+        output, last_state, last_cell, *_ = lstm.apply(backend, assemble(*sources, **dropouts), keep, rule)
     return cast(output, dtype), (cast(last_state, dtype), cast(last_cell, cell.dtype))
-
-
-def _apply(backend: str, call: LayerCall, keep: bool, rule: GradientRule | None) -> tuple[Tensor, ...]:
-    """The output, the state and the cell, and then perhaps what backward needs. `keep` says to save that."""
-    if backend == "reference":
-        with torch.autocast("cpu" if call.input.is_meta else call.input.device.type, enabled=False):
-            return lstm_rows.lstm(call, rule) if rule and keep else reference.lstm(call)
-    if torch.jit.is_tracing() and rule is None:  # a trace must not depend on the grad mode
-        return lstm_op(*flatten(call), backend, False)
-    if keep and (rule is not None or not torch.compiler.is_compiling()):
-        return LSTMFunction.apply(*flatten(call), backend, keep, rule)
-    return without_autograd(lstm_op, *flatten(call), backend, keep)
 
 
 def _assemble(

@@ -12,11 +12,10 @@ from fusedrnn.dispatch import autotune, gpu, self_check
 from fusedrnn.dispatch.backend import BackendError, launchers, requested
 from fusedrnn.dispatch.self_check import Draw
 from fusedrnn.lstm_types import LayerCall, State, Weights
+from fusedrnn.ops import lstm
 from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.library import register
-from fusedrnn.ops.lstm import LSTMFunction, flatten
 from fusedrnn.ops.lstm_call import StackCall, differentiable, result_dtypes
-from fusedrnn.reference import lstm as reference
 
 _CHECKED_STEPS = 4  # so that each of the two slots through which the state passes is used twice
 _TIMED_STEPS, _TIMED_GATES = 64, 2**26  # a timing takes this many steps, or fewer if it would have more gates
@@ -170,12 +169,7 @@ def _trial(variant: KernelVariant, plans: Sequence[Any], B: int, draw: Draw) -> 
     """The results of the forward plan or, given a backward one too, the gradients."""
     call = _draw_call(variant, _CHECKED_STEPS, B, draw)
     with _plan_choice().pinned(plans):
-        if draw.oracle:
-            output, state, cell = reference.lstm(call)
-        else:
-            output, state, cell, *_ = LSTMFunction.apply(
-                *flatten(call), "triton", bool(variant.backward), None
-            )
+        output, state, cell, *_ = lstm.apply(requested(), call, keep=bool(variant.backward))
         if len(plans) == 1:
             return output, state, cell
         return draw.gradients([output, state, cell], [x for x in call.differentiable() if x is not None])

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import operator
+from types import NoneType
 from typing import Any, TypeVar
 
 import torch
@@ -147,7 +148,9 @@ class LSTM(CountsClipping, nn.RNNBase):
             key = short_calls.key_of(self, input, hx)
         if short_calls.went_native(key):
             weight_ih, weight_hh, *_ = weights = torch_compat.rnn_weights(self)
-            if weight_ih.dtype is torch.float32 and weight_hh.shape[-1] == self.hidden_size:
+            # The key says nothing of the weights, and any of them may have been replaced or set to None.
+            complete = NoneType not in map(type, weights)
+            if complete and weight_ih.dtype is torch.float32 and weight_hh.shape[-1] == self.hidden_size:
                 return self._repeat_native(input, hx, weights)
 
         call = self._describe(input, hx, lengths, reset, grad_window)
@@ -196,14 +199,16 @@ class LSTM(CountsClipping, nn.RNNBase):
         return StackCall(layout, hx, layers, used, training, dropout, counts_for=self._counts_for)
 
     def _direction(self, suffix: str) -> Parameters:
-        return Parameters(
-            weight_ih=getattr(self, "weight_ih" + suffix),
-            weight_hh=getattr(self, "weight_hh" + suffix),
-            bias_ih=getattr(self, "bias_ih" + suffix) if self.bias else None,
-            bias_hh=getattr(self, "bias_hh" + suffix) if self.bias else None,
-            weight_hr=getattr(self, "weight_hr" + suffix) if self.proj_size else None,
-            peephole=getattr(self, "peephole" + suffix) if self.peephole else None,
-        )
+        weight_ih, weight_hh = getattr(self, "weight_ih" + suffix), getattr(self, "weight_hh" + suffix)
+        bias_ih = bias_hh = None
+        if self.bias:
+            bias_ih, bias_hh = getattr(self, "bias_ih" + suffix), getattr(self, "bias_hh" + suffix)
+            # A user may have set a bias to None, but the back ends need the same ones in every direction.
+            bias_ih = weight_hh.new_zeros(weight_hh.shape[0]) if bias_ih is None else bias_ih
+            bias_hh = weight_hh.new_zeros(weight_hh.shape[0]) if bias_hh is None else bias_hh
+        weight_hr = getattr(self, "weight_hr" + suffix) if self.proj_size else None
+        peephole = getattr(self, "peephole" + suffix) if self.peephole else None
+        return Parameters(weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, peephole=peephole)
 
     def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
         """Each clipper's counts since the last reset: "cr_l0" for "joint", else "c_l0" and "r_l0"."""

@@ -172,6 +172,26 @@ def test_a_repeated_short_call_is_checked_like_the_first():
         torch.func.functional_call(fusedrnn.LSTM(3, 5), doubles, (INPUT, hx))
 
 
+@pytest.mark.parametrize("backend", ["auto", "cpu", "reference"])
+@pytest.mark.parametrize(
+    ("arguments", "removed"),
+    [
+        ({}, "bias_hh_l0"),
+        ({}, "bias_ih_l0"),
+        ({"num_layers": 2}, "bias_hh_l1"),
+        ({"bidirectional": True}, "bias_hh_l0"),
+    ],
+)
+def test_a_bias_that_is_set_to_none_acts_as_zeros_in_every_call(backend, arguments, removed):
+    module = fusedrnn.LSTM(3, 5, **arguments)
+    nn.init.zeros_(getattr(module, removed))
+    with running_on(backend):
+        expected = module(INPUT)
+        setattr(module, removed, None)
+        for _ in range(2):
+            torch.testing.assert_close(module(INPUT), expected, rtol=0, atol=0)
+
+
 def test_a_grad_scale_that_has_no_hash():
     class Scale(list):
         def __call__(self):

@@ -52,17 +52,8 @@ class LSTM(CountsClipping, nn.RNNBase):
         "recurrent_dropout",
         "grad_scale",
     )
-    # All that `short_calls` must compare between two calls.
-    _short_call_settings = operator.attrgetter(
-        "input_size",
-        "hidden_size",
-        "num_layers",
-        "batch_first",
-        "bidirectional",
-        "proj_size",
-        "training",
-        *_option_names,
-    )
+    # All that `short_calls` must compare between two calls. `__constants__` names nn.LSTM's arguments.
+    _short_call_settings = operator.attrgetter(*nn.RNNBase.__constants__, "training", *_option_names)
     _rules: list[GradientRule] | None = None  # NaturalGradient sets one for each layer
 
     # nn.LSTM's public helpers, for programs that call them.

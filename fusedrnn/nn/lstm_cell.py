@@ -49,19 +49,15 @@ class LSTMCell(nn.LSTMCell):
         key = None if self._rules else short_calls.key_of(self, input, hx)
         if short_calls.went_native(key):
             hx = (input.new_zeros(input.shape[0], self.hidden_size),) * 2 if hx is None else hx
-            return lstm_native.torch_lstm_cell(
-                input, hx, [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]
-            )
+            return torch.lstm_cell(input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
         if input.dim() != 2 or (hx is not None and not hx[0].dim() == hx[1].dim() == 2):
-            for name, x in zip(
-                ("input", "hx[0]", "hx[1]"), (input, *(() if hx is None else hx)), strict=False
-            ):
+            tensors = (input,) if hx is None else (input, *hx)
+            for name, x in zip(("input", "hx[0]", "hx[1]"), tensors, strict=False):
                 if x.dim() not in (1, 2):
                     raise ValueError(f"LSTMCell: Expected {name} to be 1D or 2D, got {x.dim()}D instead")
             if input.dim() == 1:
-                state, cell = LSTMCell.forward(
-                    self, input[None], None if hx is None else (hx[0][None], hx[1][None])
-                )
+                hx = None if hx is None else (hx[0][None], hx[1][None])
+                state, cell = LSTMCell.forward(self, input[None], hx)
                 return state[0], cell[0]
         call = self._describe(input, hx)
         backend = lstm_choice.choose(call, cell=True).name
@@ -70,10 +66,7 @@ class LSTMCell(nn.LSTMCell):
             hx = zeros, zeros
         if backend == "native":
             short_calls.remember(key)  # PyTorch's cell checks its arguments itself
-            given = call.layers[0][0]
-            return lstm_native.lstm_cell(
-                input, hx, [given.weight_ih, given.weight_hh, given.bias_ih, given.bias_hh]
-            )
+            return lstm_native.lstm_cell(input, hx, call.layers[0][0])
         self._check_sizes(input, hx)
         one_step = call._replace(layout=Layout(input[None], 1, input.shape[0]), hx=(hx[0][None], hx[1][None]))
         _, (state, cell) = lstm_run.run(backend, one_step)

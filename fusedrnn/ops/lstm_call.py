@@ -36,9 +36,7 @@ class StackCall(NamedTuple):
     training: bool = False
     dropout: float = 0.0  # between the layers
     reverse: bool = False  # of the first direction
-    counts_for: Callable[[int, Tensor], Tensor] | None = (
-        None  # gives a layer's clip counts, on a tensor's device
-    )
+    counts_for: Callable[[int, Tensor], Tensor] | None = None  # a layer's clip counts, on a tensor's device
     native_obstacle: str | None = None  # why PyTorch's own op cannot run it, whatever its options
     # `LSTMP` folds its delay into the batch, and so gives these in place of `lengths` and `grad_window`.
     flags: Tensor | None = None

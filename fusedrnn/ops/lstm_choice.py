@@ -64,29 +64,17 @@ def _timed_winner(call: StackCall) -> str | None:
     result_dtypes(input, call.hx, first)  # a wrong device or dtype must raise now, and not spoil the timing
     T, B = min(call.layout.steps, _MOST_TIMED_STEPS), call.layout.rows
     device, cast = input.device, autocast_dtype(input.device)
-    shape_class = (
-        *(
-            "lstm",
-            1 << (T - 1).bit_length(),
-            1 << (B - 1).bit_length(),
-            input.shape[-1],
-            *first.weight_hh.shape,
-        ),
-        *(first.weight_hr is not None, first.bias_ih is not None, len(call.layers), len(call.layers[0])),
-        *(call.training, packed, input.dtype, cast, gpu.cudnn_precision(), torch.backends.cudnn.enabled),
-    )
+    sizes = 1 << (T - 1).bit_length(), 1 << (B - 1).bit_length(), input.shape[-1], *first.weight_hh.shape
+    stack = first.weight_hr is not None, first.bias_ih is not None, len(call.layers), len(call.layers[0])
+    settings = call.training, packed, input.dtype, cast, gpu.cudnn_precision(), torch.backends.cudnn.enabled
 
     def cases() -> autotune.Cases:
         # The timed call shares the weights' memory, but not their gradients. It has no dropout.
         layers = [[_detached(direction, call.training) for direction in layer] for layer in call.layers]
         ones = torch.ones(T, B, input.shape[-1], device=device, dtype=input.dtype)
         lengths = torch.linspace(T, (T + 1) // 2, B, device="cpu").long()
-        sample = StackCall(
-            layout_of(pack_padded_sequence(ones, lengths) if packed else ones, False, "LSTM"),
-            None,
-            layers,
-            {},
-        )
+        layout = layout_of(pack_padded_sequence(ones, lengths) if packed else ones, False, "LSTM")
+        sample = StackCall(layout, hx=None, layers=layers, options={})
         autocast = torch.autocast(device.type, cast, enabled=cast is not None)
 
         def step(name: str) -> None:
@@ -101,7 +89,7 @@ def _timed_winner(call: StackCall) -> str | None:
         # A tie goes to the first, PyTorch's own op, which a later process need not check or compile.
         return {name: functools.partial(step, name) for name in names}
 
-    return autotune.winner(device, shape_class, cases) if B else None
+    return autotune.winner(device, ("lstm", *sizes, *stack, *settings), cases) if B else None
 
 
 def _detached(parameters: Parameters, requires_grad: bool) -> Parameters:

@@ -1,6 +1,6 @@
 """The "native" back end: PyTorch's own LSTM ops, which run cuDNN or oneDNN where they can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,13 @@ from torch.nn.utils.rnn import PackedSequence
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import State
 from fusedrnn.ops.limits import autocast_dtype
-from fusedrnn.ops.lstm_call import StackCall, cast, result_dtypes
+from fusedrnn.ops.lstm_call import Parameters, StackCall, cast, result_dtypes
 
 
 def torch_lstm(
     input: Tensor,
     hx: State,
-    weights: list[Tensor],
+    weights: list[Tensor] | tuple[Tensor, ...],
     bias: bool,
     layers: int,
     dropout: float,
@@ -36,10 +36,6 @@ def torch_lstm(
     return torch.lstm(input, hx, weights, bias, layers, dropout, training, bidirectional, batch_first)
 
 
-def torch_lstm_cell(input: Tensor, hx: State, weights: list[Any]) -> State:
-    return torch.lstm_cell(input, hx, *weights)
-
-
 def lstm(call: StackCall, hx: State, weights: list[Tensor]) -> tuple[Tensor, State]:
     """`torch.lstm`, with our dtypes for the results. `weights` is `call.parameters()`."""
     layout, first = call.layout, call.layers[0][0]
@@ -51,7 +47,7 @@ def lstm(call: StackCall, hx: State, weights: list[Tensor]) -> tuple[Tensor, Sta
         weights = [x for x in first._replace(bias_hh=torch.zeros_like(first.bias_ih)) if x is not None]
     stack = first.bias_ih is not None, len(call.layers), call.dropout, call.training, len(call.layers[0]) == 2
 
-    def op(input: Tensor, hx: State, weights: Any) -> Any:
+    def op(input: Tensor, hx: State, *weights: Tensor) -> Any:
         if input.is_cuda:
             hx, weights = (hx[0].contiguous(), hx[1].contiguous()), _in_one_buffer(weights, call)
         return torch_lstm(input, hx, weights, *stack, layout.batch_first, layout.packed)
@@ -61,9 +57,10 @@ def lstm(call: StackCall, hx: State, weights: list[Tensor]) -> tuple[Tensor, Sta
     return output.flip(0) if call.reverse else output, (state, cell)
 
 
-def lstm_cell(input: Tensor, hx: State, weights: list[Any]) -> Any:
+def lstm_cell(input: Tensor, hx: State, given: Parameters) -> Any:
     """`torch.lstm_cell`, with our dtypes for the results."""
-    return _in_one_dtype(torch_lstm_cell, input, hx, weights, sixteen_bits=False)
+    weights = [given.weight_ih, given.weight_hh, given.bias_ih, given.bias_hh]
+    return _in_one_dtype(torch.lstm_cell, input, hx, weights, sixteen_bits=False)
 
 
 def _in_one_dtype(
@@ -76,34 +73,31 @@ def _in_one_dtype(
     """
     autocasting = autocast_dtype(input.device) is not None and input.dtype != torch.float64
     if input.dtype == hx[0].dtype == hx[1].dtype == weights[0].dtype and not autocasting:
-        return op(input, hx, weights)
+        return op(input, hx, *weights)
     dtype, cell_dtype = result_dtypes(input, hx, weights)
     working = dtype if autocasting and sixteen_bits else cell_dtype
     with torch.autocast(input.device.type, enabled=False):
         hx = cast(hx[0], working), cast(hx[1], working)
-        *results, cell = op(cast(input, working), hx, [cast(weight, working) for weight in weights])
+        *results, cell = op(cast(input, working), hx, *[cast(weight, working) for weight in weights])
     return *(cast(result, dtype) for result in results), cast(cell, cell_dtype)
 
 
-def _in_one_buffer(weights: list[Tensor], call: StackCall) -> list[Tensor]:
+def _in_one_buffer(weights: tuple[Tensor, ...], call: StackCall) -> tuple[Tensor, ...]:
     """The weights as cuDNN wants them. It would pack any others itself, and warn at every call.
 
     A module's own parameters are in one buffer already. Those that dropout, a parametrization or a cast has
     just made are not, and nor are the arguments of `functional.lstm`.
     """
     traced = torch.jit.is_tracing() or torch.compiler.is_compiling()
-    if (
-        traced
-        or torch_compat.under_transform()
-        or any(type(x) not in (Tensor, torch.nn.Parameter) for x in weights)
-    ):
+    subclassed = any(type(weight) not in (Tensor, torch.nn.Parameter) for weight in weights)
+    if traced or subclassed or torch_compat.under_transform():
         return weights  # these may have no memory of their own
     if len({weight.untyped_storage().data_ptr() for weight in weights}) == 1 or not _cudnn_takes(weights):
         return weights
-    return list(_PackForCudnn.apply(len(call.layers), len(call.layers[0]), *weights))
+    return _PackForCudnn.apply(len(call.layers), len(call.layers[0]), *weights)
 
 
-def _cudnn_takes(weights: list[Tensor]) -> bool:
+def _cudnn_takes(weights: Sequence[Tensor]) -> bool:
     first = weights[0]
     if any(weight.dtype != first.dtype or weight.device != first.device for weight in weights):
         return False  # PyTorch's op will name the one that differs

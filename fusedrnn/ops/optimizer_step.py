@@ -85,14 +85,9 @@ def _packed(update: Update) -> Update:
         layout = _CHANNELS_LAST.get(update.param.dim(), layout)
     if all(tensor.is_contiguous(memory_format=layout) for tensor in (update.grad, *update.targets())):
         return update
-    tensors = {name: getattr(update, name) for name in ("param", "grad", "average", "square", "peak")}
-    return update._replace(
-        **{
-            name: tensor.contiguous(memory_format=layout)
-            for name, tensor in tensors.items()
-            if tensor is not None
-        }
-    )
+    given = {name: getattr(update, name) for name in ("param", "grad", "average", "square", "peak")}
+    packed = {name: x.contiguous(memory_format=layout) for name, x in given.items() if x is not None}
+    return update._replace(**packed)
 
 
 def touched_rows(grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -227,6 +227,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     *ctx.options, ctx.backend = inputs[len(tensors) :]
 
 
+# Each `forward` names all its arguments, because Dynamo counts them to tell whether it takes a `ctx`.
 class RNNTLossFunction(torch.autograd.Function):
     """The kernels behind `rnnt_loss`. It takes checked arguments, and returns (losses, saved)."""
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -57,3 +58,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
     # The longest tests go first, so that no parallel worker is left waiting for them at the end.
     items.sort(key=lambda item: not item.name.startswith("test_kernels_compile_for"))
+
+
+def pytest_collection_finish():
+    # Triton's interpreter sets off the garbage collector often, which need not walk all that was imported.
+    gc.freeze()

@@ -94,9 +94,13 @@ def _host_calls(gpu, T):
     )
 
 
+def multiplies(kernel_name):
+    return kernel_name not in ("set_up_kernel", "pack_right_kernel")
+
+
 def compile_everything(card):
     warnings.filterwarnings("error", ".*fusedrnn")  # a plan that does not fit must not fall back unseen
-    with DryGpu(card) as gpu:
+    with DryGpu(card, disassemble=multiplies) as gpu:
         found, code = {}, {}
         for case in CASES:
             with compiled_scans() as code[" ".join(case)]:
@@ -123,7 +127,7 @@ def assert_sound(launch, card, precision):
     assert not scan or launch["programs"] <= card.sm_count
     if precision != "float32":
         assert binary["stack_bytes"] == 0, f"{binary['name']} spills"
-    if binary["name"] not in ("set_up_kernel", "pack_right_kernel"):
+    if multiplies(binary["name"]):
         assert bool(binary["matrix_unit"]) == (card.arch >= 80 and precision != "float32")
 
 

@@ -12,7 +12,7 @@ from tests.helpers.dry_gpu import CARDS, DryGpu
 
 
 def compile_for(card):
-    with DryGpu(card) as gpu, fusedrnn.use_backend("triton"):
+    with DryGpu(card, disassemble=lambda name: False) as gpu, fusedrnn.use_backend("triton"):
         table = Embedding(33278, 400, sparse=True)
         half = Embedding(1000, 128, dtype=torch.bfloat16)
         half(torch.randint(1000, (5600,))).sum().backward()

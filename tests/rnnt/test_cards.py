@@ -26,7 +26,7 @@ def compile_for(card):
     dtype, vocabulary, activation, options = CASES[card]
     losses = {"joint": partial(rnnt_joint_loss, activation=activation), "plain": RNNTLoss(**options)}
     counts = []
-    with DryGpu(card) as gpu, fusedrnn.use_backend("triton"):
+    with DryGpu(card, disassemble=lambda name: False) as gpu, fusedrnn.use_backend("triton"):
         for frames, labels in [((4, 2, 3), (2, 3, 0)), ((16,), (15,))]:
             for kind, loss in losses.items():
                 floats, integers = make(kind, frames, labels, vocabulary, hidden=256, dtype=dtype)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import operator
+from types import NoneType
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from torch.types import Device
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import short_calls
-from fusedrnn.lstm_types import State
+from fusedrnn.lstm_types import GradientRule, State
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.lstm_cell import reset_like_stock
 from fusedrnn.ops import lstm_choice, lstm_native, lstm_run, options
@@ -22,7 +23,6 @@ from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.layout import layout_of
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.lstm_call import Parameters, StackCall, check_input
-from fusedrnn.ops.lstm_gradients import GradientRule
 from fusedrnn.ops.options import DEFAULTS
 
 Input = TypeVar("Input", Tensor, PackedSequence)
@@ -52,17 +52,8 @@ class LSTM(CountsClipping, nn.RNNBase):
         "recurrent_dropout",
         "grad_scale",
     )
-    # All that `short_calls` must compare between two calls.
-    _short_call_settings = operator.attrgetter(
-        "input_size",
-        "hidden_size",
-        "num_layers",
-        "batch_first",
-        "bidirectional",
-        "proj_size",
-        "training",
-        *_option_names,
-    )
+    # All that `short_calls` must compare between two calls. `__constants__` names nn.LSTM's arguments.
+    _short_call_settings = operator.attrgetter(*nn.RNNBase.__constants__, "training", *_option_names)
     _rules: list[GradientRule] | None = None  # NaturalGradient sets one for each layer
 
     # nn.LSTM's public helpers, for programs that call them.
@@ -148,7 +139,9 @@ class LSTM(CountsClipping, nn.RNNBase):
             key = short_calls.key_of(self, input, hx)
         if short_calls.went_native(key):
             weight_ih, weight_hh, *_ = weights = torch_compat.rnn_weights(self)
-            if weight_ih.dtype is torch.float32 and weight_hh.shape[-1] == self.hidden_size:
+            # The key says nothing of the weights, and any of them may have been replaced or set to None.
+            complete = NoneType not in map(type, weights)
+            if complete and weight_ih.dtype is torch.float32 and weight_hh.shape[-1] == self.hidden_size:
                 return self._repeat_native(input, hx, weights)
 
         call = self._describe(input, hx, lengths, reset, grad_window)
@@ -197,14 +190,16 @@ class LSTM(CountsClipping, nn.RNNBase):
         return StackCall(layout, hx, layers, used, training, dropout, counts_for=self._counts_for)
 
     def _direction(self, suffix: str) -> Parameters:
-        return Parameters(
-            weight_ih=getattr(self, "weight_ih" + suffix),
-            weight_hh=getattr(self, "weight_hh" + suffix),
-            bias_ih=getattr(self, "bias_ih" + suffix) if self.bias else None,
-            bias_hh=getattr(self, "bias_hh" + suffix) if self.bias else None,
-            weight_hr=getattr(self, "weight_hr" + suffix) if self.proj_size else None,
-            peephole=getattr(self, "peephole" + suffix) if self.peephole else None,
-        )
+        weight_ih, weight_hh = getattr(self, "weight_ih" + suffix), getattr(self, "weight_hh" + suffix)
+        bias_ih = bias_hh = None
+        if self.bias:
+            bias_ih, bias_hh = getattr(self, "bias_ih" + suffix), getattr(self, "bias_hh" + suffix)
+            # A user may have set a bias to None, but the back ends need the same ones in every direction.
+            bias_ih = weight_hh.new_zeros(weight_hh.shape[0]) if bias_ih is None else bias_ih
+            bias_hh = weight_hh.new_zeros(weight_hh.shape[0]) if bias_hh is None else bias_hh
+        weight_hr = getattr(self, "weight_hr" + suffix) if self.proj_size else None
+        peephole = getattr(self, "peephole" + suffix) if self.peephole else None
+        return Parameters(weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, peephole=peephole)
 
     def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
         """Each clipper's counts since the last reset: "cr_l0" for "joint", else "c_l0" and "r_l0"."""

@@ -12,7 +12,7 @@ from fusedrnn.loop_types import PRIMITIVES, Apply, Buffer, Constant, Load, Loop,
 NUMBERS: Source = ("numbers", 0)
 
 _LITERALS = (0.0, 1.0)  # any other number is read at run time, so that annealing it compiles nothing
-_CHEAP = frozenset(["add", "sub", "mul", "neg", "abs", "where", "maximum", "minimum", "lt", "le", "eq", "ne"])
+CHEAP = frozenset(["add", "sub", "mul", "neg", "abs", "where", "maximum", "minimum", "lt", "le", "eq", "ne"])
 _MOST_RECOMPUTED = 3  # cheap ops that a later pass does again, rather than have the value kept for it
 
 
@@ -41,7 +41,7 @@ class LoopBuilder:
         self._writes: list[_Write] = []
         self._products: list[tuple[int, Source, Matrix, Source]] = []  # the stage, operand, matrix and result
         self._operands: dict[Row, Source] = {}
-        self._results: dict[Expr, Source] = {}  # where each product and each sum is written
+        self._results: dict[Expr, Source] = {}  # the products that are written to a buffer of the caller's
         self._ready: dict[Source, int] = {}  # the first stage that may read such a buffer
         self._stages: dict[Expr, int] = {}
         self._computed: dict[
@@ -52,7 +52,7 @@ class LoopBuilder:
         self._flatten = ex.rewriter(self._as_load)
 
     def keep(self, target: Source, expr: Expr) -> None:
-        """Have a product or a sum written to `target`. Call this before any `write`."""
+        """Have a product written to `target`. Call this before any `write`."""
         self._results[expr] = target
 
     def write(self, target: Source, row: Row, mode: str = "set") -> int:
@@ -176,7 +176,7 @@ def _cost(expr: Expr, budget: int = _MOST_RECOMPUTED) -> int:
     """The cheap ops that computing an expression takes. It stops counting once past the budget."""
     if expr.op not in PRIMITIVES:
         return 0
-    cost = 1 if expr.op in _CHEAP else budget + 1
+    cost = 1 if expr.op in CHEAP else budget + 1
     for operand in expr.operands:
         if cost <= budget:
             cost += _cost(operand, budget - cost)

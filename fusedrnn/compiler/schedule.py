@@ -1,8 +1,8 @@
 """Turns a graph into a forward and a backward loop, and the products that run before and after them.
 
 Lengths, resets, truncation and the clip become element-wise work here, so no back end has code for them.
-Forward saves the state that each step read, and the result of each product and sum. Backward works all
-else out again.
+Forward saves the state that each step read, and each sum. It also saves either the result of each product
+or the activations of those, whichever is smaller. Backward works all else out again.
 
 Beside those of the graph, the loops' buffers have these roles:
 
@@ -23,13 +23,14 @@ from typing import NamedTuple
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.expressions import Expr, Matrix, Row, Source, where
 from fusedrnn.compiler.graph import Graph
-from fusedrnn.compiler.loops import BoundLoop, LoopBuilder
-from fusedrnn.loop_types import Buffer
+from fusedrnn.compiler.loops import CHEAP, BoundLoop, LoopBuilder
+from fusedrnn.loop_types import PRIMITIVES, Buffer
 from fusedrnn.scan import NO_CLIP, VALUE
 
 # The columns of the masks: the row has not ended, the step reads its state, the state gets a gradient.
 ACTIVE, READS, PASSES = range(3)
 MASKS, LIMIT, CLIPPED = ("masks", 0), ("limit", 0), ("clipped", 0)
+_VALUES = "saved", 0
 
 _TINY = 2.0**-100  # a smaller gradient would soon be a denormal, and those are slow on many CPUs
 _SHRINK = 2.0**-70  # after this factor, the square of any finite number is finite
@@ -62,7 +63,7 @@ class MatrixTerm(NamedTuple):
 class Schedule:
     """The work for one graph and one choice of options. Without `keep` it has no backward pass."""
 
-    def __init__(self, graph: Graph, masked: bool, clip_mode: int, keep: bool) -> None:
+    def __init__(self, graph: Graph, masked: bool, clip_mode: int, keep: bool, activations: bool) -> None:
         self.graph, self.masked = graph, masked
         self.buffers = {MASKS: Buffer("step", 3), LIMIT: Buffer("shared", 1), CLIPPED: Buffer("sequence", 1)}
         for index, (kind, width) in enumerate(graph.inputs):
@@ -79,7 +80,11 @@ class Schedule:
         self.terms: list[Term] = []
         self.matrix_terms: list[MatrixTerm] = []
         self.only_for_products: set[Source] = set()  # these buffers may have the products' dtype
-        self._saved: dict[Row, Source] = {}
+        self._saves_activations = activations
+        self._saved_values: dict[Expr, int] = {}  # with their first columns in _VALUES
+        self._saved_products: dict[Expr, Source] = {}
+        self._saved_operands: dict[Row, Source] = {}
+        self.buffers[_VALUES] = Buffer("step", 0)
         self._stored: dict[tuple[Row, bool], Source] = {}
         self._in_forward, self._in_backward = ex.rewriter(self._for_forward), ex.rewriter(self._for_backward)
         self._from_gradients: set[Expr] = set()
@@ -137,13 +142,11 @@ class Schedule:
         return ex.load(("before", self.before.index((columns, matrix))), expr.data, expr.width)
 
     def _forward(self) -> BoundLoop:
-        loop, copied = LoopBuilder(self.buffers.__getitem__), []
-        for row, target in self._saved.items():
-            if len(row) == 1 and row[0].op in ("product", "sum"):
-                loop.keep(target, self._in_forward(row[0]))
-            else:
-                copied.append((target, row))
-        for target, row in copied:
+        loop = LoopBuilder(self.buffers.__getitem__)
+        for product, target in self._saved_products.items():
+            loop.keep(target, self._in_forward(product))
+        values = {tuple(self._saved_values): _VALUES} if self._saved_values else {}
+        for row, target in (values | self._saved_operands).items():
             # The padding's zero gradient must not meet a NaN in a product. The state is zero there already.
             pieces = ((self._is_state(piece), self._in_forward(piece)) for piece in row)
             loop.write(target, tuple(x if is_state else self._mask(ACTIVE, x) for is_state, x in pieces))
@@ -160,27 +163,41 @@ class Schedule:
 
     # The backward loop.
 
-    def _save(self, row: Row) -> Source:
-        if row not in self._saved:
-            self._saved[row] = self._new("saved", Buffer("step", ex.width_of(row)))
-            self.only_for_products.add(self._saved[row])
-        return self._saved[row]
+    def _saved_value(self, expr: Expr) -> Expr:
+        """Have forward save a value, in one buffer with all the others, and load it."""
+        if expr not in self._saved_values:
+            self._saved_values[expr] = self.buffers[_VALUES].width
+            self.buffers[_VALUES] = Buffer("step", self.buffers[_VALUES].width + expr.width)
+        return ex.load(_VALUES, self._saved_values[expr], expr.width)
 
-    def _load_saved(self, expr: Expr, start: int, width: int) -> Expr:
-        self.only_for_products.discard(source := self._save((expr,)))
-        return ex.load(source, start, width)
+    def _saved_operand(self, row: Row) -> Columns:
+        """Where a product's operand is, for all steps. Call this once the backward loop is complete."""
+        if len(row) == 1 and row[0] in self._saved_values:
+            return Columns(_VALUES, self._saved_values[row[0]], row[0].width)
+        if row not in self._saved_operands:
+            self._saved_operands[row] = self._new("saved", Buffer("step", ex.width_of(row)))
+            self.only_for_products.add(self._saved_operands[row])
+        return Columns(self._saved_operands[row], 0, ex.width_of(row))
 
     def _for_backward(self, expr: Expr) -> Expr | None:
         if expr.op == "load" and expr.data[0][0] == "grad_state":
             return ex.select(self._incoming[expr.data[0][1]], expr.data[1], expr.width)
         if self._is_state(expr):
             source, start = expr.data
-            return self._load_saved(ex.load(source, 0, self.graph.inputs[source[1]].width), start, expr.width)
+            whole = ex.load(source, 0, self.graph.inputs[source[1]].width)
+            return ex.select(self._saved_value(whole), start, expr.width)
         if expr in self._from_gradients:
             return None
-        if expr.op == "slice":
-            return self._before(expr) or self._load_saved(expr.operands[0], expr.data, expr.width)
-        return self._load_saved(expr, 0, 1) if expr.op == "sum" else None
+        if expr.op == "slice" and (before := self._before(expr)):
+            return before
+        if expr.op == "slice" and not self._saves_activations:
+            product = expr.operands[0]
+            if product not in self._saved_products:
+                self._saved_products[product] = self._new("saved", Buffer("step", product.width))
+            return ex.load(self._saved_products[product], expr.data, expr.width)
+        if expr.op in ("slice", "sum") or (self._saves_activations and _is_activation(expr)):
+            return self._saved_value(expr)
+        return None
 
     def _backward(self) -> BoundLoop:
         loop, graph = LoopBuilder(self.buffers.__getitem__), self.graph
@@ -191,9 +208,6 @@ class Schedule:
             flushed = tuple(where(ex.apply("abs", grad) < _TINY, 0, grad) for grad in grads)
             loop.write(("carry", index), self._carried(index, flushed))
 
-        for matrix, operand, grad in graph.matrix_gradients:
-            columns = self._input_columns(operand) or Columns(self._save(operand), 0, matrix.depth)
-            self.matrix_terms.append(MatrixTerm(matrix, columns, self._store(loop, grad, each_step=True)))
         for input, start, width, row in graph.gradients:
             each_step, target = graph.inputs[input].kind == "step", Columns(("input", input), start, width)
             product = row[0].operands[0] if len(row) == 1 and row[0].op == "slice" else None
@@ -201,6 +215,10 @@ class Schedule:
                 self.terms.append(Term(target, self._store(loop, product.operands, each_step), product.data))
             else:
                 self.terms.append(Term(target, self._store(loop, row, each_step), None))
+        stored = [self._store(loop, each.grad, each_step=True) for each in graph.matrix_gradients]
+        for (matrix, operand, _), grad in zip(graph.matrix_gradients, stored, strict=True):
+            columns = self._input_columns(operand) or self._saved_operand(operand)
+            self.matrix_terms.append(MatrixTerm(matrix, columns, grad))
         self.only_for_products -= {term.value for term in self.terms if term.matrix is None}
         return loop.build()
 
@@ -233,3 +251,28 @@ class Schedule:
         over = (shrunk < math.inf) * (factor <= 1)
         loop.write(CLIPPED, (self._mask(ACTIVE, over),), "add")
         return [grad * where(over, factor, 1) for grad in grads]
+
+
+def _is_activation(expr: Expr) -> bool:
+    """Whether this is a costly function of a product, with only cheap work between the two."""
+    if expr.op not in PRIMITIVES or expr.op in CHEAP:
+        return False
+    seen, pending = set(), list(expr.operands)
+    while pending:
+        part = pending.pop()
+        if part.op == "slice":
+            return True
+        if part.op in CHEAP and part not in seen:
+            seen.add(part)
+            pending += part.operands
+    return False
+
+
+def best_schedule(graph: Graph, masked: bool, clip_mode: int, keep: bool) -> Schedule:
+    """The one that keeps the least memory for the backward pass."""
+    schedules = (
+        Schedule(graph, masked, clip_mode, keep, each) for each in ((True, False) if keep else (False,))
+    )
+    return min(
+        schedules, key=lambda schedule: sum(schedule.buffers[source].width for source in schedule.saved)
+    )

@@ -107,7 +107,7 @@ def _differentiate(ctx: Any, given: Sequence[Tensor | None], wanted: Sequence[bo
     if batched or torch.is_grad_enabled():
         found = _through_loop(ctx.recompute, call, None if batched else ctx.counts, grads, wanted)
     else:
-        if not ctx.kept:  # the program was exported under no_grad
+        if not ctx.kept:  # the program was exported
             saved = scan_op(inputs, flags, None, *ctx.settings, True)[len(grads) :]
         counts, *found = without_autograd(
             scan_backward_op, grads, saved, wanted, inputs, flags, *ctx.settings
@@ -191,6 +191,8 @@ class ScanFunction(torch.autograd.Function):
 def run_graph(call: GraphCall, backend: str, counts: Tensor | None, recompute: Recompute) -> Sequence[Tensor]:
     """The last states [B, width], and then the outputs [T, B, width]. All are float32."""
     keep = torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
+    # What forward saves may change between releases, so an export leaves it out and computes it again.
+    keep = keep and not torch.compiler.is_exporting()
     arguments = call.flags, counts, *_settings(call, backend), keep
     if keep and not torch.compiler.is_compiling():
         results = ScanFunction.apply(arguments, recompute, *call.inputs)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedrnn.compiler import graph as graphs
 from fusedrnn.compiler.expressions import Matrix, Source
 from fusedrnn.compiler.loops import NUMBERS, BoundLoop
-from fusedrnn.compiler.schedule import CLIPPED, LIMIT, MASKS, Columns, Schedule
+from fusedrnn.compiler.schedule import CLIPPED, LIMIT, MASKS, Columns, Schedule, best_schedule
 from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.scan import CLEAR, JOINT, NO_CLIP, SKIP, ScanOptions
 
@@ -47,7 +47,7 @@ parse = functools.lru_cache(maxsize=256)(graphs.from_text)
 
 @functools.lru_cache(maxsize=256)
 def _schedule(graph: str, masked: bool, clip_mode: int, keep: bool) -> Schedule:
-    return Schedule(parse(graph), masked, clip_mode, keep)
+    return best_schedule(parse(graph), masked, clip_mode, keep)
 
 
 def forward(call: GraphCall, backend: ModuleType, keep: bool) -> list[Tensor]:

@@ -167,6 +167,7 @@ ON_BOOLS = {
 # The ops that fill a tensor with one number, and how to find that number among their arguments.
 FILLS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys("zero zeros zeros_like new_zeros empty empty_like new_empty".split(), lambda *_: 0),
+    "_efficientzerotensor": lambda *_: 0,
     **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda *_: 1),
     **dict.fromkeys(["fill", "full", "full_like", "new_full", "scalar_tensor"], lambda *args: args[-1]),
 }

@@ -1,107 +1,178 @@
 """Notices, and undoes, what a step does to Python's objects: a counter, say, or a list that it appends to."""
 
+import collections
 import functools
 import operator
-from collections.abc import Callable, Container
-from types import CellType, FunctionType, MethodType
+import random
+from collections.abc import Callable, Container, Iterator
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.signatures import leaves
 
-_LONGEST = 1000  # a container with more items is data, and only its length is watched
+Names = tuple[str, ...]  # the globals and the attributes that a function's code mentions
+
+_LONGEST = 256  # a container with more items is data, and only its length is watched
 _INERT = frozenset([int, float, bool, str, type(None), Tensor, nn.Parameter])
+_LIBRARIES = ("torch", "fusedrnn")  # their code keeps no state of this kind
 
 
 class Snapshot:
-    """A shallow copy of what a step can reach: its modules, its closure and the globals that it names."""
+    """A shallow copy of what a step can reach from its closure, through the names that its code mentions."""
 
-    def __init__(self, step: Callable[..., Any]) -> None:
+    def __init__(self, step: Any) -> None:
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
-        self._lists: list[tuple[list[Any], int, list[Any]]] = []
-        self._cells: list[tuple[CellType, Any]] = []
+        self._sequences: list[tuple[Any, int, list[Any]]] = []
+        self._attributes: list[tuple[Any, str, Any]] = []  # of closures' cells, classes and Python modules
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
-        seen, pending = set(), [step]
-        while pending:
-            value = pending.pop()
-            if type(value) not in _INERT and id(value) not in seen:
-                seen.add(id(value))
-                pending += self._watch(value)
+        self._generators: list[tuple[Callable[[], Any], Callable[[Any], None], Any]] = []
+        self._seen: set[tuple[int, int]] = set()
+        self.has_iterator = False  # one cannot be copied, nor put back
+        self._visit(step, ())
 
-    def _watch(self, value: Any) -> list[Any]:
-        """Copy one object, and return those that it leads to."""
-        if isinstance(value, nn.Module):
-            tables, called = torch_compat.module_contents(value)
-            self._dicts += [(table, table.copy()) for table in tables if isinstance(table, dict)]
-            own = vars(value).keys() - torch_compat.MODULE_INTERNALS
-            forward = next(vars(cls)["forward"] for cls in type(value).__mro__ if "forward" in vars(cls))
-            return [*called, forward, *(vars(value)[name] for name in own)]
+    def _visit(self, value: Any, names: Names) -> None:
+        if type(value) in _INERT or (id(value), id(names)) in self._seen:
+            return
+        self._seen.add((id(value), id(names)))
+        reached: Any = ()
         if isinstance(value, FunctionType):
-            return self._watch_function(value)
-        if isinstance(value, MethodType):
-            return [value.__self__, value.__func__]
-        if isinstance(value, functools.partial):
-            return [value.func, *value.args, *value.keywords.values()]
-        if isinstance(value, list):
-            self._lists.append((value, len(value), items := value[:_LONGEST]))
-            return _callables(items)
-        if isinstance(value, tuple):
-            return _callables(value[:_LONGEST])
-        if isinstance(value, type) or type(value).__name__ == "module":
-            return []
-        table = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-        if not isinstance(table, dict) or len(table) > _LONGEST:
-            return []
-        self._dicts.append((table, dict(table)))
-        return [item for item in table.values() if type(item) is list]
+            self._visit_function(value, None)
+        elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
+            self._visit_function(value.__func__, value.__self__)
+        elif isinstance(value, MethodType | BuiltinMethodType):
+            reached = () if isinstance(value.__self__, ModuleType) else (value.__self__,)
+        elif isinstance(value, functools.partial):
+            reached = value.func, *value.args, *value.keywords.values()
+        elif isinstance(value, tuple):
+            reached = value if len(value) <= _LONGEST else ()
+        elif isinstance(value, list | collections.deque):
+            reached = list(value) if len(value) <= _LONGEST else []
+            self._sequences.append((value, len(value), reached))
+        elif isinstance(value, dict):
+            if len(value) <= _LONGEST:
+                self._dicts.append((value, dict(value)))
+                reached = value.values()
+        elif isinstance(value, Iterator):
+            self.has_iterator = True
+        elif not self._watch_generator(value):
+            self._visit_object(value, names)
+        for item in reached:
+            self._visit(item, names)
 
-    def _watch_function(self, function: FunctionType) -> list[Any]:
-        reached = []
+    def _visit_function(self, function: FunctionType, owner: Any) -> None:
+        scope, names = function.__globals__, function.__code__.co_names
+        if (id(function), id(owner)) in self._seen:
+            return
+        self._seen.add((id(function), id(owner)))
+        in_library = scope.get("__name__", "").partition(".")[0] in _LIBRARIES
+        self._visit(owner, () if in_library else names)
         for cell in function.__closure__ or ():
             if cell != CellType():  # the variable has been assigned
-                self._cells.append((cell, cell.cell_contents))
-                reached.append(cell.cell_contents)
-        scope = function.__globals__
-        if not scope.get("__name__", "").startswith(("torch.", "fusedrnn.")):
-            for name in function.__code__.co_names:
-                if name in scope:
-                    self._globals.append((scope, name, scope[name]))
-                    reached.append(scope[name])
-        return reached
+                self._attributes.append((cell, "cell_contents", cell.cell_contents))
+                self._visit(cell.cell_contents, names)
+        for name in () if in_library else names:
+            if name in scope:
+                self._globals.append((scope, name, scope[name]))
+                self._visit(scope[name], names)
 
-    def changed(self, read_tensors: Container[int]) -> bool:
-        """A tensor that is replaced without being read is no change. `weight_norm` does that at each call."""
-        for table, before in self._dicts:
-            if len(table) != len(before):
-                return True
-            if not all(map(operator.is_, table.values(), before.values())):
-                for name, old in before.items():
-                    new = table.get(name)
-                    recomputed = (
-                        isinstance(old, Tensor) and type(new) is Tensor and id(old) not in read_tensors
-                    )
-                    if new is not old and not recomputed:
-                        return True
-        return (
-            any(len(now) != size or not all(map(operator.is_, now, old)) for now, size, old in self._lists)
-            or any(cell.cell_contents is not old for cell, old in self._cells)
+    def _visit_object(self, value: Any, names: Names) -> None:
+        table = getattr(value, "__dict__", {})
+        if isinstance(value, type | ModuleType):
+            package = value.__module__ if isinstance(value, type) else value.__name__
+            for name in () if package.partition(".")[0] in _LIBRARIES else names:
+                if name in table:
+                    if not hasattr(table[name], "__get__"):  # a method or a property is no state
+                        self._attributes.append((value, name, table[name]))
+                    self._visit(table[name], names)
+            return
+
+        classes = [
+            cls for cls in type(value).__mro__[:-1] if cls.__module__.partition(".")[0] not in _LIBRARIES
+        ]
+        tables, called = (
+            torch_compat.module_contents(value) if isinstance(value, nn.Module) else ([table], [])
+        )
+        if classes or called:  # nothing else changes a stock module
+            self._dicts += [(each, each.copy()) for each in tables if type(each) is dict]
+        for each in called:
+            self._visit(each, names)
+        for name in names:
+            self._visit(table.get(name), names)
+        for cls in classes:
+            for name in ("forward", "__call__", *names):
+                if isinstance(method := vars(cls).get(name), FunctionType):
+                    self._visit_function(method, value)
+            self._visit(cls, names)
+
+    def _watch_generator(self, value: Any) -> bool:
+        """Watch the state of a generator of random numbers, if that is what this is."""
+        if value is random or type(value) is random.Random:
+            get, put = value.getstate, value.setstate
+        elif value is np.random or isinstance(value, np.random.RandomState):
+            get, put = value.get_state, value.set_state
+        elif isinstance(value, np.random.Generator):
+            get = functools.partial(getattr, value.bit_generator, "state")
+            put = functools.partial(setattr, value.bit_generator, "state")
+        else:
+            return False
+        self._generators.append((get, put, get()))
+        return True
+
+    def check(self, read_tensors: Container[int]) -> None:
+        """Raise `Unsupported` if anything has changed. `read_tensors` has the `id` of each that the step read."""
+        for get, _, before in self._generators:
+            if not _equal(get(), before):
+                raise Unsupported("it draws a random number in Python or NumPy; use torch.rand")
+        changed = (
+            any(_dict_changed(table, before, read_tensors) for table, before in self._dicts)
+            or any(
+                len(now) != size or not all(map(operator.is_, now, old)) for now, size, old in self._sequences
+            )
+            or any(getattr(owner, name, None) is not old for owner, name, old in self._attributes)
             or any(scope.get(name) is not old for scope, name, old in self._globals)
         )
+        if changed:
+            raise Unsupported("it changes a Python object, which is a side effect")
 
     def restore(self) -> None:
         for table, before in self._dicts:
             for name in table.keys() - before.keys():
                 del table[name]
             table.update(before)
-        for items, size, old in self._lists:
-            del items[size:]
-            items[: len(old)] = old
-        for cell, old in self._cells:
-            cell.cell_contents = old
+        for items, size, old in self._sequences:
+            while len(items) > size:
+                items.pop()
+            if len(old) == size:
+                items.clear()
+                items.extend(old)
+        for owner, name, old in self._attributes:
+            if getattr(owner, name, None) is not old:
+                setattr(owner, name, old)
         for scope, name, old in self._globals:
             scope[name] = old
+        for _, put, before in self._generators:
+            put(before)
 
 
-def _callables(items: Any) -> list[Any]:
-    return [item for item in items if callable(item)]
+def _equal(state: Any, other: Any) -> bool:
+    """Compare two states of a generator. NumPy's hold arrays, which `==` compares element by element."""
+    pairs = zip(leaves(state), leaves(other), strict=True)
+    return all(np.array_equal(x, y) if isinstance(x, np.ndarray) else x == y for x, y in pairs)
+
+
+def _dict_changed(table: dict[Any, Any], before: dict[Any, Any], read_tensors: Container[int]) -> bool:
+    if len(table) != len(before):
+        return True
+    if all(map(operator.is_, table.values(), before.values())):
+        return False
+    # A tensor that is replaced without being read is no change. `weight_norm` does that at each call.
+    return any(
+        table.get(name) is not old
+        and not (isinstance(old, Tensor) and type(table.get(name)) is Tensor and id(old) not in read_tensors)
+        for name, old in before.items()
+    )

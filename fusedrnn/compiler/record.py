@@ -362,17 +362,18 @@ def record(
     """
     recorder, snapshot = _Recorder(inputs[0].device, autocast), Snapshot(users_step)
     try:
+        if snapshot.has_iterator:
+            raise Unsupported("it uses an iterator, whose items may differ from step to step")
         results = _run(recorder, step, states, inputs)
-        if snapshot.changed(recorder.read):
-            raise Unsupported("it changes a Python object, which is a side effect").at(_last_line(recorder))
+        snapshot.check(recorder.read)
         survivors = [weakref.ref(placeholder) for placeholder in recorder.placeholders]
         recorder.placeholders, recorder.replaced = [], {}
         if any(survivor() is not None for survivor in survivors):
-            raise Unsupported("it keeps one of its tensors, which is a side effect").at(_last_line(recorder))
+            raise Unsupported("it keeps one of its tensors, which is a side effect")
     except Exception as error:
         snapshot.restore()
         failure = error if isinstance(error, Unsupported) else TracingError(f"tracing it raised {error!r}")
-        raise (recorder.failure or failure) from None
+        raise (recorder.failure or failure).at(_last_line(recorder)) from None
 
     closed_over = [recorder.read[key] for key in recorder.closed_over]
     numbers = tuple(recorder.closed_over.values())

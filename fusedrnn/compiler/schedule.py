@@ -32,6 +32,7 @@ ACTIVE, READS, PASSES = range(3)
 MASKS, LIMIT, CLIPPED = ("masks", 0), ("limit", 0), ("clipped", 0)
 _VALUES = "saved", 0
 
+_LINEAR = frozenset(["add", "sub", "neg", "where", "sum", "broadcast", "product", "slice"])
 _TINY = 2.0**-100  # a smaller gradient would soon be a denormal, and those are slow on many CPUs
 _SHRINK = 2.0**-70  # after this factor, the square of any finite number is finite
 
@@ -60,11 +61,20 @@ class MatrixTerm(NamedTuple):
     grad: Source
 
 
-class Schedule:
-    """The work for one graph and one choice of options. Without `keep` it has no backward pass."""
+class Variant(NamedTuple):
+    """All that a schedule depends on, apart from its graph."""
 
-    def __init__(self, graph: Graph, masked: bool, clip_mode: int, keep: bool, activations: bool) -> None:
-        self.graph, self.masked = graph, masked
+    masked: bool
+    clip_mode: int
+    keep: bool  # whether there is a backward pass
+    unused: tuple[int, ...] = ()  # the outputs that get no gradient. They do not change what forward saves
+
+
+class Schedule:
+    """The work for one graph. With `activations`, forward saves those in place of the products."""
+
+    def __init__(self, graph: Graph, variant: Variant, activations: bool) -> None:
+        self.graph, self.masked, self._variant = graph, variant.masked, variant
         self.buffers = {MASKS: Buffer("step", 3), LIMIT: Buffer("shared", 1), CLIPPED: Buffer("sequence", 1)}
         for index, (kind, width) in enumerate(graph.inputs):
             if kind == "state":
@@ -92,15 +102,12 @@ class Schedule:
             if self._from_gradients & {*expr.operands} or (expr.op == "load" and expr.data[0][0] != "input"):
                 self._from_gradients.add(expr)
 
-        self._clip_mode = clip_mode
-        self.backward = self._backward() if keep else None  # this decides what forward must save
+        self._pruned = ex.rewriter(self._without_unused)
+        self._before_in_backward: set[Source] = set()
+        self.backward = self._backward() if variant.keep else None  # this decides what forward must save
         self.forward = self._forward()
-        wanted = (
-            [*self.backward.sources, *(term.operand.source for term in self.matrix_terms)]
-            if self.backward
-            else []
-        )
-        self.saved = sorted({source for source in wanted if source and source[0] in ("saved", "before")})
+        saved = (source for source, buffer in self.buffers.items() if source[0] == "saved" and buffer.width)
+        self.saved = sorted([*saved, *self._before_in_backward])
 
     def _mask(self, column: int, value: Expr, otherwise: Expr | float = 0) -> Expr:
         return where(ex.load(MASKS, column, 1), value, otherwise) if self.masked else value
@@ -189,6 +196,7 @@ class Schedule:
         if expr in self._from_gradients:
             return None
         if expr.op == "slice" and (before := self._before(expr)):
+            self._before_in_backward.add(before.data[0])
             return before
         if expr.op == "slice" and not self._saves_activations:
             product = expr.operands[0]
@@ -199,12 +207,30 @@ class Schedule:
             return self._saved_value(expr)
         return None
 
+    def _gradient(self, expr: Expr) -> Expr:
+        return self._pruned(self._in_backward(expr))
+
+    def _without_unused(self, expr: Expr) -> Expr | None:
+        """Leave out the gradient of an output that has none. A zero in its place would make NaN of 0 * inf."""
+        if expr.op == "load":
+            role, index = expr.data[0]
+            unused = role == "grad_output" and index in self._variant.unused
+        else:
+            operands = expr.operands[1:] if expr.op == "where" else expr.operands
+            pruned = [self._pruned(operand) for operand in operands]
+            zeros = [ex.is_constant(operand, 0) for operand in pruned]
+            vanishes = {"mul": any(zeros), "div": zeros[:1] == [True]}.get(
+                expr.op, expr.op in _LINEAR and all(zeros)
+            )
+            unused = vanishes and pruned != list(operands)
+        return ex.constant(0, expr.width) if unused else None
+
     def _backward(self) -> BoundLoop:
         loop, graph = LoopBuilder(self.buffers.__getitem__), self.graph
         carries = [ex.load(("carry", k), 0, graph.inputs[k].width) for k in range(len(graph.new_states))]
         self._incoming = self._clipped(carries, loop)
         for index, row in enumerate(graph.grad_states):
-            grads = [self._mask(PASSES, self._in_backward(piece)) for piece in row]
+            grads = [self._mask(PASSES, self._gradient(piece)) for piece in row]
             flushed = tuple(where(ex.apply("abs", grad) < _TINY, 0, grad) for grad in grads)
             loop.write(("carry", index), self._carried(index, flushed))
 
@@ -226,7 +252,7 @@ class Schedule:
         """Have the backward loop write a gradient at each step, or else add it up over the steps."""
         if (row, each_step) not in self._stored:
             target = self._new("gradient", Buffer("step" if each_step else "sequence", ex.width_of(row)))
-            masked = tuple(self._mask(ACTIVE, self._in_backward(piece)) for piece in row)
+            masked = tuple(self._mask(ACTIVE, self._gradient(piece)) for piece in row)
             loop.write(target, masked, "set" if each_step else "add")
             self._stored[row, each_step] = target
             if each_step:
@@ -236,9 +262,9 @@ class Schedule:
     def _clipped(self, grads: list[Expr], loop: LoopBuilder) -> list[Expr]:
         """A gradient that is not finite stays as it is, so that a `GradScaler` sees it."""
         limit = ex.load(LIMIT, 0, 1)
-        if self._clip_mode == NO_CLIP or not grads:
+        if self._variant.clip_mode == NO_CLIP or not grads:
             return grads
-        if self._clip_mode == VALUE:
+        if self._variant.clip_mode == VALUE:
             clamped = [ex.apply("minimum", ex.apply("maximum", grad, -limit), limit) for grad in grads]
             return [where(ex.apply("abs", g) < math.inf, x, g) for g, x in zip(grads, clamped, strict=True)]
 
@@ -268,11 +294,9 @@ def _is_activation(expr: Expr) -> bool:
     return False
 
 
-def best_schedule(graph: Graph, masked: bool, clip_mode: int, keep: bool) -> Schedule:
+def best_schedule(graph: Graph, variant: Variant) -> Schedule:
     """The one that keeps the least memory for the backward pass."""
-    schedules = (
-        Schedule(graph, masked, clip_mode, keep, each) for each in ((True, False) if keep else (False,))
-    )
+    schedules = (Schedule(graph, variant, each) for each in ((True, False) if variant.keep else (False,)))
     return min(
         schedules, key=lambda schedule: sum(schedule.buffers[source].width for source in schedule.saved)
     )

@@ -1,6 +1,7 @@
 """The compiler's entry: from a record to a graph."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fusedrnn.compiler import graph, hoist
@@ -12,6 +13,7 @@ from fusedrnn.compiler.signatures import isolated
 
 MOST_CALLS = 1000  # of PyTorch, in a step
 MOST_EXPRESSIONS = 5000  # in a step and its derivative
+_MOST_REMEMBERED = 2000  # a number that changes at every call makes a new record each time
 
 
 class CompiledStep(NamedTuple):
@@ -20,15 +22,28 @@ class CompiledStep(NamedTuple):
     graph: str  # as text
 
 
-def compile_step(record: Record) -> CompiledStep:
-    """Raises `Unsupported`. Both outcomes are remembered."""
-    outcome = _outcome(record)
+_outcomes: dict[Record, CompiledStep | Unsupported] = {}
+
+
+def compile_step(record: Record, record_again: Callable[[], Record] | None = None) -> CompiledStep:
+    """Raises `Unsupported`. Both outcomes are remembered. A new record must equal `record_again()`."""
+    outcome = _outcomes.get(record)
+    if outcome is None:
+        if record_again is not None and (again := record_again()) != record:
+            lines = (
+                first.line
+                for first, second in zip(record.calls, again.calls, strict=False)
+                if first != second
+            )
+            raise Unsupported("it does something else each time that it is called").at(next(lines, None))
+        if len(_outcomes) >= _MOST_REMEMBERED:
+            _outcomes.clear()
+        outcome = _outcomes[record] = _outcome(record)
     if isinstance(outcome, Unsupported):
         raise Unsupported(*outcome.args).at(outcome.line)
     return outcome
 
 
-@functools.lru_cache(maxsize=512)
 def _outcome(record: Record) -> CompiledStep | Unsupported:
     if len(record.calls) > MOST_CALLS:
         return Unsupported(f"it makes {len(record.calls)} calls of PyTorch, and the limit is {MOST_CALLS}")

@@ -60,9 +60,10 @@ def _compile(call: StepCall) -> Compiled:
     _check_plain([*call.states, *call.inputs], call.inputs[0].device)
     if not all(state.is_floating_point() for state in call.states):
         raise Unsupported("a tensor of its state is not of floating point")
-    traced, closed_over = record(call.step, call.states, call.inputs, call.step.autocast, call.step.function)
+    arguments = call.step, call.states, call.inputs, call.step.autocast, call.step.function
+    traced, closed_over = record(*arguments)
     _check_plain(closed_over, call.inputs[0].device)
-    return Compiled(traced, compile_step(traced), closed_over)
+    return Compiled(traced, compile_step(traced, lambda: record(*arguments)[0]), closed_over)
 
 
 def _check_plain(tensors: list[Tensor], device: torch.device) -> None:

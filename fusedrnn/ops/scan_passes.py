@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedrnn.compiler import graph as graphs
 from fusedrnn.compiler.expressions import Matrix, Source
 from fusedrnn.compiler.loops import NUMBERS, BoundLoop
-from fusedrnn.compiler.schedule import CLIPPED, LIMIT, MASKS, Columns, Schedule, best_schedule
+from fusedrnn.compiler.schedule import CLIPPED, LIMIT, MASKS, Columns, Schedule, Variant, best_schedule
 from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.scan import CLEAR, JOINT, NO_CLIP, SKIP, ScanOptions
 
@@ -31,9 +31,11 @@ class GraphCall(NamedTuple):
     options: ScanOptions
     dtype: torch.dtype  # of the products' operands
 
-    def schedule(self, keep: bool) -> Schedule:
+    def schedule(self, keep: bool, unused: tuple[int, ...] = ()) -> Schedule:
         masked = self.flags is not None or (keep and self.options.bptt_steps > 0)
-        return _schedule(self.graph, masked, self.options.clip_mode if keep else NO_CLIP, keep)
+        return _schedule(
+            self.graph, Variant(masked, self.options.clip_mode if keep else NO_CLIP, keep, unused)
+        )
 
     def empty(self, schedule: Schedule, source: Source, steps: int) -> Tensor:
         """A step buffer."""
@@ -46,8 +48,8 @@ parse = functools.lru_cache(maxsize=256)(graphs.from_text)
 
 
 @functools.lru_cache(maxsize=256)
-def _schedule(graph: str, masked: bool, clip_mode: int, keep: bool) -> Schedule:
-    return best_schedule(parse(graph), masked, clip_mode, keep)
+def _schedule(graph: str, variant: Variant) -> Schedule:
+    return best_schedule(parse(graph), variant)
 
 
 def forward(call: GraphCall, backend: ModuleType, keep: bool) -> list[Tensor]:

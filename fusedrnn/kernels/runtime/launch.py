@@ -45,17 +45,38 @@ def launch(
     if compiled := _compiled.get(key):
         compiled[grid](buffers, *scalars, constants)
         return
-    compiled = kernel[grid](
-        buffers,
-        *scalars,
-        constants,
-        num_warps=warps,
-        num_stages=stages,
-        maxnreg=255,  # left to itself, ptxas spills to save registers that nothing else wants
-        launch_cooperative_grid=cooperative,
-    )
+    compiled = kernel[grid](buffers, *scalars, constants, **_options(warps, stages, cooperative))
     if not INTERPRETED:
         _compiled[key] = compiled
+
+
+def spilled_bytes(
+    kernel: Any,
+    dtypes: tuple[torch.dtype, ...],
+    scalars: tuple[int | float, ...],
+    constants: Any,
+    warps: int,
+    stages: int,
+    cooperative: bool,
+) -> int:
+    """Compile what `launch` would run on buffers of these dtypes, and return a thread's local memory.
+
+    This raises Triton's `OutOfResources` if the kernel does not fit the card.
+    """
+    buffers = tuple(torch.empty(0, dtype=dtype, device="cpu") for dtype in dtypes)
+    options = _options(warps, stages, cooperative)
+    compiled = kernel.warmup(buffers, *scalars, constants, grid=(1, 1, 1), **options)
+    compiled[1, 1, 1]  # asking for a launcher loads the binary, which is when Triton learns its registers
+    return 4 * int(compiled.n_spills)
+
+
+def _options(warps: int, stages: int, cooperative: bool) -> dict[str, Any]:
+    return {
+        "num_warps": warps,
+        "num_stages": stages,
+        "maxnreg": 255,  # left to itself, ptxas spills to save registers that nothing else wants
+        "launch_cooperative_grid": cooperative,
+    }
 
 
 def launch_scan(

@@ -30,6 +30,11 @@ def round_up(a: int, multiple: int) -> int:
     return cdiv(a, multiple) * multiple
 
 
+def power_of_two(n: int) -> int:
+    """The least one that is not below n."""
+    return 1 << (n - 1).bit_length()
+
+
 class Constants:
     """A base for the records that kernels take as a `tl.constexpr`. Kernels read the upper-case names."""
 

@@ -1,0 +1,92 @@
+"""Picks the plans that a call may run on. A user's cell may need any number of registers, so this compiles the
+plan that should be fastest, looks at the result, and takes smaller tiles if it spills."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from fusedrnn.kernels.runtime.device import INTERPRETED, Card
+from fusedrnn.kernels.runtime.launch import spilled_bytes
+from fusedrnn.kernels.runtime.tiling import STREAMING, Plan
+from fusedrnn.kernels.scan import plan as planner
+from fusedrnn.kernels.scan.schedule import Schedule
+from fusedrnn.kernels.scan.source import kernel_source
+from fusedrnn.kernels.scan.source_files import kernel_from
+from fusedrnn.kernels.scan.tiles import Tiles
+
+_MOST_ATTEMPTS = 4  # each takes a few seconds
+
+
+class Problem(NamedTuple):
+    """A call, as `runtime.plan_choice` takes it."""
+
+    shape: planner.Shape
+    dtypes: tuple[torch.dtype, ...]  # of the kernel's buffers
+    backward: bool = False  # a loop does not know its direction, and is pinned to a plan by itself
+
+    @property
+    def item_bytes(self) -> int:
+        return self.shape.item_bytes
+
+    def shape_class(self) -> "Problem":
+        return self
+
+    def plans(self, card: Card | None, first: str | None = None) -> tuple[Plan, ...]:
+        return plans(self, card)
+
+
+@functools.lru_cache(maxsize=4096)
+def plans(problem: Problem, card: Card | None) -> tuple[Plan, ...]:
+    """The best plan, then a streaming one with small tiles in case the card refuses it, then a stepwise one."""
+    ranked = planner.ranked(problem.shape, card)
+    chosen = ranked[:1] if INTERPRETED else _least_spilling(problem, ranked, card)
+    if streaming := [plan for plan in ranked if plan.tiles.MODE == STREAMING]:
+        chosen.append(min(streaming, key=planner.pressure))
+    return *dict.fromkeys(chosen), planner.stepwise(problem.shape, card)
+
+
+@functools.cache
+def kernel_of(schedule: Schedule, tiles: Tiles) -> Any:
+    return kernel_from(kernel_source(schedule, tiles))
+
+
+def _least_spilling(problem: Problem, ranked: list[Plan], card: Card | None) -> list[Plan]:
+    """The fastest plan that spills nothing, or else the one that spills least. Empty if none fits the card."""
+    spills: dict[Plan, float] = {}
+    while ranked and len(spills) < _MOST_ATTEMPTS:
+        plan = ranked[0]
+        spills[plan] = _spills(
+            problem.shape.schedule, problem.dtypes, plan.tiles, plan.warps, plan.stages, card
+        )
+        if not spills[plan]:
+            break
+        ranked = [other for other in ranked if _needs_less(other, plan)]
+    return (
+        [min(spills, key=spills.__getitem__)] if math.isfinite(min(spills.values(), default=math.inf)) else []
+    )
+
+
+def _needs_less(plan: Plan, than: Plan) -> bool:
+    """Whether a thread holds less in one way, and no more in any."""
+    ours, theirs = ((x.tiles.RESIDENT, *planner.pressure(x)) for x in (plan, than))
+    return ours != theirs and all(a <= b for a, b in zip(ours, theirs, strict=True))
+
+
+@functools.cache
+def _spills(
+    schedule: Schedule,
+    dtypes: tuple[torch.dtype, ...],
+    tiles: Tiles,
+    warps: int,
+    stages: int,
+    card: Card | None,
+) -> float:
+    """In bytes. The card is an argument only so that each has its own answer."""
+    try:
+        cooperative = bool(schedule.products)
+        return spilled_bytes(kernel_of(schedule, tiles), dtypes, (0,) * 6, tiles, warps, stages, cooperative)
+    except OutOfResources:
+        return math.inf

@@ -1,0 +1,178 @@
+"""Divides a step into phases, with a grid barrier between each phase and the next.
+
+A group of programs carries a tile of batch rows through all the steps. It divides the work in one of two ways.
+
+by columns  If column j of a pass only ever reads what column j of another pass wrote, a program owns a slice
+            of the columns throughout. A phase is a stage's products, and then the passes that read their
+            results. Only the products' operands cross between programs: one barrier for each such stage.
+by rows     Otherwise a program owns columns for the products, and whole rows for the passes, where it can sum
+            along a row by itself: one barrier before a stage's products, and one after them.
+
+A loop with no product has a single phase, and so no barrier.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from fusedrnn.kernels.runtime.tiling import round_up
+from fusedrnn.kernels.scan.heads import Heads, fold_heads
+from fusedrnn.kernels.scan.spans import loaded, passes_of, products_of, span_of, stored, written_buffers
+from fusedrnn.loop_types import Load, Loop, Pass, Product, Stage, Store
+
+DEEPEST_CHUNK = 128  # each operand is padded to a multiple of this, so that it suits any product's tiles
+_MOST_PIECES = 8  # a product with more gates than this would need too tall a tile of weights
+
+
+class SlicedProduct(NamedTuple):
+    """A product whose result is `pieces` pieces side by side. A program computes its slice of each."""
+
+    number: int  # its place among the loop's products
+    product: Product
+    depth: int
+    piece_width: int
+    pieces: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Phase:
+    by_rows: bool
+    products: tuple[SlicedProduct, ...]
+    passes: tuple[Pass, ...]  # these run in order, after the products
+
+    @functools.cached_property
+    def elements(self) -> int:
+        """How many elements of a row the passes load or store."""
+        return sum(span.width for span in loaded(*self.passes) + stored(*self.passes))
+
+    @functools.cached_property
+    def width(self) -> int:
+        widths = [each.piece_width for each in self.products] + [work.width for work in self.passes]
+        return max(widths, default=1)
+
+
+class Schedule:
+    """All that follows from a loop alone, whatever the card and the tiles."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.digest = loop.digest
+        self.given = [i for i, each in enumerate(loop.buffers) if each.kind not in ("scratch", "operand")]
+        self.written = written_buffers(loop)
+        self.matrices = sorted({product.matrix for product in products_of(loop)})
+
+        self.heads: Heads = fold_heads(_rewritten(loop, _separate_adds))
+        self.loop = self.heads.first
+        self.by_columns = False
+        for candidate in (self.loop, _cut_to_one_width(self.loop)):
+            if _columns_are_independent(candidate):
+                self.loop, self.by_columns = candidate, True
+                break
+        self.phases = _phases(self.loop, self.by_columns)
+        self.products = [product for phase in self.phases for product in phase.products]
+
+        # All the scratch buffers lie side by side in one tensor, and the operands in another.
+        self.offsets: dict[int, int] = {}
+        self.row_lengths = {"scratch": 0, "operand": 0}
+        for index in sorted(written_buffers(self.loop)):
+            kind, width = loop.buffers[index].kind, loop.buffers[index].width
+            if kind in self.row_lengths:
+                self.offsets[index] = self.row_lengths[kind]
+                self.row_lengths[kind] += round_up(width, DEEPEST_CHUNK if kind == "operand" else 16)
+
+    @functools.cached_property
+    def adjacent(self) -> int:
+        """The adjacent columns that a thread holds: as many as every float32 access can move at once."""
+        passes = passes_of(self.loop)
+        spans = [span for span in loaded(*passes) + stored(*passes) if span.width > 1]
+        given_widths = [self.loop.buffers[span.buffer].width for span in spans if span.buffer in self.given]
+        return math.gcd(4, *given_widths, *(span.start for span in spans), *(span.width for span in spans))
+
+
+def _phases(loop: Loop, by_columns: bool) -> list[Phase]:
+    phases, count = [Phase(not by_columns, (), ())], 0
+    for stage in loop.stages:
+        if stage.passes and phases[-1].products and not by_columns:
+            phases.append(Phase(True, (), ()))
+        phases[-1] = dataclasses.replace(phases[-1], passes=phases[-1].passes + stage.passes)
+        if stage.products:
+            products = []
+            for number, product in enumerate(stage.products, count):
+                depth, width = loop.buffers[product.operand].width, loop.buffers[product.result].width
+                piece_width = _piece_width(loop, product) if by_columns else width
+                products.append(SlicedProduct(number, product, depth, piece_width, width // piece_width))
+            phases.append(Phase(False, tuple(products), ()))
+            count += len(products)
+    return phases
+
+
+def _piece_width(loop: Loop, product: Product) -> int:
+    """The widest equal pieces of the result such that no pass uses a part of one."""
+    passes = passes_of(loop)
+    spans = [span for span in loaded(*passes) + stored(*passes) if span.buffer == product.result]
+    return math.gcd(loop.buffers[product.result].width, *(n for span in spans for n in span[1:]))
+
+
+def _columns_are_independent(loop: Loop) -> bool:
+    """Whether all that the loop writes is always used in the same pieces, column for column."""
+    passes, written = passes_of(loop), written_buffers(loop)
+    spans = {span for span in loaded(*passes) + stored(*passes) if span.buffer in written}
+    if any(span.width == 1 for span in spans):  # a sum, or a value that other columns may read
+        return False
+    if any(span.overlaps(spans - {span}) for span in spans):
+        return False
+    multiplied: set[int] = set()
+    for stage in loop.stages:
+        if any(span.buffer in multiplied for span in stored(*stage.passes)):
+            return False  # a slower program could still be reading this operand
+        for product in stage.products:
+            width = _piece_width(loop, product)
+            if width == 1 or loop.buffers[product.result].width > _MOST_PIECES * width:
+                return False
+            if any(span.width != width for span in spans if span.buffer == product.result):
+                return False
+            multiplied.add(product.operand)
+    return True
+
+
+def _rewritten(loop: Loop, rewrite: Callable[[Pass], Iterator[Pass]]) -> Loop:
+    """The loop with each pass replaced by those that `rewrite` makes of it."""
+    stages = (
+        Stage(tuple(new for old in stage.passes for new in rewrite(old)), stage.products)
+        for stage in loop.stages
+    )
+    return Loop(loop.buffers, tuple(stages))
+
+
+def _separate_adds(work: Pass) -> Iterator[Pass]:
+    """A kernel loads all that a pass adds to at once, so stores that overlap must go to separate passes."""
+    stores: list[Store] = []
+    for store in work.stores:
+        if span_of(store, work).overlaps(span_of(earlier, work) for earlier in stores):
+            yield dataclasses.replace(work, stores=tuple(stores))
+            stores = []
+        stores.append(store)
+    if stores:
+        yield dataclasses.replace(work, stores=tuple(stores))
+
+
+def _cut_to_one_width(loop: Loop) -> Loop:
+    """Cut a pass over all the gates into one for each gate, so that it lines up with the other passes."""
+    passes = passes_of(loop)
+    width = math.gcd(*(work.width for work in passes))
+    if stored(*passes, mode="sum") or any(work.width > _MOST_PIECES * width for work in passes):
+        return loop
+
+    def cut(work: Pass) -> Iterator[Pass]:
+        for shift in range(0, work.width, width):
+            values = (
+                dataclasses.replace(value, start=value.start + shift)
+                if isinstance(value, Load) and not value.broadcast
+                else value
+                for value in work.values
+            )
+            stores = (dataclasses.replace(store, start=store.start + shift) for store in work.stores)
+            yield Pass(width, tuple(values), tuple(stores))
+
+    return _rewritten(loop, cut)

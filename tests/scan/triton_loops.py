@@ -1,0 +1,204 @@
+"""Loops written by hand, with forms that the catalogue's cells do not reach, and a way to check any loop."""
+
+import dataclasses
+import random
+from unittest import mock
+
+import torch
+
+from fusedrnn.kernels import scan as kernels
+from fusedrnn.kernels.runtime.device import Card
+from fusedrnn.kernels.scan import plan as planner
+from fusedrnn.kernels.scan import problem
+from fusedrnn.loop_types import Apply, Buffer, Constant, Load, Loop, Pass, Product, Stage, Store
+from fusedrnn.reference import scan_loop as reference
+from tests.helpers.backends import device_of, poisoned_memory
+from tests.helpers.compare import assert_matches
+
+
+class Builder:
+    """An expression is a `Load`, a number, or a tuple of a primitive's name and its operands."""
+
+    def __init__(self):
+        self.buffers, self.stages, self.passes, self.matrices = [], [], [], 0
+
+    def buffer(self, kind, width):
+        self.buffers.append(Buffer(kind, width))
+        return len(self.buffers) - 1
+
+    def add_pass(self, width, *stores):
+        """Each store is (expression, buffer, start, mode)."""
+        values = []
+
+        def number(x):
+            if isinstance(x, tuple):
+                x = Apply(x[0], tuple(map(number, x[1:])))
+            values.append(Constant(x) if isinstance(x, float) else x)
+            return len(values) - 1
+
+        stores = tuple(Store(number(expression), *place) for expression, *place in stores)
+        self.passes.append(Pass(width, tuple(values), stores))
+
+    def end_stage(self, *products):
+        """Each product is (operand, result), and gets a matrix of its own."""
+        numbered = (Product(x, self.matrices + n, result) for n, (x, result) in enumerate(products))
+        self.stages.append(Stage(tuple(self.passes), tuple(numbered)))
+        self.passes, self.matrices = [], self.matrices + len(products)
+
+    def loop(self):
+        self.end_stage()
+        return Loop(tuple(self.buffers), tuple(self.stages))
+
+
+def load(buffer, start=0):
+    return Load(buffer, start, False)
+
+
+def scalar(buffer, start=0):
+    return Load(buffer, start, True)
+
+
+def gated(H, gates=3, heads=1, norm=False, wide_sum=False):
+    """A cell like a GRU. With `wide_sum`, a pass over all the gates comes between the product and the update."""
+    b = Builder()
+    state, output, total = (
+        b.buffer("carry", heads * H),
+        b.buffer("step", heads * H),
+        b.buffer("sequence", heads * H),
+    )
+    inputs, bias, mask = (
+        b.buffer("step", heads * gates * H),
+        b.buffer("shared", heads * H),
+        b.buffer("step", 1),
+    )
+    operands = [b.buffer("operand", H) for _ in range(heads)]
+    results = [b.buffer("step", gates * H) for _ in range(heads)]
+    for k in range(heads):
+        b.add_pass(H, (("mul", load(state, k * H), scalar(mask)), operands[k], 0, "set"))
+    b.end_stage(*zip(operands, results, strict=True))
+    if wide_sum:
+        products, results = results, [b.buffer("scratch", gates * H) for _ in range(heads)]
+        for product, result in zip(products, results, strict=True):
+            b.add_pass(gates * H, (("tanh", load(product)), result, 0, "set"))
+        b.end_stage()
+    if norm:
+        squares = b.buffer("scratch", heads)
+        for k in range(heads):
+            b.add_pass(gates * H, (("mul", load(results[k]), load(results[k])), squares, k, "sum"))
+        b.end_stage()
+    for k in range(heads):
+        new = load(bias, k * H)
+        for g in range(gates):
+            gate = load(results[k], g * H)
+            gate = ("div", gate, ("sqrt", ("add", scalar(squares, k), 0.5))) if norm else gate
+            new = ("tanh", ("add", ("add", gate, load(inputs, (g * heads + k) * H)), ("mul", new, 0.5)))
+        new = ("add", new, ("mul", load(state, k * H), -0.5))
+        b.add_pass(H, (new, state, k * H, "set"), (new, output, k * H, "set"), (new, total, k * H, "add"))
+    return b.loop()
+
+
+def random_loop(seed):
+    """Stages of passes and products, whose pieces line up for an even seed and fall anywhere for an odd one."""
+    draw, b = random.Random(seed), Builder()
+    unit, aligned = draw.choice([3, 16, 20]), seed % 2 == 0
+
+    def new_width():
+        return unit * draw.randint(1, 3) if aligned else draw.choice([1, 2, 7, 33])
+
+    def place(buffer, width):
+        return draw.randrange(0, b.buffers[buffer].width - width + 1, unit if aligned else 1)
+
+    def expression(width, depth=2):
+        if depth:
+            op = draw.choice(["add", "sub", "mul", "maximum"])
+            return "tanh", (op, expression(width, depth - 1), expression(width, depth - 1))
+        buffer = draw.choice(readable[-4:] if draw.random() < 0.6 else readable)
+        if b.buffers[buffer].width >= width and (aligned or draw.random() < 0.8):
+            return load(buffer, place(buffer, width))
+        return scalar(numbers, draw.randrange(2)) if aligned else scalar(buffer, place(buffer, 1))
+
+    def fill(buffer):
+        start, stop = 0, b.buffers[buffer].width
+        while start < stop:
+            width = min(new_width(), stop - start)
+            adds = [
+                (expression(width, 1), total, place(total, width), "add") for _ in range(draw.randint(0, 2))
+            ]
+            if width == 1 and draw.random() < 0.7:
+                b.add_pass(9, (expression(9), buffer, start, "sum"))
+            else:
+                b.add_pass(width, (expression(width), buffer, start, "set"), *adds)
+            start += width
+        return buffer
+
+    numbers, total = b.buffer(draw.choice(["shared", "step", "sequence"]), 2), b.buffer("sequence", 60)
+    carries = [b.buffer("carry", new_width()) for _ in range(draw.randint(1, 2))]
+    readable = [b.buffer(kind, new_width()) for kind in ("shared", "sequence", "step")] + carries
+    for _ in range(draw.randint(1, 2)):
+        written = [fill(b.buffer(draw.choice(["step", "scratch"]), new_width()))]
+        results = [b.buffer(draw.choice(["step", "scratch"]), new_width()) for _ in range(draw.randint(0, 2))]
+        operand = fill(b.buffer("operand", new_width())) if results else None
+        b.end_stage(*((operand, result) for result in results))
+        readable += written + results
+    for carry in carries:
+        fill(carry)
+    return b.loop()
+
+
+def arguments(loop, T, B, dtype=torch.float32, device="cpu"):
+    """Random tensors and matrices for a loop. The matrices take turns at three kinds of strides."""
+    leading = {"shared": (), "sequence": (B,), "step": (T, B), "carry": (2, B)}
+    tensors = [
+        torch.randn(*leading[x.kind], x.width).to(device, dtype if x.kind == "step" else torch.float32)
+        if x.kind in leading
+        else None
+        for x in loop.buffers
+    ]
+    matrices = []
+    for product in (product for stage in loop.stages for product in stage.products):
+        K, N = loop.buffers[product.operand].width, loop.buffers[product.result].width
+        wider = (torch.randn(N, K + 1) / K**0.5).to(device, dtype)[:, 1:].T
+        matrices.append([wider.T.contiguous().T, wider.contiguous(), wider][product.matrix % 3])
+    return tensors, matrices
+
+
+def assert_like_interpreter(loop, T=3, B=3, reverse=False, dtype=torch.float32):
+    tensors, matrices = arguments(loop, T, B, dtype, device_of("triton"))
+    expected = [None if tensor is None else tensor.clone() for tensor in tensors]
+    reference.run_loop(loop, expected, matrices, T, B, reverse, dtype)
+    with poisoned_memory():
+        kernels.run_loop(loop, tensors, matrices, T, B, reverse, dtype)
+    assert_matches(dict(enumerate(tensors)), dict(enumerate(expected)), dtype)
+
+
+def forced_plan(mode, sm_count=8, any_dtype=True, narrow=False):
+    """A patch under which generated scans run in this launch mode, with the smallest slices.
+
+    On a card so small, programs share slices and groups share batch tiles. With `any_dtype`, float32 gets the
+    tiles of float16, so that a resident plan can be tested to the accuracy of float32. With `narrow`, a pass
+    over whole rows takes 16 columns at a time.
+    """
+
+    def plans(call, _):
+        card, shape = (
+            Card(90, sm_count, 200_000),
+            call.shape._replace(item_bytes=2) if any_dtype else call.shape,
+        )
+        if mode == "stepwise":
+            plan = planner.stepwise(shape, card)
+        else:
+            ranked = planner.ranked(shape, card)
+            fitting = [plan for plan in ranked if plan.tiles.MODE == mode or not shape.schedule.products]
+            plan = min(
+                fitting,
+                key=lambda x: (
+                    x.tiles.MODE != mode,
+                    x.tiles.BLOCK_H,
+                    x.tiles.BLOCK_B,
+                    x.group_size == 1,
+                    -x.groups,
+                ),
+            )
+        return (plan._replace(tiles=dataclasses.replace(plan.tiles, PASS_COLUMNS=16)) if narrow else plan,)
+
+    return mock.patch.object(problem, "plans", plans)

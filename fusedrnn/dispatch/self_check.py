@@ -53,12 +53,20 @@ def passes(kernel: str, key: Hashable, device: torch.device, dtype: torch.dtype,
         fault = _find_fault(trial, device, dtype)
         verdict = _verdicts[kernel, key, device, dtype] = fault is None
         if fault:
-            message = (
-                f"fusedrnn's {kernel} kernel failed its check on {gpu.hardware(device)}, so a slower path "
-                f"runs: {fault}. Please report this, with the output of `fusedrnn check`."
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            report(kernel, device, fault)
     return verdict
+
+
+def report(kernel: str, device: torch.device, fault: str) -> None:
+    message = (
+        f"fusedrnn's {kernel} kernel failed its check on {gpu.hardware(device)}, so a slower path "
+        f"runs: {fault}. Please report this, with the output of `fusedrnn check`."
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return TOLERANCES[_PRECISIONS[dtype]]
 
 
 def check_of(
@@ -76,10 +84,15 @@ def _find_fault(trial: Trial, device: torch.device, dtype: torch.dtype) -> str |
     def compare() -> str | None:
         for got, expected in zip(results(oracle=False), results(oracle=True), strict=True):
             error = float((got - expected).abs().max() / expected.abs().max().clamp(min=1e-3))
-            if not error <= TOLERANCES[_PRECISIONS[dtype]]:
+            if not error <= tolerance(dtype):
                 return f"it differs from the reference by {error:.1e}"
         return None
 
+    return fault_of(compare, device)
+
+
+def fault_of(compare: Callable[[], str | None], device: torch.device) -> str | None:
+    """The fault that `compare` returns or raises. It runs apart from the caller's modes."""
     try:
         return gpu.run_isolated(compare, device)
     except torch.OutOfMemoryError:  # the kernel is not at fault, and the reference would need even more

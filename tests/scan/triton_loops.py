@@ -1,6 +1,8 @@
 """Loops written by hand, with forms that the catalogue's cells do not reach, and a way to check any loop."""
 
+import contextlib
 import dataclasses
+import math
 import random
 from unittest import mock
 
@@ -10,10 +12,11 @@ from fusedrnn.kernels import scan as kernels
 from fusedrnn.kernels.runtime.device import Card
 from fusedrnn.kernels.scan import plan as planner
 from fusedrnn.kernels.scan import problem
-from fusedrnn.loop_types import Apply, Buffer, Constant, Load, Loop, Pass, Product, Stage, Store
+from fusedrnn.loop_types import PRIMITIVES, Apply, Buffer, Constant, Load, Loop, Pass, Product, Stage, Store
 from fusedrnn.reference import scan_loop as reference
 from tests.helpers.backends import device_of, poisoned_memory
 from tests.helpers.compare import assert_matches
+from tests.helpers.concurrent_grid import concurrent_grid
 
 
 class Builder:
@@ -169,6 +172,39 @@ def assert_like_interpreter(loop, T=3, B=3, reverse=False, dtype=torch.float32):
     with poisoned_memory():
         kernels.run_loop(loop, tensors, matrices, T, B, reverse, dtype)
     assert_matches(dict(enumerate(tensors)), dict(enumerate(expected)), dtype)
+
+
+def assert_primitives_like_pytorch():
+    """Each primitive on every pair of some values, to a few units in the last place."""
+    sizes = [0, 1e-30, 1e-8, 1e-3, 0.3, 0.45, 0.5, 0.9, 1, 1.5, 2, 2.4, 2.5, 3, 6, 20, 1e3, 2**23 + 1, 1e30]
+    values = torch.tensor([sign * x for x in map(float, [*sizes, math.inf]) for sign in (1, -1)] + [math.nan])
+    pairs, b = torch.cartesian_prod(values, values), Builder()
+    count, inputs = len(pairs), b.buffer("step", 2 * len(pairs))
+    x, y = load(inputs), load(inputs, count)
+    stores = [((op, *(x, y, 7.0)[:n]), b.buffer("step", count), 0, "set") for op, n in PRIMITIVES.items()]
+    b.add_pass(count, *stores)
+    loop = b.loop()
+
+    def results(backend, device):
+        outputs = [torch.zeros(1, 1, count, device=device) for _ in PRIMITIVES]
+        backend.run_loop(loop, [pairs.T.reshape(1, 1, -1).to(device), *outputs], [], 1, 1, False, torch.float32)
+        return [output.cpu() for output in outputs]
+
+    for op, got, expected in zip(PRIMITIVES, results(kernels, device_of("triton")), results(reference, "cpu"), strict=True):
+        # A card's exp has an error that grows with its argument, which is at most 20 here.
+        torch.testing.assert_close(got, expected, rtol=2e-6, atol=1e-37, equal_nan=True, msg=f"{op}: {{}}".format)
+        if op in ("neg", "round", "floor"):
+            assert (got.signbit() == expected.signbit())[expected == 0].all(), f"{op}: the sign of zero"
+
+
+@contextlib.contextmanager
+def interleaved(mode, sm_count=8, seed=0, narrow=False):
+    """Run generated scans in this launch mode, with their programs interleaved at random; or on the card."""
+    with (
+        forced_plan(mode, sm_count, narrow=narrow),
+        contextlib.nullcontext() if torch.cuda.is_available() else concurrent_grid(seed),
+    ):
+        yield
 
 
 def forced_plan(mode, sm_count=8, any_dtype=True, narrow=False):

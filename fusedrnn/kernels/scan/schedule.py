@@ -18,12 +18,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fusedrnn.kernels.runtime.tiling import round_up
-from fusedrnn.kernels.scan.heads import Heads, fold_heads
+from fusedrnn.kernels.scan.heads import fold_heads
 from fusedrnn.kernels.scan.spans import loaded, passes_of, products_of, span_of, stored, written_buffers
 from fusedrnn.loop_types import Load, Loop, Pass, Product, Stage, Store
 
 DEEPEST_CHUNK = 128  # each operand is padded to a multiple of this, so that it suits any product's tiles
 _MOST_PIECES = 8  # a product with more gates than this would need too tall a tile of weights
+_MOST_CUTS = 32  # of one pass. Each piece is printed separately, unless it is a head's
 
 
 class SlicedProduct(NamedTuple):
@@ -62,13 +63,12 @@ class Schedule:
         self.written = written_buffers(loop)
         self.matrices = sorted({product.matrix for product in products_of(loop)})
 
-        self.heads: Heads = fold_heads(_rewritten(loop, _separate_adds))
-        self.loop = self.heads.first
-        self.by_columns = False
-        for candidate in (self.loop, _cut_to_one_width(self.loop)):
-            if _columns_are_independent(candidate):
-                self.loop, self.by_columns = candidate, True
-                break
+        # Cutting the passes can reveal both heads and independent columns, but is worth it only for the columns.
+        whole = _rewritten(loop, _separate_adds)
+        forms = [fold_heads(whole), fold_heads(_cut_to_one_width(whole))]
+        independent = [form for form in forms if _columns_are_independent(form.first)]
+        self.heads = max(independent, key=lambda form: len(form.others), default=forms[0])
+        self.loop, self.by_columns = self.heads.first, bool(independent)
         self.phases = _phases(self.loop, self.by_columns)
         self.products = [product for phase in self.phases for product in phase.products]
 
@@ -158,10 +158,10 @@ def _separate_adds(work: Pass) -> Iterator[Pass]:
 
 
 def _cut_to_one_width(loop: Loop) -> Loop:
-    """Cut a pass over all the gates into one for each gate, so that it lines up with the other passes."""
+    """Cut a pass over all the gates or heads into one for each, so that it lines up with the others."""
     passes = passes_of(loop)
     width = math.gcd(*(work.width for work in passes))
-    if stored(*passes, mode="sum") or any(work.width > _MOST_PIECES * width for work in passes):
+    if stored(*passes, mode="sum") or any(work.width > _MOST_CUTS * width for work in passes):
         return loop
 
     def cut(work: Pass) -> Iterator[Pass]:

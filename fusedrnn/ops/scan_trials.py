@@ -1,0 +1,139 @@
+"""Before `auto` uses a cell's generated Triton kernels, it compares each with the loop's interpreter.
+
+A cell may be any function, so random inputs can leave its domain, and rounding can flip a spike. Neither may
+fail a sound kernel. So a result counts only where the interpreter's is finite, and it may be off by as much
+as a slight change of the inputs moves it. A flip lands somewhere else with each draw of the inputs, while a
+faulty kernel spoils the same rows or columns every time, or gives other bits when it is run again.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn.dispatch import gpu, self_check
+from fusedrnn.dispatch.backend import launchers
+from fusedrnn.dispatch.self_check import Draw
+from fusedrnn.loop_types import Load, Loop
+from fusedrnn.reference import scan_loop as reference
+
+_STEPS = 4  # so that each half of a carry, and each slot of an operand, is used twice
+_FEWEST_ROWS, _MOST_ROWS = 33, 1025
+_DRAWS = 4  # a row or a column must be spoiled in this many to show a fault
+_SPOILED_SHARE = 0.2  # a row or a column is spoiled if more than this share of its elements is wrong
+
+Dtypes = tuple[torch.dtype | None, ...]  # of each of a loop's tensors, or None for its scratch memory
+
+_ready: dict[tuple[Any, ...], bool] = {}
+_faults: dict[tuple[Any, ...], str | None] = {}  # of each plan that has been tried
+_broken: set[tuple[Any, ...]] = set()  # the loops that no plan could run, at whatever B
+
+
+def ready(loop: Loop, dtypes: Dtypes, rows: int, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the kernels can be trusted with this call of `run_loop`. If so, it now gets a sound plan."""
+    kernel = loop.digest, dtypes, device, dtype, gpu.cudnn_precision()
+    key = kernel, rows, _plan_choice().revision()
+    if key in _ready:
+        return _ready[key]
+    if kernel in _broken or gpu.capturing(device):
+        return kernel not in _broken
+    faults: list[str] = []
+
+    def first_sound_plan() -> str | None:
+        given = [each for each in dtypes if each is not None]
+        problem = launchers("triton", "scan.launch").problem_of(loop, given, rows, dtype)
+        for plan in _plan_choice().usable_plans(problem, device):
+            if (kernel, plan) not in _faults:
+                trial = functools.partial(_fault, loop, dtypes, plan, device, dtype)
+                _faults[kernel, plan] = self_check.fault_of(trial, device)
+                faults.extend(filter(None, [_faults[kernel, plan]]))
+            if _faults[kernel, plan] is None:
+                return None
+            _plan_choice().set_aside(problem, device, plan)
+        return _faults[kernel, plan]
+
+    # Finding the plans compiles a kernel, which can fail too.
+    fatal = self_check.fault_of(first_sound_plan, device)
+    if fatal:
+        _broken.add(kernel)
+    if fatal or faults:
+        self_check.report("generated scan", device, fatal or faults[0])
+    _ready[key] = not fatal
+    return not fatal
+
+
+def _plan_choice() -> Any:
+    return launchers("triton", "runtime.plan_choice")
+
+
+def _fault(loop: Loop, dtypes: Dtypes, plan: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+    # These rows fill every group of programs, and give one group a second batch tile.
+    rows = min(max(plan.groups * plan.tiles.BLOCK_B + 1, _FEWEST_ROWS), _MOST_ROWS)
+    draw, tolerance, suspects = Draw(device, dtype, oracle=False), self_check.tolerance(dtype), None
+
+    def results(backend: Any, tensors: Sequence[Tensor | None], matrices: Sequence[Tensor]) -> list[Tensor]:
+        copies = [None if tensor is None else tensor.clone() for tensor in tensors]
+        with _plan_choice().pinned([plan]):
+            backend.run_loop(loop, copies, matrices, _STEPS, rows, False, dtype)
+        return [copy.float() for copy in copies if copy is not None and copy.dim() > 1]
+
+    def nudged(tensor: Tensor) -> Tensor:
+        return tensor.float() * (1 + tolerance / 2 * (draw.uniform(*tensor.shape) - 0.5))
+
+    for attempt in range(_DRAWS):
+        tensors, matrices = _draw_tensors(loop, dtypes, rows, draw), _draw_matrices(loop, draw)
+        got = results(launchers("triton", "scan"), tensors, matrices)
+        if attempt == 0:
+            again = results(launchers("triton", "scan"), tensors, matrices)
+            if not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(got, again, strict=True)):
+                return "two runs on the same inputs differ"
+        expected = results(reference, tensors, matrices)
+        moved = results(reference, [x if x is None else nudged(x) for x in tensors], [*map(nudged, matrices)])
+        spoiled = torch.cat([_spoiled(*each, tolerance) for each in zip(got, expected, moved, strict=True)])
+        suspects = spoiled if suspects is None else suspects & spoiled
+        if not suspects.any():
+            return None
+    return "it differs from the reference"
+
+
+def _spoiled(got: Tensor, expected: Tensor, moved: Tensor, tolerance: float) -> Tensor:
+    """For each row of a tensor [..., rows, columns], and then for each column, whether it is spoiled."""
+    allowed = tolerance * (expected.abs() + 0.1) + 4 * (moved - expected).abs()
+    counted = allowed.isfinite().reshape(-1, *got.shape[-2:])
+    wrong = counted & ~((got - expected).abs() <= allowed)
+    return torch.cat([wrong.sum(axes) > _SPOILED_SHARE * counted.sum(axes) for axes in ((0, 2), (0, 1))])
+
+
+def _draw_tensors(loop: Loop, dtypes: Dtypes, rows: int, draw: Draw) -> list[Tensor | None]:
+    """Vectors and every other row are positive, which is inside the domain of most functions."""
+    values = [value for stage in loop.stages for work in stage.passes for value in work.values]
+    scalars = {value.buffer for value in values if isinstance(value, Load) and value.broadcast}
+    leading = {"shared": (), "sequence": (rows,), "step": (_STEPS, rows), "carry": (2, rows)}
+    tensors: list[Tensor | None] = []
+    for index, (buffer, dtype) in enumerate(zip(loop.buffers, dtypes, strict=True)):
+        if dtype is None:
+            tensors.append(None)
+            continue
+        tensor = 0.25 + 0.75 * draw.uniform(*leading[buffer.kind], buffer.width)
+        if buffer.kind != "shared":
+            tensor[..., 1::2, :] = 2 * draw.uniform(*tensor[..., 1::2, :].shape) - 1
+        if buffer.kind == "step" and index in scalars:  # it may be a mask
+            tensor *= draw.uniform(*tensor.shape) < 0.9
+        tensors.append(tensor.to(dtype))
+    return tensors
+
+
+def _draw_matrices(loop: Loop, draw: Draw) -> list[Tensor]:
+    """Each has just enough entries to use every row and column, so that a flipped spike does not spread."""
+    products = {product.matrix: product for stage in loop.stages for product in stage.products}
+    matrices = [torch.empty(0)] * (1 + max(products, default=-1))
+    for index, product in products.items():
+        depth, width = loop.buffers[product.operand].width, loop.buffers[product.result].width
+        count = max(depth, width)
+        rows, columns = (draw.uniform(count).argsort() % size for size in (depth, width))
+        matrix = torch.zeros(depth, width, dtype=torch.float32, device=draw.device)
+        matrix[rows, columns] = (2 * draw.uniform(count) - 1) * (width / count) ** 0.5
+        matrices[index] = matrix.to(draw.dtype)
+    return matrices

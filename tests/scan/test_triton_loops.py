@@ -1,0 +1,117 @@
+"""The generated kernels against the loop's interpreter, on loops that were not compiled from a cell."""
+
+import pytest
+import torch
+
+from fusedrnn.kernels import scan as kernels
+from fusedrnn.kernels.scan import problem, source_files
+from fusedrnn.kernels.scan.launch import schedule_of
+from fusedrnn.kernels.scan.primitives import SOURCE
+from fusedrnn.loop_types import PRIMITIVES
+from fusedrnn.reference import scan_loop as reference
+from tests.helpers.backends import device_of
+from tests.helpers.compare import assert_matches
+from tests.scan.triton_loops import (
+    Builder,
+    arguments,
+    assert_like_interpreter,
+    assert_primitives_like_pytorch,
+    gated,
+    interleaved,
+    load,
+    random_loop,
+)
+
+
+def test_triton_primitives_match_pytorch_at_ordinary_and_special_values():
+    assert SOURCE.keys() == PRIMITIVES.keys()
+    assert_primitives_like_pytorch()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_triton_runs_a_random_loop(seed):
+    mode = ("resident", "streaming", "resident", "streaming", "stepwise", "resident")[seed // 2]
+    with interleaved(mode, sm_count=2 if mode == "streaming" else 8, seed=seed, narrow=seed % 3 == 0):
+        assert_like_interpreter(random_loop(seed), reverse=seed % 5 < 2)
+
+
+@pytest.mark.parametrize(("mode", "norm"), [("resident", False), ("resident", True), ("streaming", False)])
+def test_triton_groups_take_several_batch_tiles(mode, norm):
+    with interleaved(mode, sm_count=4):
+        assert_like_interpreter(gated(20, gates=1, norm=norm), B=33)
+
+
+@pytest.mark.parametrize(
+    ("options", "barriers", "heads"),
+    [
+        ({"gates": 5}, 1, 1),
+        ({"wide_sum": True}, 1, 1),  # its pass over all the gates is cut to line up
+        ({"gates": 9}, 2, 1),
+        ({"heads": 3}, 1, 3),
+        ({"heads": 2, "norm": True}, 2, 2),
+    ],
+)
+def test_triton_finds_independent_columns_and_heads(options, barriers, heads):
+    loop = gated(5, **options)
+    schedule = schedule_of(loop)
+    assert (len(schedule.phases) - 1, 1 + len(schedule.heads.others)) == (barriers, heads)
+    assert_like_interpreter(loop)
+
+
+@pytest.mark.parametrize(("op", "start", "heads"), [("tanh", 4, 2), ("sin", 4, 1), ("tanh", 5, 1)])
+def test_triton_takes_only_equal_parts_for_heads(op, start, heads):
+    b = Builder()
+    state, inputs = b.buffer("carry", 8), b.buffer("step", 9)
+    for each_op, at, other in (("tanh", 0, 0), (op, 4, start)):
+        value = "add", load(state, at), ("mul", load(inputs, at), load(inputs, other))
+        b.add_pass(4, ((each_op, value), state, at, "set"))
+    loop = b.loop()
+    assert 1 + len(schedule_of(loop).heads.others) == heads
+    assert_like_interpreter(loop)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("norm", [False, True])
+def test_triton_runs_in_16_bits(norm, dtype):
+    assert_like_interpreter(gated(7, norm=norm), dtype=dtype)
+
+
+def test_triton_writes_to_tensors_that_start_anywhere():
+    loop = gated(4)
+    tensors, matrices = arguments(loop, 2, 3, device=device_of("triton"))
+    odd = [x if x is None else torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x) for x in tensors]
+    kernels.run_loop(loop, odd, matrices, 2, 3, False, torch.float32)
+    reference.run_loop(loop, tensors, matrices, 2, 3, False, torch.float32)
+    assert_matches(dict(enumerate(odd)), dict(enumerate(tensors)))
+
+
+@pytest.fixture
+def new_kernel():
+    """A function that runs a loop whose constant is its argument, as a new process would."""
+
+    def run(constant):
+        b = Builder()
+        state = b.buffer("carry", 2)
+        b.add_pass(2, (("mul", load(state), constant), state, 0, "set"))
+        source_files.kernel_from.cache_clear()
+        problem.kernel_of.cache_clear()
+        assert_like_interpreter(b.loop(), T=1)
+
+    return run
+
+
+def test_triton_source_files_are_named_by_content_and_repaired(new_kernel, monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEDRNN_CACHE", str(tmp_path))
+    new_kernel(2.0)
+    (first,) = tmp_path.rglob("*.*")
+    text = first.read_text()
+    first.write_text(text.replace("2.0", "3.0"))
+    new_kernel(2.0)
+    new_kernel(-0.5)
+    assert first.read_text() == text and len(list(tmp_path.rglob("*.*"))) == 2
+
+
+def test_triton_needs_no_cache_folder(new_kernel, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FUSEDRNN_CACHE", str(tmp_path / "file"))
+    new_kernel(4.0)

@@ -62,7 +62,7 @@ def scalar(buffer, start=0):
 
 
 def gated(H, gates=3, heads=1, norm=False, wide_sum=False):
-    """A cell like a GRU. With `wide_sum`, a pass over all the gates comes between the product and the update."""
+    """A cell like a GRU. With `wide_sum`, a pass over all the gates follows the product."""
     b = Builder()
     state, output, total = (
         b.buffer("carry", heads * H),
@@ -101,7 +101,7 @@ def gated(H, gates=3, heads=1, norm=False, wide_sum=False):
 
 
 def random_loop(seed):
-    """Stages of passes and products, whose pieces line up for an even seed and fall anywhere for an odd one."""
+    """A loop whose pieces line up for an even seed and fall anywhere for an odd one."""
     draw, b = random.Random(seed), Builder()
     unit, aligned = draw.choice([3, 16, 20]), seed % 2 == 0
 
@@ -187,12 +187,18 @@ def assert_primitives_like_pytorch():
 
     def results(backend, device):
         outputs = [torch.zeros(1, 1, count, device=device) for _ in PRIMITIVES]
-        backend.run_loop(loop, [pairs.T.reshape(1, 1, -1).to(device), *outputs], [], 1, 1, False, torch.float32)
+        backend.run_loop(
+            loop, [pairs.T.reshape(1, 1, -1).to(device), *outputs], [], 1, 1, False, torch.float32
+        )
         return [output.cpu() for output in outputs]
 
-    for op, got, expected in zip(PRIMITIVES, results(kernels, device_of("triton")), results(reference, "cpu"), strict=True):
+    for op, got, expected in zip(
+        PRIMITIVES, results(kernels, device_of("triton")), results(reference, "cpu"), strict=True
+    ):
         # A card's exp has an error that grows with its argument, which is at most 20 here.
-        torch.testing.assert_close(got, expected, rtol=2e-6, atol=1e-37, equal_nan=True, msg=f"{op}: {{}}".format)
+        torch.testing.assert_close(
+            got, expected, rtol=2e-6, atol=1e-37, equal_nan=True, msg=f"{op}: {{}}".format
+        )
         if op in ("neg", "round", "floor"):
             assert (got.signbit() == expected.signbit())[expected == 0].all(), f"{op}: the sign of zero"
 

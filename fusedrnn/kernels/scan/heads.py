@@ -60,7 +60,7 @@ def _separate_parts(loop: Loop) -> list[Work]:
 
 
 def _as_head(loop: Loop, first: Work, part: Work) -> Head | None:
-    """How `part` follows from `first`, if it is the same work with each buffer swapped and moved as a whole."""
+    """How `part` follows from `first`, if it is the same work with whole buffers swapped or moved."""
     if [(at, _outline(item)) for at, item in first] != [(at, _outline(item)) for at, item in part]:
         return None
     head = Head({}, {})

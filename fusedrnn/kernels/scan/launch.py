@@ -63,7 +63,7 @@ def schedule_of(loop: Loop) -> Schedule:
 
 
 def problem_of(loop: Loop, dtypes: Sequence[torch.dtype], rows: int, dtype: torch.dtype) -> Problem:
-    """`dtypes` are those of the given tensors. Their device must be current, since TF32 depends on the card."""
+    """`dtypes` are those of the given tensors. Make their device current, since TF32 depends on it."""
     schedule = schedule_of(loop)
     for_products = (dtype, torch.int64, *[dtype] * len(schedule.matrices)) if schedule.products else ()
     shape = Shape(schedule, rows, dtype.itemsize, uses_tf32(dtype))

@@ -1,6 +1,7 @@
 """Prints a loop's passes, and keeps track of which values a program already has in registers.
 
-The printed code may use `rows` and `present`, which are [rows, 1], and `step`, `t` and `B`. Buffer 3 is `b3_ptr`.
+The printed code may use `rows` and `present`, which are [rows, 1], and `step`, `t` and `B`.
+It calls the loop's buffer 3 `b3_ptr`.
 """
 
 import contextlib
@@ -124,7 +125,7 @@ class PassPrinter:
     def load_early(self, passes: Sequence[Pass], columns: dict[int, str], sizes: dict[int, int]) -> None:
         """Start the passes' loads together, so that they share one trip to memory.
 
-        For each width that is loaded whole, `columns` has the variable of its columns, and `sizes` its elements.
+        For each width that is loaded whole, `columns` names its columns, and `sizes` counts its elements.
         """
         room, writes = self.tiles.EARLY_ELEMENTS, [x for x in stored(*passes) if self.kind(x) != "carry"]
         spans = [span for span in loaded(*passes) if not span.overlaps([*writes, *self._writes])]

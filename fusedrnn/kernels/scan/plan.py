@@ -146,7 +146,7 @@ def _tiles(
     threads: int,
     per_thread: int,
 ) -> Tiles:
-    """Where `programs` divide the whole rows of a tile, a thread takes at most `per_thread` elements at once."""
+    """Where `programs` divide a tile by rows, a thread takes at most `per_thread` elements at once."""
     schedule, pass_rows, pass_columns = shape.schedule, 1, 1
     if not schedule.by_columns:
         widest = max(phase.width for phase in schedule.phases if phase.by_rows)

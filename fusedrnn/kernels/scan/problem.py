@@ -1,5 +1,8 @@
-"""Picks the plans that a call may run on. A user's cell may need any number of registers, so this compiles the
-plan that should be fastest, looks at the result, and takes smaller tiles if it spills."""
+"""Picks the plans that a call may run on.
+
+A user's cell may need any number of registers. So this compiles the plan that should be fastest, looks at
+the result, and takes smaller tiles if it spills.
+"""
 
 import functools
 import math
@@ -40,7 +43,7 @@ class Problem(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def plans(problem: Problem, card: Card | None) -> tuple[Plan, ...]:
-    """The best plan, then a streaming one with small tiles in case the card refuses it, then a stepwise one."""
+    """The best plan and, in case the card refuses it, a small streaming one and a stepwise one."""
     ranked = planner.ranked(problem.shape, card)
     chosen = ranked[:1] if INTERPRETED else _least_spilling(problem, ranked, card)
     if streaming := [plan for plan in ranked if plan.tiles.MODE == STREAMING]:
@@ -54,7 +57,7 @@ def kernel_of(schedule: Schedule, tiles: Tiles) -> Any:
 
 
 def _least_spilling(problem: Problem, ranked: list[Plan], card: Card | None) -> list[Plan]:
-    """The fastest plan that spills nothing, or else the one that spills least. Empty if none fits the card."""
+    """The fastest plan that spills nothing, or else the one that spills least. Empty if none fits."""
     spills: dict[Plan, float] = {}
     while ranked and len(spills) < _MOST_ATTEMPTS:
         plan = ranked[0]

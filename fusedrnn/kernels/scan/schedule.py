@@ -1,6 +1,6 @@
 """Divides a step into phases, with a grid barrier between each phase and the next.
 
-A group of programs carries a tile of batch rows through all the steps. It divides the work in one of two ways.
+A group of programs carries a tile of batch rows through all the steps. It divides the work:
 
 by columns  If column j of a pass only ever reads what column j of another pass wrote, a program owns a slice
             of the columns throughout. A phase is a stage's products, and then the passes that read their
@@ -63,7 +63,7 @@ class Schedule:
         self.written = written_buffers(loop)
         self.matrices = sorted({product.matrix for product in products_of(loop)})
 
-        # Cutting the passes can reveal both heads and independent columns, but is worth it only for the columns.
+        # Cutting the passes makes more code, which is worth it only if the columns are then independent.
         whole = _rewritten(loop, _separate_adds)
         forms = [fold_heads(whole), fold_heads(_cut_to_one_width(whole))]
         independent = [form for form in forms if _columns_are_independent(form.first)]

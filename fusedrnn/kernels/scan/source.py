@@ -9,7 +9,7 @@
                 or, for own rows:  the phase's passes
 
 A resident program that owns columns throughout has one slice, and keeps its carries, its sums over time and
-the loop's vectors in registers. It loads a step's inputs while it waits at the barrier before they are needed.
+the loop's vectors in registers. It loads each phase's inputs while it waits at the barrier before.
 """
 
 import contextlib
@@ -92,9 +92,8 @@ class _KernelPrinter(PassPrinter):
         for index, offset in schedule.offsets.items():
             kind = schedule.loop.buffers[index].kind
             place, slots = (scratch, 1) if kind == "scratch" else (operands, 2)
-            self.line(
-                f"b{index}_ptr = buffers[{place}] + head * B * {slots * schedule.row_lengths[kind]} + {offset}"
-            )
+            length = slots * schedule.row_lengths[kind]
+            self.line(f"b{index}_ptr = buffers[{place}] + head * B * {length} + {offset}")
         for index in sorted({each.product.matrix for each in schedule.products}):
             owns = [index, *(head.matrices[index] for head in others)]
             choose(

@@ -1,4 +1,4 @@
-"""Turns printed source into a Triton kernel. Triton reads a kernel's source from its file, so it needs one."""
+"""Turns printed source into a Triton kernel. It needs a file, because Triton reads the source from there."""
 
 import atexit
 import contextlib

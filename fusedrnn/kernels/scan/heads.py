@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fusedrnn.kernels.scan.spans import Span, loaded, stored, written_buffers
 from fusedrnn.loop_types import Load, Loop, Pass, Product, Stage, Store
 
-_MOST_HEADS = 32  # every head needs an SM of its own, and no card that Triton supports has many fewer
+_MOST_HEADS = 32  # each head needs an SM of its own
 
 Work = list[tuple[int, Pass | Product]]  # each with the number of its stage
 

@@ -63,9 +63,10 @@ class Schedule:
         self.written = written_buffers(loop)
         self.matrices = sorted({product.matrix for product in products_of(loop)})
 
-        # Cutting the passes makes more code, which is worth it only if the columns are then independent.
+        # Cutting the passes is worth it if the columns are then independent, and the code is not much longer.
         whole = _rewritten(loop, _separate_adds)
         forms = [fold_heads(whole), fold_heads(_cut_to_one_width(whole))]
+        forms = [form for form in forms if _length(form.first) <= 2 * _length(whole)]
         independent = [form for form in forms if _columns_are_independent(form.first)]
         self.heads = max(independent, key=lambda form: len(form.others), default=forms[0])
         self.loop, self.by_columns = self.heads.first, bool(independent)
@@ -88,6 +89,10 @@ class Schedule:
         spans = [span for span in loaded(*passes) + stored(*passes) if span.width > 1]
         given_widths = [self.loop.buffers[span.buffer].width for span in spans if span.buffer in self.given]
         return math.gcd(4, *given_widths, *(span.start for span in spans), *(span.width for span in spans))
+
+
+def _length(loop: Loop) -> int:
+    return sum(len(work.values) for work in passes_of(loop))
 
 
 def _phases(loop: Loop, by_columns: bool) -> list[Phase]:

@@ -15,7 +15,7 @@ from fusedrnn.compiler.record import Record
 from fusedrnn.compiler.replay import replay
 from fusedrnn.compiler.step import CompiledStep
 from fusedrnn.dispatch import backend
-from fusedrnn.ops import flags, options, scan_choice
+from fusedrnn.ops import flags, options, scan_choice, scan_trials
 from fusedrnn.ops.limits import GradScale, autocast_dtype, threshold_scale
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.scan import run_graph
@@ -154,20 +154,22 @@ def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
             "clip_threshold", call.grad_scale, call.inputs[0].device, torch.is_grad_enabled()
         )
         scan_options = scan_options._replace(clip_threshold=scale * scan_options.clip_threshold)
-    if compiled is None:
+    results = None
+    if compiled is not None:
+        results = _run_compiled(call._replace(options=scan_options), choice.name, compiled, counts)
+    if results is None:
         counts = None if torch_compat.under_transform() else counts  # a transform may not write to them
         results = reference.scan(call.step, call.states, call.inputs, call.flags, scan_options, counts)
         if warns:  # only now, since a step that has a mistake needs its exception and no warning
             scan_choice.warn_of_loop(call.owner, choice.reason)
-    else:
-        results = _run_compiled(call._replace(options=scan_options), choice.name, compiled, counts)
     count = len(call.states)
     return call.step.state.holding(results[:count]), call.step.outputs.holding(results[count:])
 
 
 def _run_compiled(
     call: StepCall, backend_name: str, compiled: scan_choice.Compiled, counts: Tensor | None
-) -> list[Tensor]:
+) -> list[Tensor] | None:
+    """None if the kernels fail their check. That needs the arguments' dtypes, which only this works out."""
     record, step, closed_over = compiled
     (T, B), device = call.inputs[0].shape[:2], call.inputs[0].device
     tensors = dict(enumerate([*call.states, *call.inputs])) | dict(
@@ -193,6 +195,8 @@ def _run_compiled(
     )
     recompute = functools.partial(_as_loop, record, step, call.owner, backend.requested())
     graph_call = GraphCall(step.graph, arguments, call.flags, T, B, call.options, dtype)
+    if backend_name == "triton" and not scan_trials.passes(graph_call):
+        return None
 
     results = []
     for index, result in enumerate(run_graph(graph_call, backend_name, counts, recompute)):

@@ -13,6 +13,7 @@ from fusedrnn.compiler.errors import TracingError, Unsupported
 from fusedrnn.compiler.record import Record, record
 from fusedrnn.compiler.step import CompiledStep, compile_step
 from fusedrnn.dispatch import backend
+from fusedrnn.ops import scan_trials
 from fusedrnn.ops.scan_step import StepCall
 
 _NO_NATIVE = "PyTorch has no op for a custom cell"
@@ -51,6 +52,8 @@ def choose(call: StepCall) -> ScanChoice:
             call.step([x.clone() for x in call.states], [x[0] for x in call.inputs])
         obstacle = f"the step does not compile: {failure}"
         return ScanChoice(backend.choose(device, dtype, kernel_obstacle=obstacle), warns=True)
+    if scan_trials.has_failed(compiled.step.graph, device):
+        return ScanChoice(backend.Choice("reference", "our kernels failed their check on this card"))
     return ScanChoice(backend.Choice(choice.name, "the step compiled"), compiled)
 
 

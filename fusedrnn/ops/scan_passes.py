@@ -37,9 +37,17 @@ class GraphCall(NamedTuple):
 
     def empty(self, schedule: Schedule, source: Source, steps: int) -> Tensor:
         """A step buffer."""
-        narrow = source[0] == "before" or source in schedule.only_for_products
         shape = steps, self.rows, schedule.buffers[source].width
-        return on_huge_pages(self.inputs[0].new_empty(shape, dtype=self.dtype if narrow else torch.float32))
+        return on_huge_pages(self.inputs[0].new_empty(shape, dtype=self.dtype_of(schedule, source)))
+
+    def dtype_of(self, schedule: Schedule, source: Source) -> torch.dtype:
+        """The dtype in which a back end gets a buffer or a matrix."""
+        if source[0] == "input":
+            kind, given = schedule.graph.inputs[source[1]].kind, self.inputs[source[1]].dtype
+            narrow = kind.endswith("matrix") or (kind in ("step", "shared") and given == self.dtype)
+        else:
+            narrow = source[0] == "before" or source in schedule.only_for_products
+        return self.dtype if narrow else torch.float32
 
 
 parse = functools.lru_cache(maxsize=256)(graphs.from_text)
@@ -182,8 +190,7 @@ def _inputs(call: GraphCall, schedule: Schedule) -> dict[Source, Tensor]:
     for index, ((kind, width), tensor) in enumerate(zip(schedule.graph.inputs, call.inputs, strict=True)):
         if tensor.device != device:
             raise RuntimeError(f"a scan's tensors must be on one device, got {device} and {tensor.device}")
-        narrow = kind.endswith("matrix") or (kind in ("step", "shared") and tensor.dtype == call.dtype)
-        tensor = _dense(tensor, call.dtype if narrow else torch.float32)
+        tensor = _dense(tensor, call.dtype_of(schedule, ("input", index)))
         tensors["input", index] = tensor.view(*leading.get(kind, ()), width)
     if schedule.masked:
         tensors[MASKS] = _masks(call)

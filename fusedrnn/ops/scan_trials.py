@@ -8,15 +8,16 @@ faulty kernel spoils the same rows or columns every time, or gives other bits wh
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedrnn.dispatch import gpu, self_check
-from fusedrnn.dispatch.backend import launchers
+from fusedrnn.dispatch.backend import launchers, requested
 from fusedrnn.dispatch.self_check import Draw
 from fusedrnn.loop_types import Load, Loop
+from fusedrnn.ops.scan_passes import GraphCall
 from fusedrnn.reference import scan_loop as reference
 
 _STEPS = 4  # so that each half of a carry, and each slot of an operand, is used twice
@@ -26,42 +27,67 @@ _SPOILED_SHARE = 0.2  # a row or a column is spoiled if more than this share of 
 
 Dtypes = tuple[torch.dtype | None, ...]  # of each of a loop's tensors, or None for its scratch memory
 
-_ready: dict[tuple[Any, ...], bool] = {}
+
+class _Kernel(NamedTuple):
+    """Together with a plan, this decides which binary a loop runs."""
+
+    digest: str
+    dtypes: Dtypes
+    device: torch.device
+    dtype: torch.dtype  # of the products' operands
+    precision: str
+
+
+_ready: set[tuple[Any, ...]] = set()
 _faults: dict[tuple[Any, ...], str | None] = {}  # of each plan that has been tried
-_broken: set[tuple[Any, ...]] = set()  # the loops that no plan could run, at whatever B
+_failed: set[tuple[str, torch.device]] = set()  # the graphs with a loop that no plan could run
 
 
-def ready(loop: Loop, dtypes: Dtypes, rows: int, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the kernels can be trusted with this call of `run_loop`. If so, it now gets a sound plan."""
-    kernel = loop.digest, dtypes, device, dtype, gpu.cudnn_precision()
-    key = kernel, rows, _plan_choice().revision()
-    if key in _ready:
-        return _ready[key]
-    if kernel in _broken or gpu.capturing(device):
-        return kernel not in _broken
+def has_failed(graph: str, device: torch.device) -> bool:
+    """Whether `auto` has given up on this cell's kernels."""
+    return (graph, device) in _failed and requested() == "auto"
+
+
+def passes(call: GraphCall) -> bool:
+    """Whether the kernels can be trusted with this call. If so, its loops now get sound plans.
+
+    A back end that was named is not checked, and nothing is tried during export or graph capture.
+    """
+    device = call.inputs[0].device
+    if requested() != "auto" or torch.compiler.is_compiling() or gpu.capturing(device):
+        return True
+    schedule = call.schedule(keep=torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs))
     faults: list[str] = []
-
-    def first_sound_plan() -> str | None:
-        given = [each for each in dtypes if each is not None]
-        problem = launchers("triton", "scan.launch").problem_of(loop, given, rows, dtype)
-        for plan in _plan_choice().usable_plans(problem, device):
-            if (kernel, plan) not in _faults:
-                trial = functools.partial(_fault, loop, dtypes, plan, device, dtype)
-                _faults[kernel, plan] = self_check.fault_of(trial, device)
-                faults.extend(filter(None, [_faults[kernel, plan]]))
-            if _faults[kernel, plan] is None:
-                return None
-            _plan_choice().set_aside(problem, device, plan)
-        return _faults[kernel, plan]
-
-    # Finding the plans compiles a kernel, which can fail too.
-    fatal = self_check.fault_of(first_sound_plan, device)
-    if fatal:
-        _broken.add(kernel)
+    fatal = None
+    for bound in filter(None, (schedule.forward, schedule.backward)):
+        dtypes = tuple(source and call.dtype_of(schedule, source) for source in bound.sources)
+        kernel = _Kernel(bound.loop.digest, dtypes, device, call.dtype, gpu.cudnn_precision())
+        if (kernel, call.rows, _plan_choice().revision()) in _ready:
+            continue
+        # Finding the plans compiles a kernel, which can fail too.
+        settle = functools.partial(_settle_plan, bound.loop, kernel, call.rows, faults)
+        if fatal := self_check.fault_of(settle, device):
+            _failed.add((call.graph, device))
+            break
+        _ready.add((kernel, call.rows, _plan_choice().revision()))
     if fatal or faults:
         self_check.report("generated scan", device, fatal or faults[0])
-    _ready[key] = not fatal
     return not fatal
+
+
+def _settle_plan(loop: Loop, kernel: _Kernel, rows: int, faults: list[str]) -> str | None:
+    """Set plans aside until one is sound, and add new faults to `faults`. Returns a fault if none is."""
+    given = [dtype for dtype in kernel.dtypes if dtype is not None]
+    problem = launchers("triton", "scan.launch").problem_of(loop, given, rows, kernel.dtype)
+    for plan in _plan_choice().usable_plans(problem, kernel.device):
+        if (kernel, plan) not in _faults:
+            trial = functools.partial(_fault, loop, kernel.dtypes, plan, kernel.device, kernel.dtype)
+            _faults[kernel, plan] = self_check.fault_of(trial, kernel.device)
+            faults.extend(filter(None, [_faults[kernel, plan]]))
+        if _faults[kernel, plan] is None:
+            return None
+        _plan_choice().set_aside(problem, kernel.device, plan)
+    return _faults[kernel, plan]
 
 
 def _plan_choice() -> Any:

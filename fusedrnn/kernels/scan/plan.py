@@ -24,7 +24,7 @@ from fusedrnn.kernels.scan.tiles import Tiles
 # With `product_time`, these model one program's step, in microseconds. The model is calculated, not fitted.
 _BARRIER_TIME = 1.8
 _TURN_TIME = 0.3  # a turn of passes whose values come from memory
-_ACCESSES_PER_TIME = 3e4  # elements that passes load or store
+_ACCESSES_PER_TIME = 4e3  # elements that a warp's passes load or store
 
 _SPARE_SHARED_BYTES = 24 * 1024  # for the compiler's layout changes and reductions
 _MOST_GROUPS = 65535  # CUDA's limit on the grid's second axis
@@ -44,7 +44,7 @@ class Shape(NamedTuple):
 def ranked(shape: Shape, card: Card | None) -> list[Plan]:
     """The plans that run all the steps in one launch, the fastest first."""
     if card is None:
-        return [_interpreted(shape)]
+        return [_interpreted(shape, stepwise=False)]
     if not shape.schedule.products:
         return list(_without_products(shape, card))
     return sorted(candidates(shape, card), key=lambda plan: _step_time(shape, card, plan))
@@ -52,6 +52,8 @@ def ranked(shape: Shape, card: Card | None) -> list[Plan]:
 
 def stepwise(shape: Shape, card: Card | None) -> Plan:
     """The last resort: the smallest tiles, and no program that waits for another."""
+    if card is None:
+        return _interpreted(shape, stepwise=True)
     products = _product_tiles(shape, card, STREAMING, 16, 16)
     tiles = _tiles(shape, STEPWISE, 16, 16, products, 16, threads=256, per_thread=2)
     programs = tiles.MOST_SLICES if shape.schedule.by_columns else max(tiles.MOST_SLICES, 16)
@@ -126,11 +128,11 @@ def _without_products(shape: Shape, card: Card) -> Iterator[Plan]:
         yield Plan(tiles, 1, min(cdiv(shape.rows, rows), _MOST_GROUPS), warps, 1)
 
 
-def _interpreted(shape: Shape) -> Plan:
+def _interpreted(shape: Shape, stepwise: bool) -> Plan:
     """The interpreter runs programs in turn, so a group has one program, and its tiles are large."""
     width = max(phase.width for phase in shape.schedule.phases)
     rows, columns = (min(max(power_of_two(n), 16), most) for n, most in ((shape.rows, 64), (width, 256)))
-    mode = RESIDENT if _most_slices(shape.schedule, columns) == 1 else STREAMING
+    mode = STEPWISE if stepwise else RESIDENT if _most_slices(shape.schedule, columns) == 1 else STREAMING
     products = _product_tiles(shape, None, mode, rows, columns)
     products = tuple(dataclasses.replace(product, RESIDENT=mode == RESIDENT) for product in products)
     return Plan(_tiles(shape, mode, rows, columns, products, 1, threads=rows, per_thread=1024), 1, 1, 4, 1)
@@ -191,6 +193,7 @@ def _chunk(shape: Shape, card: Card | None, mode: str, depth: int) -> int:
 
 def _step_time(shape: Shape, card: Card, plan: Plan) -> float:
     schedule, tiles = shape.schedule, plan.tiles
+    rate = _ACCESSES_PER_TIME * plan.warps
     time = (tiles.PHASES - 1) * _BARRIER_TIME * (1 if plan.group_size > 1 else 0.3)
     for phase in schedule.phases:
         if phase.by_rows:
@@ -199,10 +202,10 @@ def _step_time(shape: Shape, card: Card, plan: Plan) -> float:
                 cdiv(x.width, tiles.PASS_COLUMNS) for x in phase.passes if x.width > tiles.PASS_COLUMNS
             )
             elements = tiles.PASS_ROWS * phase.elements
-            time += turns * ((1 + chunks) * _TURN_TIME + elements / _ACCESSES_PER_TIME)
+            time += turns * ((1 + chunks) * _TURN_TIME + elements / rate)
             continue
         each = 0 if tiles.RESIDENT else _TURN_TIME
-        each += tiles.BLOCK_B * tiles.BLOCK_H * phase.elements / phase.width / _ACCESSES_PER_TIME
+        each += tiles.BLOCK_B * tiles.BLOCK_H * phase.elements / phase.width / rate
         for product in phase.products:
             product_tiles = tiles.PRODUCTS[product.number]
             each += product_time(

@@ -58,18 +58,20 @@ def kernel_of(schedule: Schedule, tiles: Tiles) -> Any:
 
 def _least_spilling(problem: Problem, ranked: list[Plan], card: Card | None) -> list[Plan]:
     """The fastest plan that spills nothing, or else the one that spills least. Empty if none fits."""
-    spills: dict[Plan, float] = {}
-    while ranked and len(spills) < _MOST_ATTEMPTS:
+    schedule, spills = problem.shape.schedule, {}
+    for attempt in range(_MOST_ATTEMPTS):
+        if not ranked:
+            break
         plan = ranked[0]
-        spills[plan] = _spills(
-            problem.shape.schedule, problem.dtypes, plan.tiles, plan.warps, plan.stages, card
-        )
+        spills[plan] = _spills(schedule, problem.dtypes, plan.tiles, plan.warps, plan.stages, card)
         if not spills[plan]:
             break
+        # Nothing says which tile is to blame, so shrink the slices and the tiles of whole rows in turn.
         ranked = [other for other in ranked if _needs_less(other, plan)]
-    return (
-        [min(spills, key=spills.__getitem__)] if math.isfinite(min(spills.values(), default=math.inf)) else []
-    )
+        held = planner.pressure(plan)[attempt % 2]
+        ranked = [other for other in ranked if planner.pressure(other)[attempt % 2] < held] or ranked
+    fitting = [plan for plan, size in spills.items() if math.isfinite(size)]
+    return sorted(fitting, key=spills.__getitem__)[:1]
 
 
 def _needs_less(plan: Plan, than: Plan) -> bool:

@@ -1,0 +1,123 @@
+"""The check of a cell's generated kernels before `auto` first uses them."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from triton.runtime.errors import OutOfResources
+
+import fusedrnn
+from fusedrnn.kernels.scan import launch, problem
+from fusedrnn.ops import scan_trials
+from tests.helpers.backends import backends_that_run
+from tests.helpers.compare import assert_matches
+from tests.scan import cells, oracle
+
+pytestmark = pytest.mark.filterwarnings("error:fusedrnn")
+
+
+@pytest.fixture(autouse=True)
+def trials(monkeypatch):
+    """`auto` has checked no cell yet. This records each trial."""
+    for name, empty in (("_ready", set()), ("_faults", {}), ("_failed", set())):
+        monkeypatch.setattr(scan_trials, name, empty)
+    monkeypatch.setattr(scan_trials, "_fault", mock.Mock(wraps=scan_trials._fault))
+    return scan_trials._fault
+
+
+def results(module, input, backend="auto"):
+    with fusedrnn.use_backend(backend):
+        output = module(input)[0]
+    return dict(enumerate([output, *torch.autograd.grad(output.sum(), list(module.parameters()))]))
+
+
+def spoiling(spoil, modes=("resident", "streaming", "stepwise")):
+    """A patch that calls `spoil` on each of a kernel's tensors for all steps, after a launch in these modes."""
+    launch_scan = launch.launch_scan
+
+    def faulty(kernel, plan, heads, steps, buffers, scalars):
+        launch_scan(kernel, plan, heads, steps, buffers, scalars)
+        for buffer in buffers:
+            if plan.tiles.MODE in modes and buffer.dim() == 3:
+                spoil(buffer)
+
+    return mock.patch.object(launch, "launch_scan", faulty)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_triton_checks_the_binaries_that_the_call_runs_once(trials, autocast):
+    module, input = fusedrnn.Recurrent(nn.GRUCell(3, 5)), torch.randn(2, 3, 3)
+    with (
+        mock.patch.object(launch, "problem_of", wraps=launch.problem_of) as problem_of,
+        torch.autocast(input.device.type, torch.float16, enabled=autocast),
+    ):
+        results(module, input)
+        results(module, torch.randn(1, 2, 3))
+    assert trials.call_count == 2  # forward, then backward
+    assert len({(call.args[0].digest, *call.args[1]) for call in problem_of.call_args_list}) == 2
+
+
+def test_triton_is_not_checked_when_it_was_named(trials):
+    results(fusedrnn.Recurrent(nn.RNNCell(3, 5)), torch.randn(2, 3, 3), "triton")
+    assert not trials.called
+
+
+class Touchy(cells.Cell):
+    """It leaves its domain, and its sawtooth turns any rounding into an error of 1."""
+
+    def setup(self, inputs, H):
+        self.u, self.w = nn.Linear(H, H), nn.Linear(inputs, H)
+
+    def forward(self, h, x):
+        z = self.u(h) + self.w(x)
+        h = (30 * z - (30 * z).floor()) * h.abs().sqrt() + torch.log(z + 0.5) / z
+        return h, h
+
+
+@pytest.mark.parametrize(
+    ("cell", "dtype"),
+    [("rleaky", torch.bfloat16), ("sligru", torch.float16), (Touchy, torch.float16), (Touchy, torch.float32)],
+)
+def test_triton_fails_no_check_for_spikes_or_nan(trials, cell, dtype):
+    device = torch.get_default_device()
+    oracle.run(fusedrnn.functional.scan, cells.build(cell, T=1, H=24, dtype=dtype, device=device))
+    assert trials.call_count == 2
+
+
+def refuse(*_):
+    raise OutOfResources(2, 1, "shared memory")
+
+
+FAULTS = {
+    "scaled": lambda: spoiling(lambda x: x.mul_(1.05)),
+    "last column": lambda: spoiling(lambda x: x[..., -1].zero_()),
+    "last row": lambda: spoiling(lambda x: x[:, -1].fill_(torch.nan)),
+    "race": lambda: spoiling(lambda x: x[0, 0, 0].add_(1e-3 * torch.rand(()))),
+    "launch": lambda: mock.patch.object(launch, "launch_scan", refuse),
+    "compilation": lambda: mock.patch.object(problem, "plans", side_effect=RuntimeError("ptxas died")),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_triton_gives_way_to_the_loop_with_one_warning(fault):
+    module, input = fusedrnn.Recurrent(nn.RNNCell(3, 8)), torch.randn(2, 3, 3)
+    expected = results(module, input, "reference")
+    with FAULTS[fault](), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_matches(results(module, input), expected)
+        with backends_that_run() as ran:
+            results(module, input[:, :2])
+    assert len(caught) == 1 and "failed its check" in str(caught[0].message)
+    assert set(ran) == {"reference"}
+    assert fusedrnn.explain(module, input).choices[0].reason == "our kernels failed their check on this card"
+
+
+def test_triton_takes_the_next_plan_after_a_fault():
+    module, input = fusedrnn.Recurrent(nn.RNNCell(3, 8)), torch.randn(2, 3, 3)
+    expected = results(module, input, "reference")
+    with spoiling(lambda x: x.mul_(1.05), modes=("resident", "streaming")):
+        with pytest.warns(RuntimeWarning, match="failed its check") as caught, backends_that_run() as ran:
+            assert_matches(results(module, input), expected)
+    assert len(caught) == 1 and set(ran) == {"triton"}

@@ -2,7 +2,7 @@
 
 import torch as _torch
 
-from fusedrnn import distributed, functional, optim
+from fusedrnn import cells, distributed, functional, optim
 from fusedrnn.dispatch.backend import BackendError, use_backend
 from fusedrnn.nn.clip import ClipGradient
 from fusedrnn.nn.convert import convert, revert
@@ -28,6 +28,7 @@ __all__ = [
     "MaxChange",
     "RNNTLoss",
     "Recurrent",
+    "cells",
     "convert",
     "distributed",
     "explain",
@@ -42,3 +43,4 @@ __all__ = [
 _torch.serialization.add_safe_globals(
     [LSTM, LSTMP, ClipGradient, Embedding, LSTMCell, MaxChange, RNNTLoss, Recurrent]
 )
+_torch.serialization.add_safe_globals([getattr(cells, _name) for _name in cells.__all__])

@@ -1,0 +1,11 @@
+"""Ready-made cells in plain PyTorch. `Recurrent(cell)` compiles one into a fused loop over a sequence.
+
+Each is called as `nn.LSTMCell` is: `cell(input, hx) -> state`, where the input is [B, I] or [I] and
+`hx=None` is a state of zeros. Nothing in them is special to fusedrnn, so copy one to start a cell of your own.
+"""
+
+from fusedrnn.cells.layer_norm import LayerNormGRUCell, LayerNormLSTMCell
+from fusedrnn.cells.slstm import SLSTMCell
+from fusedrnn.cells.zoneout import Zoneout
+
+__all__ = ["LayerNormGRUCell", "LayerNormLSTMCell", "SLSTMCell", "Zoneout"]

@@ -1,7 +1,8 @@
 """Ready-made cells in plain PyTorch. `Recurrent(cell)` compiles one into a fused loop over a sequence.
 
 Each is called as `nn.LSTMCell` is: `cell(input, hx) -> state`, where the input is [B, I] or [I] and
-`hx=None` is a state of zeros. Nothing in them is special to fusedrnn, so copy one to start a cell of your own.
+`hx=None` is a state of zeros. Nothing in them is special to fusedrnn, so you can start a cell of
+your own from a copy.
 """
 
 from fusedrnn.cells.layer_norm import LayerNormGRUCell, LayerNormLSTMCell

@@ -68,3 +68,6 @@ class SLSTMCell(Cell):
         c = f * c + i * z.tanh()
         n = f * n + i
         return o.sigmoid() * c / n, c, n, m
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.num_heads == 1 else f", num_heads={self.num_heads}")

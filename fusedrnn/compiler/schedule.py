@@ -208,7 +208,8 @@ class Schedule:
         return None
 
     def _gradient(self, expr: Expr) -> Expr:
-        return self._pruned(self._in_backward(expr))
+        expr = self._in_backward(expr)
+        return self._pruned(expr) if self._variant.unused else expr
 
     def _without_unused(self, expr: Expr) -> Expr | None:
         """Leave out the gradient of an output that has none. A zero in its place would make NaN of 0 * inf."""

@@ -57,12 +57,16 @@ def _forward_fake(
     return [*states, *(call.empty(schedule, source, call.steps) for source in (*outputs, *schedule.saved))]
 
 
-def _backward(grads: list[Tensor], saved: list[Tensor], wanted: list[bool], *rest: Any) -> list[Tensor]:
+def _backward(
+    grads: list[Tensor | None], saved: list[Tensor], wanted: list[bool], *rest: Any
+) -> list[Tensor]:
     call, backend = _call_of(*rest)
     return scan_passes.backward(call, launchers(backend, "scan"), grads, saved, wanted)
 
 
-def _backward_fake(grads: list[Tensor], saved: list[Tensor], wanted: list[bool], *rest: Any) -> list[Tensor]:
+def _backward_fake(
+    grads: list[Tensor | None], saved: list[Tensor], wanted: list[bool], *rest: Any
+) -> list[Tensor]:
     call, _ = _call_of(*rest)
     gradients = (x.new_empty(x.shape) for x, want in zip(call.inputs, wanted, strict=True) if want)
     return [
@@ -83,7 +87,7 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
     # The counts stay out of the saved tensors, since another call may add to them before this one's turn.
     tensors, flags, ctx.counts, *ctx.settings, ctx.kept = inputs
     count = _result_count(ctx.settings[0])
-    ctx.shapes, ctx.input_count, ctx.recompute = [x.shape for x in output[:count]], len(tensors), None
+    ctx.input_count, ctx.recompute = len(tensors), None
     ctx.save_for_backward(flags, *tensors, *output[count:])
     ctx.mark_non_differentiable(*output[count:])
     ctx.set_materialize_grads(False)
@@ -98,12 +102,9 @@ def _differentiate(ctx: Any, given: Sequence[Tensor | None], wanted: Sequence[bo
     wanted = [
         want and input.kind != "constant matrix" for want, input in zip(wanted, graph.inputs, strict=True)
     ]
-    grads = [
-        inputs[0].new_zeros(shape, dtype=torch.float32) if grad is None else grad
-        for grad, shape in zip(given, ctx.shapes, strict=False)
-    ]
-
-    batched = torch_compat.transforms_active() or any(map(torch_compat.is_legacy_batched, grads))
+    grads = list(given[: _result_count(call.graph)])
+    batched = any(torch_compat.is_legacy_batched(grad) for grad in grads if grad is not None)
+    batched = batched or torch_compat.transforms_active()
     if batched or torch.is_grad_enabled():
         found = _through_loop(ctx.recompute, call, None if batched else ctx.counts, grads, wanted)
     else:
@@ -122,21 +123,21 @@ def _through_loop(
     recompute: Recompute | None,
     call: GraphCall,
     counts: Tensor | None,
-    grads: list[Tensor],
+    grads: list[Tensor | None],
     wanted: list[bool],
 ) -> Sequence[Tensor]:
     """Gradients that can be differentiated again, or that are taken under `vmap`."""
     if recompute is None:
         raise RuntimeError("an exported or compiled scan has no second derivative, and no batched gradient")
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
+    with torch.enable_grad(), torch.autocast(call.inputs[0].device.type, enabled=False):
         # A copy of its own keeps each input's gradient to this call, even where one descends from another.
         copies = [x.clone() for x in call.inputs]
         results = recompute(call._replace(inputs=copies), counts)
         live = [
             (x, grad.reshape(x.shape).to(x.dtype))
             for x, grad in zip(results, grads, strict=True)
-            if x.requires_grad
+            if grad is not None and x.requires_grad
         ]
         chosen = [x for x, want in zip(copies, wanted, strict=True) if want]
         if not live:
@@ -165,7 +166,7 @@ scan_backward_op = register(
     _backward,
     _backward_fake,
     schema=(
-        "(Tensor[] grads, Tensor[] saved, bool[] wanted, Tensor[] inputs, Tensor? flags, "
+        "(Tensor?[] grads, Tensor[] saved, bool[] wanted, Tensor[] inputs, Tensor? flags, "
         f"{_SETTINGS}) -> Tensor[]"
     ),
 )

@@ -87,28 +87,29 @@ def forward(call: GraphCall, backend: ModuleType, keep: bool) -> list[Tensor]:
 def backward(
     call: GraphCall,
     backend: ModuleType,
-    grads: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
     saved: Sequence[Tensor],
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     """The clip's counts [3], and then the gradient of each input that is wanted."""
-    schedule, (start, stop, reverse, *_) = call.schedule(keep=True), call.options
-    graph, steps, like = schedule.graph, stop - start, call.inputs[0]
-    assert schedule.backward is not None
-    count, tensors = (
-        len(graph.new_states),
-        _inputs(call, schedule) | dict(zip(schedule.saved, saved, strict=True)),
+    graph, (start, stop, reverse, *_) = parse(call.graph), call.options
+    count, steps, like = len(graph.new_states), stop - start, call.inputs[0]
+    zeros = functools.partial(like.new_zeros, dtype=torch.float32)
+    schedule = call.schedule(
+        keep=True, unused=tuple(k for k, grad in enumerate(grads[count:]) if grad is None)
     )
+    assert schedule.backward is not None
+    tensors = _inputs(call, schedule) | dict(zip(schedule.saved, saved, strict=True))
     for index, upstream in enumerate(grads[count:]):
-        tensors["grad_output", index] = _dense(upstream, torch.float32).view(call.steps, call.rows, -1)
+        if upstream is not None:
+            tensors["grad_output", index] = _dense(upstream, torch.float32).view(call.steps, call.rows, -1)
     if steps < call.steps:
         tensors = _steps(tensors, schedule, start, steps)
-    for source in schedule.backward.sources:
-        if source is not None and (source[0] == "gradient" or source == CLIPPED):
-            kind, width = schedule.buffers[source].kind, schedule.buffers[source].width
-            zeros = functools.partial(like.new_zeros, dtype=torch.float32)
+    for source, buffer in schedule.buffers.items():
+        if source[0] == "gradient" or (source == CLIPPED and call.options.clip_mode == JOINT):
+            each_step = buffer.kind == "step"
             tensors[source] = (
-                call.empty(schedule, source, steps) if kind == "step" else zeros(call.rows, width)
+                call.empty(schedule, source, steps) if each_step else zeros(call.rows, buffer.width)
             )
     if call.options.clip_mode != NO_CLIP:
         limit = min(call.options.clip_threshold, torch.finfo(torch.float32).max)
@@ -116,7 +117,8 @@ def backward(
 
     # A state's gradient crosses the steps outside the window only in rows that skip them all.
     early, late = (0, start), (stop, call.steps)
-    grad_states = _across(call, grads[:count], *(early if reverse else late))
+    last = [zeros(call.rows, graph.inputs[k].width) if x is None else x for k, x in enumerate(grads[:count])]
+    grad_states = _across(call, last, *(early if reverse else late))
     if steps:
         grad_states = _run(call, backend, schedule.backward, tensors, grad_states, steps, not reverse)
     found = dict(enumerate(_across(call, grad_states, *(late if reverse else early))))

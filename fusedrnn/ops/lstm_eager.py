@@ -76,7 +76,7 @@ class EagerLayer(torch.autograd.Function):
 
 def _wanted_weights(wants: list[bool]) -> list[bool]:
     """For each of the `Weights`, whether one of the parameters that went into it wants a gradient."""
-    weight_ih, weight_hh, bias_ih, bias_hh, *rest = (any(wants[index::_EACH]) for index in range(_EACH))
+    weight_ih, weight_hh, bias_ih, bias_hh, *rest = [any(wants[index::_EACH]) for index in range(_EACH)]
     return [weight_ih, weight_hh, bias_ih or bias_hh, *rest]
 
 

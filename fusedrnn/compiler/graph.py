@@ -47,6 +47,12 @@ class Graph(NamedTuple):
     gradients: tuple[Gradient, ...]
     matrix_gradients: tuple[MatrixGradient, ...]
 
+    def passes_gradient_to(self, result: int) -> bool:
+        """Whether the next step sends a gradient back to this one of the new states and the outputs."""
+        return result < len(self.grad_states) and not all(
+            ex.is_constant(x, 0) for x in self.grad_states[result]
+        )
+
     def expressions(self) -> list[Expr]:
         rows = [*self.new_states, *self.outputs, *self.grad_states, *(each.row for each in self.gradients)]
         rows += [each.operand + each.grad for each in self.matrix_gradients]

@@ -5,7 +5,7 @@ import functools
 import operator
 import random
 from collections.abc import Callable, Container, Iterator
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Snapshot:
             self._visit_function(value, None)
         elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
             self._visit_function(value.__func__, value.__self__)
-        elif isinstance(value, MethodType | BuiltinMethodType):
+        elif isinstance(value, MethodType | BuiltinMethodType | MethodWrapperType):
             reached = () if isinstance(value.__self__, ModuleType) else (value.__self__,)
         elif isinstance(value, functools.partial):
             reached = value.func, *value.args, *value.keywords.values()

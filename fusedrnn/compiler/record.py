@@ -66,8 +66,7 @@ def _attributes(names: str) -> frozenset[Any]:
 
 _METADATA = _attributes(
     "shape size dim ndim ndimension numel nelement __len__ stride is_contiguous dtype is_floating_point "
-    "is_complex element_size device get_device is_cuda is_cpu is_meta layout is_sparse is_nested "
-    "requires_grad"
+    "is_complex element_size device get_device is_cuda is_cpu is_meta layout is_sparse is_nested"
 ) | {torch.numel, torch.is_floating_point, torch.is_complex, torch.result_type}
 # These look only at the shape, dtype and device of the argument at this position.
 _LIKE_ARGUMENT = {

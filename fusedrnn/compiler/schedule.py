@@ -67,7 +67,7 @@ class Variant(NamedTuple):
     masked: bool
     clip_mode: int
     keep: bool  # whether there is a backward pass
-    unused: tuple[int, ...] = ()  # the outputs that get no gradient. They do not change what forward saves
+    unused: tuple[int, ...] = ()  # the results that get no gradient. They do not change what forward saves
 
 
 class Schedule:
@@ -212,10 +212,11 @@ class Schedule:
         return self._pruned(expr) if self._variant.unused else expr
 
     def _without_unused(self, expr: Expr) -> Expr | None:
-        """Leave out the gradient of an output that has none. A zero in its place would make NaN of 0 * inf."""
+        """Leave out the gradient of a result that has none. A zero in its place would make NaN of 0 * inf."""
         if expr.op == "load":
             role, index = expr.data[0]
-            unused = role == "grad_output" and index in self._variant.unused
+            result = {"carry": index, "grad_output": len(self.graph.new_states) + index}.get(role)
+            unused = result in self._variant.unused
         else:
             operands = expr.operands[1:] if expr.op == "where" else expr.operands
             pruned = [self._pruned(operand) for operand in operands]

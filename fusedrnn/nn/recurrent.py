@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from fusedrnn import torch_compat
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.compiler.python_state import Snapshot
 from fusedrnn.compiler.record import record
@@ -148,8 +149,7 @@ def _batched_state(hx: Any, layout: Layout) -> Any:
 
 
 def _zero_state(cell: nn.Module, sequence: Tensor) -> Any:
-    parameters = [(parameter.shape, parameter.dtype) for parameter in cell.parameters()]
-    description = sequence.shape[2:], sequence.dtype, autocast_dtype(sequence.device), parameters
+    description = sequence.shape[2:], sequence.dtype, autocast_dtype(sequence.device), _sizes(cell)
     known = _state_shapes.get(cell)
     if known is None or known[0] != description:
         known = _state_shapes[cell] = description, _find_state_shapes(cell, sequence)
@@ -157,6 +157,16 @@ def _zero_state(cell: nn.Module, sequence: Tensor) -> Any:
     return form.holding(
         [sequence.new_zeros(sequence.shape[1], *shape, dtype=dtype) for shape, dtype in shapes]
     )
+
+
+def _sizes(module: nn.Module) -> list[Any]:
+    """All that may decide the shape of a module's state: its integers, and the shapes of its tensors."""
+    sizes: list[Any] = []
+    tables, called = torch_compat.module_contents(module)
+    for table in tables:
+        sizes += [value for value in table.values() if type(value) is int]
+        sizes += [value.shape for value in table.values() if type(value) in (Tensor, nn.Parameter)]
+    return sizes + [_sizes(child) for child in called if isinstance(child, nn.Module)]
 
 
 def _find_state_shapes(cell: nn.Module, sequence: Tensor) -> _StateShapes:

@@ -95,9 +95,9 @@ def backward(
     graph, (start, stop, reverse, *_) = parse(call.graph), call.options
     count, steps, like = len(graph.new_states), stop - start, call.inputs[0]
     zeros = functools.partial(like.new_zeros, dtype=torch.float32)
-    schedule = call.schedule(
-        keep=True, unused=tuple(k for k, grad in enumerate(grads[count:]) if grad is None)
-    )
+    # A state also gets a gradient from the next step, unless that step does not read it.
+    unused = tuple(k for k, grad in enumerate(grads) if grad is None and not graph.passes_gradient_to(k))
+    schedule = call.schedule(keep=True, unused=unused)
     assert schedule.backward is not None
     tensors = _inputs(call, schedule) | dict(zip(schedule.saved, saved, strict=True))
     for index, upstream in enumerate(grads[count:]):

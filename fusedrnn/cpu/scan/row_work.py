@@ -19,6 +19,7 @@ from fusedrnn.cpu.runtime.vectors import (
     emit_address,
     emit_broadcast,
     emit_load,
+    emit_prefetch,
     emit_store,
     emit_sum_lanes,
     vector_constant,
@@ -41,7 +42,7 @@ def stride_of(buffer: Buffer) -> int:
 
 
 def compile_row_work(loop: Loop) -> RowWork:
-    module, functions = ir.Module(), dict[Pass, Any]()
+    module, functions = ir.Module(), dict[Any, Any]()
     for index, stage in enumerate(loop.stages):
         function = ir.Function(module, STAGE_TYPE, f"stage{index}")
         b = ir.IRBuilder(function.append_basic_block())
@@ -49,9 +50,11 @@ def compile_row_work(loop: Loop) -> RowWork:
         with cgutils.for_range_slice(b, first_row, stop_row, I64(1)) as (row, _):
             for each in stage.passes:
                 relative, places = _relative(each, loop)
-                if relative not in functions:
-                    functions[relative] = _emit_pass(module, f"pass{len(functions)}", relative, len(places))
-                b.call(functions[relative], [_emit_pointer(b, loop, row, *place) for place in places])
+                buffers = (loop.buffers[buffer] for buffer, *_ in places)
+                key = relative, tuple(buffer.width if buffer.kind == "step" else 0 for buffer in buffers)
+                if key not in functions:
+                    functions[key] = _emit_pass(module, f"pass{len(functions)}", *key)
+                b.call(functions[key], [_emit_pointer(b, loop, row, *place) for place in places])
         b.ret_void()
 
     llvm.initialize_native_target()
@@ -97,8 +100,12 @@ def _emit_pointer(b: Any, loop: Loop, row: Any, buffer: int, written: bool, colu
     return b.gep(start, [b.add(b.mul(row, I64(stride_of(loop.buffers[buffer]))), I64(column))])
 
 
-def _emit_pass(module: Any, name: str, work: Pass, pointers: int) -> Any:
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_FLOATS] * pointers), name)
+def _emit_pass(module: Any, name: str, work: Pass, next_rows: tuple[int, ...]) -> Any:
+    """The function takes pointers. For each, `next_rows` has the distance to the row to prefetch, or 0.
+
+    A row of a step buffer is too short for the processor to see a pattern in time, and comes from far away.
+    """
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_FLOATS] * len(next_rows)), name)
     function.linkage = "internal"
     function.attributes.add("noinline")
     b = ir.IRBuilder(function.append_basic_block())
@@ -119,7 +126,10 @@ def _emit_pass(module: Any, name: str, work: Pass, pointers: int) -> Any:
 
     def columns(first: Any, count: int) -> None:
         def address(access: Any) -> Any:
-            return emit_address(b, function.args[access.buffer], b.add(first, I64(access.start)))
+            pointer, column = function.args[access.buffer], b.add(first, I64(access.start))
+            if distance := next_rows[access.buffer]:
+                emit_prefetch(b, b.gep(pointer, [b.add(column, I64(distance))]))
+            return emit_address(b, pointer, column)
 
         values = dict(uniform)
         for index, value in enumerate(work.values):

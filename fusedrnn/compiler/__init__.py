@@ -1,10 +1,15 @@
 """Turns one step of a recurrence, written in PyTorch, into time loops that name no back end.
 
-In the order in which a step passes through them:
+The stages, each with the files that serve it:
 
-- `record`: runs the step's Python at every call, and notes its PyTorch calls without running them.
-- `hoist`: picks the calls that run once, before the loop, and runs them.
-- `lower`: turns the other calls into `expressions` on pieces of a row, with the table in `elementwise`.
-- `differentiate`: adds the expressions of the gradients. The result is a `graph`, which an export stores.
-- `schedule`: adds the masks and the clip, and orders the work into the loops of `fusedrnn.loop_types`.
+1. `record` runs the step's Python at every call, and notes its PyTorch calls without running them.
+   (`recorder`, `calls`, `signatures`, `custom_functions`, `python_state`)
+2. `hoist` picks the calls that run once, before the loop, and runs them. (`replay`)
+3. `lower` turns the other calls into `expressions` on pieces of a row.
+   (`elements`, `inputs`, and the two tables of the ops that compile: `elementwise` and `rules`)
+4. `differentiate` adds the gradients. The result is a `graph`, which an export stores. (`derivatives`)
+5. `schedule` adds the masks and the clip, and decides what is saved. `loops` then orders the work into the
+   loops of `fusedrnn.loop_types`.
+
+`step` runs stages 2 to 4, once for each record. Any of stages 1 to 4 may raise `errors.Unsupported`.
 """

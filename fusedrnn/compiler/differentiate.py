@@ -1,30 +1,18 @@
-"""Reverse-mode differentiation of a lowered step.
-
-The rules for sums, products and cuts are here. That of each element-wise op is PyTorch's own, traced on
-single numbers, so ties and other corners come out as they do in a loop.
-"""
+"""Reverse-mode differentiation of a lowered step. The rules for element-wise ops are in `derivatives`."""
 
 import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from fusedrnn import torch_compat
 from fusedrnn.compiler import expressions as ex
-from fusedrnn.compiler.elementwise import ELEMENTWISE, FILLS, ON_BOOLS
+from fusedrnn.compiler.derivatives import derivative
+from fusedrnn.compiler.elementwise import ELEMENTWISE
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.compiler.expressions import Expr, Row
 from fusedrnn.compiler.graph import Gradient, Graph, MatrixGradient
-from fusedrnn.compiler.lower import AtenOp, Lowering
-from fusedrnn.compiler.signatures import mapped, tensors_in
-
-_MASK_OPERAND = {"where": 0, "masked_fill": 1}  # PyTorch insists that these be bool
-_UNCHANGED = frozenset(["detach", "alias", "clone", "_to_copy", "expand", "view", "lift_fresh", "sum"])
+from fusedrnn.compiler.lower import Lowering
 
 Terms = list[tuple[int, Expr]]  # pieces of a gradient, each with its first column. They may overlap
 
@@ -35,7 +23,7 @@ def differentiate(step: Lowering) -> Graph:
 
 class _Backward:
     def __init__(self, step: Lowering) -> None:
-        self.step, self.inputs = step, tuple(input for _, input in step.inputs)
+        self.step, self.inputs = step, step.inputs.inputs
         self.value = ex.rewriter(self._in_primitives)
         # The terms of an expression's gradient, by their first column and their width. A single column that
         # is broadcast may get a wider term, whose sum over the columns is left until after the loop.
@@ -50,7 +38,9 @@ class _Backward:
             input = (
                 expr.data[0][1] if expr.op == "load" else expr.data.input if expr.op == "product" else None
             )
-            if input in step.differentiable or (expr.op != "detach" and self.needs_grad & {*expr.operands}):
+            if input in step.inputs.differentiable or (
+                expr.op != "detach" and self.needs_grad & {*expr.operands}
+            ):
                 self.needs_grad.add(expr)
             is_state = expr.op == "load" and self.inputs[expr.data[0][1]].kind == "state"
             if is_state or expr.op in ("sum", "slice") or self.waits & {*expr.operands}:
@@ -86,10 +76,10 @@ class _Backward:
                     Gradient(index, 0, input.width, _summed(self.terms[index], input.width))
                 )
         return Graph(
-            inputs=tuple(input for _, input in self.step.inputs),  # a Function's backward may have added some
+            inputs=tuple(self.inputs),
             new_states=tuple(map(self.values, results[:count])),
             outputs=tuple(map(self.values, results[count:])),
-            differentiable=tuple(sorted(self.step.differentiable)),
+            differentiable=tuple(sorted(self.step.inputs.differentiable)),
             grad_states=tuple(_summed(self.terms[k], self.inputs[k].width) for k in range(count)),
             gradients=tuple(self.gradients),
             matrix_gradients=tuple(self.matrix_gradients),
@@ -125,7 +115,7 @@ class _Backward:
                 ex.select(x, start, min(grad.width, x.width)) for x in self.values(expr.operands)
             )
             try:
-                grads = _derivative(expr.data, operands, grad, [x in self.needs_grad for x in expr.operands])
+                grads = derivative(expr.data, operands, grad, [x in self.needs_grad for x in expr.operands])
             except Unsupported as failure:
                 raise failure.at(self.step.lines.get(expr.data.name)) from None
             for operand, each in zip(expr.operands, grads, strict=True):
@@ -138,7 +128,7 @@ class _Backward:
             self.add_row(expr.operands, self.values(expr.data.backward(grad)))
             return
         matrix, (first, *others) = expr.data, expr.operands
-        if matrix.input in self.step.differentiable:
+        if matrix.input in self.step.inputs.differentiable:
             self.matrix_gradients.append(MatrixGradient(matrix, self.values(expr.operands), grad))
         grad_operand = (ex.product(grad, matrix.transposed()),)
         if not others and first.op == "load" and self.inputs[first.data[0][1]].kind == "step":
@@ -157,53 +147,3 @@ def _summed(terms: Terms, width: int) -> Row:
         ]
         row.append(functools.reduce(operator.add, parts, ex.constant(0, high - low)))
     return tuple(row)
-
-
-class _Tracer(torch_compat.DispatchMode):
-    """Builds the expression of each 0-d tensor that ATen computes."""
-
-    def __init__(self, tensors: Sequence[Tensor], exprs: Sequence[Expr]) -> None:
-        super().__init__()
-        # A tensor goes by its memory, which its views share. The dict keeps it alive.
-        self.known = {x.data_ptr(): (x, expr) for x, expr in zip(tensors, exprs, strict=True)}
-
-    def expr(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if value.data_ptr() in self.known:
-            return self.known[value.data_ptr()][1]
-        return ex.constant(value.item())  # PyTorch has wrapped a number
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, given = (
-            op.overloadpacket.__name__.removesuffix("_"),
-            kwargs or {},
-            mapped(args, self.expr),
-        )
-        result = op(*args, **kwargs)
-        outputs = tensors_in(result)
-        name = ON_BOOLS.get(name, name) if outputs and outputs[0].dtype == torch.bool else name
-        if name in _UNCHANGED or name in FILLS:
-            expr = given[0] if name in _UNCHANGED else FILLS[name](*given)
-        elif name in ELEMENTWISE:
-            expr = ELEMENTWISE[name](*given, **kwargs)
-        else:
-            raise Unsupported(f"a derivative uses aten.{name}, which is not among the ops that compile")
-        self.known[outputs[0].data_ptr()] = outputs[0], expr if isinstance(expr, Expr) else ex.constant(expr)
-        return result
-
-
-def _derivative(op: AtenOp, operands: Row, grad: Expr, wanted: list[bool]) -> list[Expr | None]:
-    """The gradient of each operand that is wanted, given that of the op's result."""
-    tensors = [
-        torch.tensor(True) if k == _MASK_OPERAND.get(op.name) else torch.tensor(0.5, requires_grad=want)
-        for k, want in enumerate(wanted)
-    ]
-    upstream, leaves = torch.tensor(1.0), [x for x in tensors if x.requires_grad]
-    tracer = _Tracer([*tensors, upstream], [*operands, grad])
-    with tracer:
-        result = tensors_in(op.call(getattr(torch.ops.aten, op.name), tensors))[0]
-        if not result.requires_grad:
-            return [None] * len(tensors)
-        found = iter(torch.autograd.grad(result * upstream, leaves, allow_unused=True))
-    return [tracer.expr(next(found)) if x.requires_grad else None for x in tensors]

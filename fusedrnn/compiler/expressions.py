@@ -41,6 +41,18 @@ class Matrix(NamedTuple):
         return Matrix(self.input, self.offset, self.width, self.depth, self.width_stride, self.depth_stride)
 
 
+class AtenOp(NamedTuple):
+    """The `data` of an "aten" expression. Its operands take the places in `args` that hold `Expr`."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+
+    def call(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        remaining = iter(operands)
+        return function(*(next(remaining) if arg is Expr else arg for arg in self.args), **dict(self.kwargs))
+
+
 class Expr:
     """Equal expressions are one object, so that nothing is computed twice. Make them with `make`."""
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedrnn.compiler.calls import Call, FunctionCall, Record, per_step_copy
 from fusedrnn.compiler.errors import Unsupported
-from fusedrnn.compiler.record import Call, FunctionCall, Record, per_step_copy
 from fusedrnn.compiler.replay import Tensors, run_call
 from fusedrnn.compiler.signatures import Signature, on_cpu
 

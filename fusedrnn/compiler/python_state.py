@@ -124,7 +124,7 @@ class Snapshot:
         return True
 
     def check(self, read_tensors: Container[int]) -> None:
-        """Raise `Unsupported` if anything has changed. `read_tensors` has the `id` of each that the step read."""
+        """Raise `Unsupported` if anything has changed. `read_tensors` holds the `id` of each one read."""
         for get, _, before in self._generators:
             if not _equal(get(), before):
                 raise Unsupported("it draws a random number in Python or NumPy; use torch.rand")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.compiler.record import Call, FunctionCall
+from fusedrnn.compiler.calls import Call, FunctionCall
 from fusedrnn.compiler.signatures import Signature, tensors_in
 
 Tensors = dict[int, Tensor]  # by their numbers in the record

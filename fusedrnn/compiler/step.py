@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fusedrnn.compiler import graph, hoist
+from fusedrnn.compiler.calls import Record
 from fusedrnn.compiler.differentiate import differentiate
 from fusedrnn.compiler.errors import Unsupported
-from fusedrnn.compiler.lower import Binding, Lowering
-from fusedrnn.compiler.record import Record
+from fusedrnn.compiler.inputs import Binding
+from fusedrnn.compiler.lower import Lowering
 from fusedrnn.compiler.signatures import isolated
 
 MOST_CALLS = 1000  # of PyTorch, in a step
@@ -71,4 +72,4 @@ def _compile(record: Record, hoist_everything: bool) -> CompiledStep:
         raise Unsupported(
             f"with its derivative it has {size} operations, and the limit is {MOST_EXPRESSIONS}"
         )
-    return CompiledStep(split, tuple(binding for binding, _ in lowered.inputs), graph.to_text(result))
+    return CompiledStep(split, tuple(lowered.inputs.bindings), graph.to_text(result))

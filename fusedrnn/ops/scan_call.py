@@ -10,16 +10,10 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.compiler.hoist import run_hoisted
-from fusedrnn.compiler.record import Record
-from fusedrnn.compiler.replay import replay
-from fusedrnn.compiler.step import CompiledStep
-from fusedrnn.dispatch import backend
-from fusedrnn.ops import flags, options, scan_choice, scan_trials
+from fusedrnn.ops import flags, options, scan_choice
 from fusedrnn.ops.limits import GradScale, autocast_dtype, threshold_scale
 from fusedrnn.ops.options import DEFAULTS
-from fusedrnn.ops.scan import run_graph
-from fusedrnn.ops.scan_passes import GraphCall, parse
+from fusedrnn.ops.scan_compiled import run_compiled
 from fusedrnn.ops.scan_step import Step, StepCall, flatten, widened
 from fusedrnn.reference import scan as reference
 from fusedrnn.scan import JOINT, NO_CLIP, SKIP, VALUE, ScanOptions
@@ -156,7 +150,7 @@ def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
         scan_options = scan_options._replace(clip_threshold=scale * scan_options.clip_threshold)
     results = None
     if compiled is not None:
-        results = _run_compiled(call._replace(options=scan_options), choice.name, compiled, counts)
+        results = run_compiled(call._replace(options=scan_options), choice.name, compiled, counts)
     if results is None:
         counts = None if torch_compat.under_transform() else counts  # a transform may not write to them
         results = reference.scan(call.step, call.states, call.inputs, call.flags, scan_options, counts)
@@ -164,85 +158,3 @@ def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
             scan_choice.warn_of_loop(call.owner, choice.reason)
     count = len(call.states)
     return call.step.state.holding(results[:count]), call.step.outputs.holding(results[count:])
-
-
-def _run_compiled(
-    call: StepCall, backend_name: str, compiled: scan_choice.Compiled, counts: Tensor | None
-) -> list[Tensor] | None:
-    """None if the kernels fail their check. That needs the arguments' dtypes, which only this works out."""
-    record, step, closed_over = compiled
-    (T, B), device = call.inputs[0].shape[:2], call.inputs[0].device
-    tensors = dict(enumerate([*call.states, *call.inputs])) | dict(
-        zip(record.closed_over, closed_over, strict=True)
-    )
-    if step.split.handed_over:
-        inputs = [*map(widened, call.inputs)] if call.step.autocast else call.inputs
-        tensors.update(
-            zip(step.split.handed_over, run_hoisted(record, step.split, inputs, closed_over), strict=True)
-        )
-
-    arguments = []
-    for number, form in step.bindings:
-        tensor = tensors[number] if tensors[number].device == device else tensors[number].to(device)
-        if form == "repeated for each row":
-            tensor = tensor.unsqueeze(1).expand(T, B, *tensor.shape[1:])
-        arguments.append(tensor.T if form == "transposed" else tensor)
-    # Only tensor cores gain from 16 bits, so the CPU multiplies in float32.
-    dtype = (
-        (autocast_dtype(device) or _product_dtype(step, arguments))
-        if backend_name == "triton"
-        else torch.float32
-    )
-    recompute = functools.partial(_as_loop, record, step, call.owner, backend.requested())
-    graph_call = GraphCall(step.graph, arguments, call.flags, T, B, call.options, dtype)
-    if backend_name == "triton" and not scan_trials.passes(graph_call):
-        return None
-
-    results = []
-    for index, result in enumerate(run_graph(graph_call, backend_name, counts, recompute)):
-        shape, _, dtype = record.specs[record.results[index]]
-        shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])
-        result = result if result.shape == shape else result.view(shape)
-        results.append(result if result.dtype == dtype else result.to(dtype))
-    return results
-
-
-def _product_dtype(step: CompiledStep, arguments: list[Tensor]) -> torch.dtype:
-    inputs = zip(parse(step.graph).inputs, arguments, strict=True)
-    dtypes = {tensor.dtype for input, tensor in inputs if input.kind.endswith("matrix")}
-    return dtypes.pop() if len(dtypes) == 1 else torch.float32
-
-
-def _as_loop(
-    record: Record, step: CompiledStep, owner: Any, requested: str, call: GraphCall, counts: Tensor | None
-) -> list[Tensor]:
-    """A `Recompute`. It replays the record, because the user's step may have changed since."""
-    reason = "the kernels have no second derivative, and no batched gradient"
-    if requested != "auto":
-        raise backend.BackendError(f"the {requested!r} back end cannot run this backward pass: {reason}")
-    scan_choice.warn_of_loop(owner, reason)
-
-    timed = [*range(record.states, record.states + record.inputs), *step.split.handed_over]
-    tensors = {}
-    for number in (*timed, *record.closed_over):  # one that the graph does not read may hold anything
-        shape, _, dtype = record.specs[number]
-        tensors[number] = call.inputs[0].new_ones(
-            (call.steps, *shape) if number in timed else shape, dtype=dtype
-        )
-    kinds = [input.kind for input in parse(call.graph).inputs]
-    bound = zip(kinds, step.bindings, call.inputs, strict=True)
-    for _, (number, form), tensor in sorted(bound, key=lambda each: each[0] != "constant matrix"):
-        tensor = (
-            tensor.T if form == "transposed" else tensor[:, 0] if form == "repeated for each row" else tensor
-        )
-        tensors[number] = tensor.to(record.specs[number].dtype).contiguous()
-
-    def replayed(states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-        values = (
-            tensors | dict(enumerate(states)) | {k: x.clone() for k, x in zip(timed, inputs, strict=True)}
-        )
-        replay(step.split.core, values)
-        return [values[number] for number in record.results]
-
-    states, inputs = [tensors[k] for k in range(record.states)], [tensors[k] for k in timed]
-    return reference.scan(replayed, states, inputs, call.flags, call.options, counts)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.calls import Record
 from fusedrnn.compiler.errors import TracingError, Unsupported
-from fusedrnn.compiler.record import Record, record
+from fusedrnn.compiler.record import record
 from fusedrnn.compiler.step import CompiledStep, compile_step
 from fusedrnn.dispatch import backend
 from fusedrnn.ops import scan_trials

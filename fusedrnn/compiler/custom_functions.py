@@ -1,0 +1,78 @@
+"""Records the backward pass of each custom `autograd.Function` in a step.
+
+A Function is no call of PyTorch, so the recorder sees only the calls inside its `forward`. It is found
+afterwards, as the `grad_fn` of their results. Its `backward` then runs on placeholders too, at every call of
+the scan, so that a slope that is annealed there cannot go stale.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn import torch_compat
+from fusedrnn.compiler.calls import FunctionCall, Line
+from fusedrnn.compiler.errors import Unsupported
+
+if TYPE_CHECKING:
+    from fusedrnn.compiler.recorder import Recorder
+
+
+def function_calls(recorder: Recorder, made: list[tuple[Tensor, Line]]) -> list[FunctionCall]:
+    """One for each Function that has returned some of the tensors `made`."""
+    by_node: dict[Any, tuple[dict[int, Tensor], Line]] = {}
+    for tensor, line in made:
+        if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
+            outputs, _ = by_node.setdefault(tensor.grad_fn, ({}, line))
+            outputs[tensor.output_nr] = tensor
+    calls = []
+    for node, (outputs, line) in by_node.items():
+        try:
+            calls.append(_function_call(recorder, node, outputs, line))
+        except Unsupported as failure:
+            raise failure.at(line) from None
+    return calls
+
+
+def _function_call(recorder: Recorder, node: Any, outputs: dict[int, Tensor], line: Line) -> FunctionCall:
+    name = node.name().removesuffix("Backward")
+    if any(id(output) in recorder.read for output in outputs.values()):
+        # Run once, its backward would get the sum over the steps, which differs if it clips, say.
+        raise Unsupported(f"{name} is a custom Function of parameters alone; apply it before the scan")
+    forward, recorder.calls = recorder.calls, []
+    with torch.no_grad():
+        grads = [
+            recorder.placeholder(recorder.spec_of(outputs[k]))
+            if k in outputs
+            else torch.zeros(other.shape, dtype=other.dtype, device=recorder.device)
+            for k, other in enumerate(torch_compat.outputs_of(node))
+        ]
+        with recorder:
+            returned = node.apply(*grads)
+    backward, recorder.calls = tuple(recorder.calls), forward
+
+    returned = returned if isinstance(returned, tuple) else (returned,)
+    wanted = [grad for grad, needed in zip(returned, node.needs_input_grad, strict=False) if needed]
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    given = [(edge, grad) for edge, grad in zip(edges, wanted, strict=True) if grad is not None]
+    return FunctionCall(
+        inputs=tuple(recorder.number_of(_tensor_at(recorder, edge, name)) for edge, _ in given),
+        outputs=tuple(map(recorder.number_of, outputs.values())),
+        grad_outputs=tuple(recorder.number_of(grads[k]) for k in outputs),
+        backward=backward,
+        grad_inputs=tuple(recorder.number_of(grad) for _, grad in given),
+        line=line,
+    )
+
+
+def _tensor_at(recorder: Recorder, edge: tuple[Any, int], name: str) -> Tensor:
+    """The tensor whose gradient goes along this edge of autograd's graph."""
+    node, output_nr = edge
+    if hasattr(node, "variable"):
+        return node.variable
+    for tensor in (*recorder.placeholders, *recorder.read.values()):
+        if tensor.grad_fn is node and tensor.output_nr == output_nr:
+            return tensor
+    raise Unsupported(f"{name} gives a gradient to a tensor that it never uses")

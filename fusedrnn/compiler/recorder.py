@@ -1,0 +1,253 @@
+"""The `TorchFunctionMode` under which a step's Python runs.
+
+A call on the step's own tensors, such as `weight * mask`, is the same at all steps. It runs for real, under
+autograd, and its result is one more tensor that the step closes over. Any other call is only noted, and
+returns placeholders.
+"""
+
+import os
+import sys
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fusedrnn import torch_compat
+from fusedrnn.compiler.calls import Call, Line, per_step_copy
+from fusedrnn.compiler.custom_functions import function_calls
+from fusedrnn.compiler.errors import TracingError, Unsupported
+from fusedrnn.compiler.signatures import Signature, Spec, filled, mapped, name_of, signature_of, tensors_in
+
+
+def _attributes(names: str) -> frozenset[Any]:
+    """The functions by which a `TorchFunctionMode` sees these methods and properties of a tensor."""
+    found = (getattr(Tensor, name) for name in names.split())
+    return frozenset(each if callable(each) else each.__get__ for each in found)
+
+
+_METADATA = _attributes(
+    "shape size dim ndim ndimension numel nelement __len__ stride is_contiguous dtype is_floating_point "
+    "is_complex element_size device get_device is_cuda is_cpu is_meta layout is_sparse is_nested"
+) | {torch.numel, torch.is_floating_point, torch.is_complex, torch.result_type}
+# These look only at the shape, dtype and device of the argument at this position.
+_LIKE_ARGUMENT = {
+    **{getattr(torch, f"{kind}_like"): 0 for kind in "empty zeros ones full rand randn randint".split()},
+    **dict.fromkeys(_attributes("new new_empty new_zeros new_ones new_full new_tensor"), 0),
+    **dict.fromkeys(_attributes("to type_as expand_as view_as reshape_as"), 1),
+}
+# These reach into autograd or into memory, so a record of the calls would not show their effect.
+_FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backward grad_fn data_ptr") | {
+    *_attributes("untyped_storage as_strided"),
+    torch.as_strided,
+    torch.autograd.grad,
+    torch.autograd.backward,
+}
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, torch_compat.__file__))
+
+
+class Placeholder(Tensor):
+    """A tensor of the step that has no values: the state, an input, a draw, or what comes from them."""
+
+    number: int
+    spec: Spec
+    recorder: "weakref.ref[Recorder]"
+    __torch_function__ = torch_compat.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        recorder = next(x for x in tensors_in((args, kwargs)) if isinstance(x, cls)).recorder()
+        if recorder is None:
+            raise RuntimeError("this tensor has no values: a step kept it while fusedrnn traced that step")
+        return recorder.below_python(op, args)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        if recorder := self.recorder():
+            recorder.refuse("it prints a tensor")
+        return f"Placeholder({list(self.spec.shape)})"
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, device: torch.device, autocast: bool) -> None:
+        super().__init__()
+        self.device, self.autocast, self.reference = device, autocast, weakref.ref(self)
+        self.specs: list[Spec] = []
+        self.calls: list[Any] = []
+        self.failure: Unsupported | None = None  # kept here too, in case the step catches the exception
+        self.placeholders: list[Placeholder] = []
+        self.inside_functions: list[tuple[Tensor, Line]] = []  # what custom Functions made, yet to be seen to
+        # Real tensors go by their `id`, and these dicts keep them alive.
+        self.read: dict[int, Tensor] = {}
+        self.closed_over: dict[int, int] = {}  # the numbers of those that recorded calls take
+        self.owners: dict[int, int] = {}  # for those that the step made: the one whose memory they share
+        self.replaced: dict[int, Placeholder] = {}  # changed in place by a recorded call
+        self.outdated: set[int] = set()  # these and their views, whose memory lacks that change
+
+    def refuse(self, reason: str) -> None:
+        self.failure = self.failure or Unsupported(reason).at(_users_line())
+        raise self.failure
+
+    def placeholder(self, spec: Spec, number: int | None = None) -> Placeholder:
+        requires_grad = spec.dtype.is_floating_point and number is None and torch.is_grad_enabled()
+        tensor = torch_compat.tensor_without_data(
+            Placeholder,
+            spec.shape,
+            spec.strides,
+            dtype=spec.dtype,
+            device=self.device,
+            requires_grad=requires_grad,
+        )
+        torch_compat.forbid_data_pointer(tensor)
+        if number is None:
+            number = len(self.specs)
+            self.specs.append(spec)
+        tensor.number, tensor.spec, tensor.recorder = number, spec, self.reference
+        self.placeholders.append(tensor)
+        return tensor
+
+    def spec_of(self, tensor: Tensor) -> Spec:
+        if type(tensor) is Placeholder:
+            return tensor.spec
+        if id(tensor) in self.outdated:
+            self.refuse("it fills a new tensor through a view: join the parts with torch.cat instead")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            self.refuse("it uses a sparse or nested tensor")
+        return Spec(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), self.dtype_of(tensor))
+
+    def dtype_of(self, tensor: Tensor) -> torch.dtype:
+        """Under autocast, a step is traced in float32."""
+        half = tensor.dtype in (torch.float16, torch.bfloat16)
+        return torch.float32 if self.autocast and half else tensor.dtype
+
+    def number_of(self, tensor: Tensor) -> int:
+        if type(tensor) is Placeholder:
+            return tensor.number
+        if id(tensor) in self.replaced:
+            return self.replaced[id(tensor)].number
+        spec = self.spec_of(tensor)
+        if id(tensor) not in self.closed_over:
+            self.read[id(tensor)], self.closed_over[id(tensor)] = tensor, len(self.specs)
+            self.specs.append(spec)
+        return self.closed_over[id(tensor)]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _METADATA:
+            return function(*args, **(kwargs or {}))
+        try:
+            return self.call(function, args, kwargs or {})
+        except Unsupported as failure:
+            self.failure = self.failure or failure.at(_users_line())
+            raise
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.inside_functions and not torch_compat.inside_custom_function():
+            self.note_functions()
+        if self.replaced:
+            args, kwargs = mapped((args, kwargs), lambda leaf: self.replaced.get(id(leaf), leaf))
+        if function in _FORBIDDEN:
+            self.refuse(f"it uses {name_of(function)}")
+        if function is F.dropout or function is torch.dropout:
+            return self.dropout(function, args, kwargs)
+        return self.run_or_note(function, args, kwargs)
+
+    def run_or_note(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        position = _LIKE_ARGUMENT.get(function)
+        if position is not None and position < len(args) and type(args[position]) is Placeholder:
+            args = (*args[:position], self.like(args[position]), *args[position + 1 :])
+
+        signature, tensors = signature_of(function, args, kwargs, self.spec_of)
+        if signature.random or Placeholder in map(type, tensors):
+            result = self.note(signature, tensors)
+        else:
+            result = self.run(signature, tensors)
+        if torch_compat.inside_custom_function():
+            self.inside_functions += [(tensor, _users_line()) for tensor in tensors_in(result)]
+        return result
+
+    def like(self, placeholder: Placeholder) -> Tensor:
+        return torch.empty(placeholder.spec.shape, dtype=placeholder.spec.dtype, device=self.device)
+
+    def dropout(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Dropout is a product with a mask, and the mask can be drawn without the state."""
+        names = ("input", "p", "training", "inplace") if function is F.dropout else ("input", "p", "train")
+        given = dict(zip(names, args, strict=False)) | kwargs
+        input, inplace = given.pop("input"), given.pop("inplace", False)
+        if not given[names[2]] or given["p"] == 0:
+            return input
+        mask = self.run_or_note(function, (self.run_or_note(torch.ones_like, (input,), {}),), given)
+        return self.run_or_note(Tensor.mul_ if inplace else Tensor.mul, (input, mask), {})
+
+    def owner_of(self, signature: Signature, tensor: Tensor) -> int:
+        """The owner of the memory that a call is about to change, which the step itself must have made."""
+        if id(tensor) not in self.owners:
+            self.refuse(f"{signature.name} changes a tensor that outlives the step, which is a side effect")
+        return self.owners[id(tensor)]
+
+    def run(self, signature: Signature, tensors: list[Tensor]) -> Any:
+        """Run a call that is the same at all steps."""
+        if signature.name == "__set__":
+            self.refuse("it sets an attribute of a tensor, which is a side effect")
+        for index in signature.mutated:
+            if self.owner_of(signature, tensors[index]) in map(self.owners.get, self.closed_over):
+                self.refuse(f"{signature.name} changes a tensor that the step has already used")
+        self.read.update((id(tensor), tensor) for tensor in tensors)
+        result = signature.run(tensors)
+        for tensor, output in zip(tensors_in(result), signature.outputs, strict=False):
+            self.read[id(tensor)] = tensor
+            if output.aliases is None:
+                self.owners[id(tensor)] = id(tensor)
+            elif id(tensors[output.aliases]) in self.owners:
+                self.owners[id(tensor)] = self.owners[id(tensors[output.aliases])]
+        return result
+
+    def note(self, signature: Signature, tensors: list[Tensor]) -> Any:
+        """Note a call that differs from step to step, and return placeholders for its results."""
+        if signature.name == "__set__":
+            self.refuse("it sets an attribute of a tensor")
+        if signature.reads_values:
+            self.refuse(f"{signature.name} reads a tensor's values into Python, as a branch on data does")
+        if signature.error:
+            raise TracingError(signature.error)
+        for index in signature.mutated:
+            if type(target := tensors[index]) is not Placeholder:
+                owner = self.owner_of(signature, target)
+                copy = self.note(*signature_of(per_step_copy, (target,), {}, self.spec_of))
+                tensors[index] = self.replaced[id(target)] = copy
+                self.outdated.update(key for key, other in self.owners.items() if other == owner)
+        inputs = tuple(map(self.number_of, tensors))
+        results = [
+            tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]
+            for spec, aliases, is_argument in signature.outputs
+        ]
+        outputs = tuple(map(self.number_of, results))
+        self.calls.append(Call(signature, inputs, outputs, torch.is_grad_enabled(), _users_line()))
+        return filled(signature.result, iter(results))
+
+    def below_python(self, op: Any, args: Any) -> Tensor:
+        """Take an op that reached a placeholder without passing through Python.
+
+        Autograd makes two: it detaches what it saves, and it views an input that a Function returns as it is.
+        """
+        if op is torch.ops.aten.detach.default:
+            return self.placeholder(args[0].spec, args[0].number)
+        if op is not torch.ops.aten.view.default:
+            self.refuse(f"{op} is called from TorchScript or from an extension, which cannot be traced")
+        with torch_compat.without_torch_function():
+            result = self.note(*signature_of(Tensor.clone, args[:1], {}, self.spec_of))
+        self.inside_functions.append((result, _users_line()))
+        return result
+
+    def note_functions(self) -> None:
+        """Note each custom Function that has returned since the last call."""
+        made, self.inside_functions = self.inside_functions, []
+        calls = function_calls(self, made)
+        self.calls += calls
+
+
+def _users_line() -> Line:
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame = frame.f_back
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)

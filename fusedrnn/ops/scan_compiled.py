@@ -1,0 +1,116 @@
+"""Runs a step that has compiled: its hoisted calls in PyTorch, and then its graph on the kernels."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn.compiler.calls import Record
+from fusedrnn.compiler.hoist import run_hoisted
+from fusedrnn.compiler.inputs import Binding
+from fusedrnn.compiler.replay import replay
+from fusedrnn.compiler.step import CompiledStep
+from fusedrnn.dispatch import backend
+from fusedrnn.ops import scan_choice, scan_trials
+from fusedrnn.ops.limits import autocast_dtype
+from fusedrnn.ops.scan import run_graph
+from fusedrnn.ops.scan_passes import GraphCall, parse
+from fusedrnn.ops.scan_step import StepCall, widened
+from fusedrnn.reference import scan as reference
+
+
+def run_compiled(
+    call: StepCall, backend_name: str, compiled: scan_choice.Compiled, counts: Tensor | None
+) -> list[Tensor] | None:
+    """None if the kernels fail their check. That needs the arguments' dtypes, which only this works out."""
+    record, step, closed_over = compiled
+    (T, B), device = call.inputs[0].shape[:2], call.inputs[0].device
+    tensors = dict(enumerate([*call.states, *call.inputs]))
+    tensors.update(zip(record.closed_over, closed_over, strict=True))
+    if step.split.handed_over:
+        tensors.update(zip(step.split.handed_over, _hoisted(call, compiled), strict=True))
+
+    arguments = []
+    for number, form in step.bindings:
+        tensor = tensors[number] if tensors[number].device == device else tensors[number].to(device)
+        if form == "repeated for each row":
+            tensor = tensor.unsqueeze(1).expand(T, B, *tensor.shape[1:])
+        arguments.append(tensor.T if form == "transposed" else tensor)
+    dtype = torch.float32  # only tensor cores gain from 16 bits
+    if backend_name == "triton":
+        dtype = autocast_dtype(device) or _product_dtype(step, arguments)
+    recompute = functools.partial(_as_loop, record, step, call.owner, backend.requested())
+    graph_call = GraphCall(step.graph, arguments, call.flags, T, B, call.options, dtype)
+    if backend_name == "triton" and not scan_trials.passes(graph_call):
+        return None
+
+    results = []
+    for index, result in enumerate(run_graph(graph_call, backend_name, counts, recompute)):
+        shape, _, dtype = record.specs[record.results[index]]
+        shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])
+        result = result if result.shape == shape else result.view(shape)
+        results.append(result if result.dtype == dtype else result.to(dtype))
+    return results
+
+
+def _hoisted(call: StepCall, compiled: scan_choice.Compiled) -> list[Tensor]:
+    """The results of the hoisted calls. Outside `grad_window` they too run as under `no_grad`."""
+    inputs = [*map(widened, call.inputs)] if call.step.autocast else call.inputs
+    run = functools.partial(
+        run_hoisted, compiled.record, compiled.step.split, closed_over=compiled.closed_over
+    )
+    T, start, stop = inputs[0].shape[0], call.options.start, call.options.stop
+    if torch.compiler.is_compiling() or stop - start in (0, T):
+        return run(inputs)
+    parts = []
+    for first, last in ((0, start), (start, stop), (stop, T)):
+        if first < last:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and first == start):
+                parts.append(run([input[first:last] for input in inputs]))
+    return [torch.cat(each) for each in zip(*parts, strict=True)]
+
+
+def _product_dtype(step: CompiledStep, arguments: list[Tensor]) -> torch.dtype:
+    inputs = zip(parse(step.graph).inputs, arguments, strict=True)
+    dtypes = {tensor.dtype for input, tensor in inputs if input.kind.endswith("matrix")}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+
+def _as_loop(
+    record: Record, step: CompiledStep, owner: Any, requested: str, call: GraphCall, counts: Tensor | None
+) -> list[Tensor]:
+    """A `Recompute`. It replays the record, because the user's step may have changed since."""
+    reason = "the kernels have no second derivative, and no batched gradient"
+    if requested != "auto":
+        raise backend.BackendError(f"the {requested!r} back end cannot run this backward pass: {reason}")
+    scan_choice.warn_of_loop(owner, reason)
+
+    timed = [*range(record.states, record.states + record.inputs), *step.split.handed_over]
+    tensors = {}
+    for number in (*timed, *record.closed_over):  # one that the graph does not read may hold anything
+        shape, _, dtype = record.specs[number]
+        leading = (call.steps,) if number in timed else ()
+        tensors[number] = call.inputs[0].new_ones((*leading, *shape), dtype=dtype)
+    # A tensor may be several of the graph's inputs. The last of them then gets its whole gradient.
+    bound = list(zip(parse(call.graph).inputs, step.bindings, call.inputs, strict=True))
+    for _, binding, tensor in sorted(bound, key=lambda each: each[0].kind != "constant matrix"):
+        tensors[binding.tensor] = (
+            _unbound(binding, tensor).to(record.specs[binding.tensor].dtype).contiguous()
+        )
+
+    def replayed(states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        values = tensors | dict(enumerate(states))
+        values.update((number, input.clone()) for number, input in zip(timed, inputs, strict=True))
+        replay(step.split.core, values)
+        return [values[number] for number in record.results]
+
+    states, inputs = [tensors[k] for k in range(record.states)], [tensors[k] for k in timed]
+    return reference.scan(replayed, states, inputs, call.flags, call.options, counts)
+
+
+def _unbound(binding: Binding, input: Tensor) -> Tensor:
+    if binding.form == "repeated for each row":
+        return input[:, 0]
+    return input.T if binding.form == "transposed" else input

@@ -41,6 +41,7 @@ UNARY = [
     "{a} * torch.rsqrt({a}.pow(2).mean(1, keepdim=True) + 0.1)",
     "F.layer_norm({a}, {a}.shape[1:], eps=0.1)",
     "torch.maximum({a}, {a})",
+    "Squash.apply({a})",
 ]
 BINARY = [
     "{a} + {b}",
@@ -55,8 +56,22 @@ BINARY = [
     "torch.lerp({a}, {a}.tanh(), {b}.sigmoid())",
     "torch.addcmul({a}, {a}.tanh(), {b}, value=0.5)",
     "({a} * 1).add_({b})",
+    "Squash.apply({a} * {b}) + {b}",
 ]
 WIDTHS = (1, 2, 3, 4, 5, 7, 17)
+
+
+class Squash(torch.autograd.Function):
+    """Its backward is not its derivative, nor even linear."""
+
+    @staticmethod
+    def forward(ctx, v):
+        ctx.save_for_backward(v)
+        return v.tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.tanh() / (1 + ctx.saved_tensors[0].abs())
 
 
 class RandomCell:
@@ -92,6 +107,8 @@ class RandomCell:
             ]
         )
         self.options = self.draw_options()
+        count, share = len(states) + len(inputs) + len(self.closed_over), pick([0, 0, 0.3, 0.7, 1])
+        self.frozen = [index for index in range(count) if self.random.random() < share]
         for row, length in enumerate(self.options.get("lengths", [])):
             for x in self.inputs:
                 x[length:, row] = torch.nan
@@ -99,11 +116,14 @@ class RandomCell:
     def __str__(self):
         shapes = {name: list(x.shape) for name, x in self.closed_over.items()}
         widths = [[x.shape[-1] for x in tensors] for tensors in (self.state, self.inputs)]
-        return f"{self.source}\nT {self.T}, B {self.B}, widths {widths}, {shapes}\n{self.options}"
+        sizes = f"T {self.T}, B {self.B}, widths {widths}, {shapes}"
+        return f"{self.source}\n{sizes}\nno gradient for tensors {self.frozen}\n{self.options}"
 
     def problem(self, dtype, device="cpu"):
         state, inputs, closed_over = leaves((self.state, self.inputs, self.closed_over), dtype, device)
-        namespace = {"torch": torch, "F": F, **closed_over}
+        for index, tensor in enumerate([*state, *inputs, *closed_over.values()]):
+            tensor.requires_grad_(index not in self.frozen)
+        namespace = {"torch": torch, "F": F, "Squash": Squash, **closed_over}
         exec(self.source, namespace)
         return Problem(namespace["step"], state, inputs, closed_over)
 

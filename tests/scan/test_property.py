@@ -5,8 +5,7 @@ import os
 import pytest
 import torch
 
-import fusedrnn
-from tests.helpers.backends import device_of, poisoned_memory
+from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import oracle
 from tests.scan.checks import scan
@@ -26,9 +25,8 @@ def test_random_cell_matches_its_loop(backend, seed):
     print(cell)
     exact = oracle.run(oracle.loop, cell.problem(torch.float64), **cell.options)
     rounded = oracle.run(oracle.loop, cell.problem(torch.float32), **cell.options)
-    # A named back end raises where it cannot compile. Some of these cells leave it no loop to run.
-    with fusedrnn.use_backend(backend), poisoned_memory():
-        got = oracle.run(scan, cell.problem(torch.float32, device_of(backend)), **cell.options)
+    with running_on(backend) as device:
+        got = oracle.run(scan, cell.problem(torch.float32, device), **cell.options)
 
     assert got.keys() == exact.keys()
     for name, expected in exact.items():

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fusedrnn
 from fusedrnn.cpu.scan import launch
 from tests.helpers.backends import running_on
 from tests.scan import oracle
@@ -232,3 +233,19 @@ def test_new_sizes_and_an_annealed_float_compile_nothing():
     with mock.patch.object(launch, "_compile", side_effect=AssertionError("it compiled again")):
         for cell.rate, T, B in [(0.31, 4, 3), (0.123, 7, 3), (0.77, 1, 9), (0.6, 2, 5), (0.9, 3, 1)]:
             check(cell, T=T, B=B)
+
+
+def test_branch_on_requires_grad():
+    problem = problem_of(lambda h, x: (h.sin() + x if x.requires_grad else h.cos() - x, h))
+    oracle.assert_matches_loop(scan, problem)
+    oracle.assert_matches_loop(scan, problem._replace(inputs=problem.inputs.detach()))
+
+
+def test_width_of_the_zero_state():
+    class Repeats(nn.Module):
+        def forward(self, x, h):
+            return x.repeat(1, self.copies) + (0 if h is None else h)
+
+    layer = fusedrnn.Recurrent(Repeats())
+    for layer.cell.copies in (2, 3):
+        assert layer(torch.randn(4, 3, 2))[1].shape == (3, 2 * layer.cell.copies)

@@ -245,3 +245,12 @@ def test_finished_row_does_not_divide_by_a_zero_state(options):
         return h, h
 
     oracle.assert_matches_loop(scan, problem_of(step, {"w": w}), **options)
+
+
+def test_steps_outside_the_window_send_back_nothing():
+    w = torch.randn(5, 5, requires_grad=True)
+    step, state, inputs, _ = problem_of(lambda h, x: (torch.tanh(h + (x @ w).sin() @ w), h))
+    inputs.data[3] = torch.nan
+    _, outputs = scan(step, state, inputs, grad_window=(0, 3))
+    _, expected = oracle.plain_loop(step, state, inputs[:3])
+    assert_matches(*(torch.autograd.grad(y.sum(), w)[0] for y in (outputs[:3], expected)))

@@ -1,0 +1,62 @@
+"""What a compiled cell costs apart from its kernels, and how it scales.
+
+python -m benchmarks.scan_costs
+"""
+
+import statistics
+import time
+from unittest import mock
+
+import torch
+from torch import nn
+
+import fusedrnn
+from benchmarks import machine
+from fusedrnn import cells
+from fusedrnn.cpu.runtime.kernel import Kernel
+
+CPU = torch.device("cpu")
+CELLS = {
+    "nn.LSTMCell": nn.LSTMCell,
+    "layer-norm LSTM": cells.LayerNormLSTMCell,
+    "sLSTM with 4 heads": lambda inputs, hidden: cells.SLSTMCell(inputs, hidden, 4),
+}
+
+
+def training(layer, T, B):
+    input = torch.randn(T, B, 80, requires_grad=True)
+    return lambda: torch.autograd.grad(layer(input)[0].sum(), [input, *layer.parameters()])
+
+
+def median_ms(step, rounds):
+    return 1e3 * statistics.median(machine.seconds(step, CPU) for _ in range(rounds))
+
+
+def host_ms(layer):
+    """The forward call, and forward with backward, with kernels that return at once."""
+    input, step = torch.randn(4, 8, 80), training(layer, 4, 8)
+    step()
+    with mock.patch.object(Kernel, "launch_batch", lambda *_: None):
+        return median_ms(lambda: layer(input), 500), median_ms(step, 500)
+
+
+def main():
+    training(fusedrnn.Recurrent(nn.RNNCell(80, 16)), 4, 8)()  # this loads the engine
+    print(
+        "The hand-written LSTM's host time: {:.2f} ms forward, {:.2f} ms with backward".format(
+            *host_ms(fusedrnn.LSTM(80, 256))
+        )
+    )
+    for name, make in CELLS.items():
+        layer, start = fusedrnn.Recurrent(make(80, 256)), time.perf_counter()
+        training(layer, 4, 8)()
+        print(f"{name}: ready in {time.perf_counter() - start:.2f} s")
+        print("  host time: {:.2f} ms forward, {:.2f} ms with backward".format(*host_ms(layer)))
+        for T, B in ((200, 8), (2000, 8), (200, 80)):
+            step = training(layer, T, B)
+            print(f"  T {T}, B {B}: {median_ms(step, 7):.0f} ms, {machine.peak_megabytes(step, CPU):.0f} MB")
+
+
+if __name__ == "__main__":
+    with fusedrnn.use_backend("cpu"):
+        main()

@@ -1,0 +1,100 @@
+"""Compiled cells beside their loops, stock layers, our hand-written LSTM and, where it is installed, JAX."""
+
+import functools
+import importlib.util
+
+import pytest
+import torch
+from torch import nn
+
+import fusedrnn
+from benchmarks import cell_peers
+from benchmarks.machine import ON_GPU
+from benchmarks.test_lstm import Shape, Stack, agree, training
+from fusedrnn import cells
+
+SPEECH = Shape(200, 8, (80, 256))
+SHAPES = {"speech": SPEECH, "ptb": Shape(35, 20, (650, 650)), "narrow": Shape(100, 32, (64, 64))}
+LOOP = "a PyTorch loop"
+
+
+@pytest.fixture
+def like(device, precision):
+    return {"device": device, "dtype": getattr(torch, precision, torch.float32)}
+
+
+def sequence(shape, like):
+    return torch.randn(shape.T, shape.B, shape.widths[0], **like, requires_grad=True)
+
+
+def with_jax(step_of, module, input):
+    if ON_GPU or not importlib.util.find_spec("jax"):
+        return {}
+    return {"jax.lax.scan": cell_peers.jax_training(step_of, 2, module, input, upstream=0.1)}
+
+
+def plain_lstm(shape, input, like):
+    """A yardstick that computes something else, and so returns nothing to compare."""
+    step = training(Stack([nn.LSTM(*shape.widths, **like)]), input)
+    return {"plain nn.LSTM": lambda: step() and None}
+
+
+def agree_if_comparable(got, expected):
+    if expected is not None:
+        agree(got, expected)
+
+
+def test_lstm_cell(race, like, precision):
+    ours, input = Stack([fusedrnn.Recurrent(nn.LSTMCell(*SPEECH.widths, **like))]), sequence(SPEECH, like)
+    by_hand = Stack([fusedrnn.LSTM(*SPEECH.widths, **like)])
+    by_hand[0].load_state_dict({f"{name}_l0": x for name, x in ours[0].cell.state_dict().items()})
+    peers = {"our hand-written LSTM": training(by_hand, input)} | with_jax(cell_peers.jax_lstm, ours, input)
+    with fusedrnn.use_backend("triton" if ON_GPU else "cpu"):
+        race(
+            f"Recurrent(nn.LSTMCell), {SPEECH}",
+            training(ours, input),
+            peers,
+            agree=agree,
+            precision=precision,
+        )
+
+
+@pytest.mark.parametrize("name", ["speech"] if ON_GPU else SHAPES)
+def test_layer_norm_lstm(race, like, precision, name):
+    shape = SHAPES[name]
+    cell, input = cells.LayerNormLSTMCell(*shape.widths, **like), sequence(shape, like)
+    with torch.no_grad():  # a fresh cell is chaotic, and two ways to round it would drift apart
+        cell.gain_hh.fill_(0.3)
+    ours = Stack([fusedrnn.Recurrent(cell)])
+    peers = {LOOP: training(ours, input, functools.partial(cell_peers.layer_norm_lstm_loop, cell))}
+    peers |= plain_lstm(shape, input, like) | with_jax(cell_peers.jax_layer_norm_lstm, ours, input)
+    options = {"agree": agree_if_comparable, "graphed": LOOP if ON_GPU else None, "precision": precision}
+    race(f"layer-norm LSTM, {shape}", training(ours, input), peers, **options, headline=name == "speech")
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+def test_slstm(race, like, precision, heads):
+    cell, input = cells.SLSTMCell(*SPEECH.widths, heads, **like), sequence(SPEECH, like)
+    ours = Stack([fusedrnn.Recurrent(cell)])
+    peers = {LOOP: training(ours, input, functools.partial(cell_peers.slstm_loop, cell))}
+    options = {"agree": agree_if_comparable, "graphed": LOOP if ON_GPU else None, "precision": precision}
+    work = f"sLSTM with {heads} head{'s' * (heads > 1)}, {SPEECH}"
+    race(work, training(ours, input), peers | plain_lstm(SPEECH, input, like), **options, headline=heads == 4)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("kind", ["GRU", "RNN"])
+def test_stock_layer(race, like, precision, kind, name):
+    shape = SHAPES[name]
+    ours, stock = (Stack([getattr(package, kind)(*shape.widths, **like)]) for package in (fusedrnn, nn))
+    ours.load_state_dict(stock.state_dict())
+    input = sequence(shape, like)
+    (choice,) = fusedrnn.explain(ours[0], input).choices
+    fields = {"backend": choice.name, "precision": precision, "headline": (kind, name) == ("GRU", "speech")}
+    race(
+        f"{kind}, {shape}",
+        training(ours, input),
+        {f"nn.{kind}": training(stock, input)},
+        agree=agree,
+        **fields,
+    )

@@ -10,7 +10,7 @@ from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.recurrent import Recurrent
-from fusedrnn.ops import lstm_choice, scan_choice
+from fusedrnn.ops import scan_choice, stack_choice
 from fusedrnn.ops.flags import GradWindow, Lengths, checked_lengths
 
 
@@ -51,7 +51,7 @@ def explain(
         raise TypeError(
             f"explain takes fusedrnn's LSTM, LSTMP, LSTMCell or Recurrent with an input for it, got {given}"
         )
-    return _explanation((lstm_choice.choose(call, cell=isinstance(lstm, LSTMCell)),) * len(call.layers))
+    return _explanation((stack_choice.choose(call, cell=isinstance(lstm, LSTMCell)),) * len(call.layers))
 
 
 def _explanation(choices: tuple[Choice, ...]) -> Explanation:

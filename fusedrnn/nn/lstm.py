@@ -17,13 +17,13 @@ from fusedrnn.dispatch import short_calls
 from fusedrnn.lstm_types import GradientRule, State
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.lstm_cell import reset_like_stock
-from fusedrnn.ops import lstm_choice, lstm_native, lstm_run, options
+from fusedrnn.ops import lstm_run, options, stack_choice, stack_native
 from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.layout import layout_of
 from fusedrnn.ops.limits import GradScale
-from fusedrnn.ops.lstm_call import Parameters, StackCall, check_input
 from fusedrnn.ops.options import DEFAULTS
+from fusedrnn.ops.stack_call import Parameters, StackCall, check_input
 
 Input = TypeVar("Input", Tensor, PackedSequence)
 
@@ -152,7 +152,7 @@ class LSTM(CountsClipping, nn.RNNBase):
                 f"Convert input: input.to({dtype}), or convert model: model.to({data.dtype})"
             )
         check_input(data, call.layout.steps, self.input_size)
-        backend = lstm_choice.choose(call).name
+        backend = stack_choice.choose(call).name
         if backend == "native" and data.is_cuda and not is_parametrized(self):
             torch_compat.flatten_replaced_weights(self)  # as after `load_state_dict(assign=True)`
         results = lstm_run.run(backend, call)
@@ -168,7 +168,7 @@ class LSTM(CountsClipping, nn.RNNBase):
             hx = zeros, zeros
         dropout = self.dropout if self.training else 0.0
         stack = self.bias, self.num_layers, dropout, self.training, self.bidirectional, self.batch_first
-        output, state, cell = lstm_native.torch_lstm(input, hx, weights, *stack)
+        output, state, cell = stack_native.torch_lstm(input, hx, weights, *stack)
         return output, (state, cell)
 
     def _describe(

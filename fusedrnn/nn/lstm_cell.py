@@ -9,10 +9,10 @@ from torch.types import Device
 
 from fusedrnn.dispatch import short_calls
 from fusedrnn.lstm_types import GradientRule, State
-from fusedrnn.ops import lstm_choice, lstm_native, lstm_run, options
+from fusedrnn.ops import lstm_run, options, stack_choice, stack_native
 from fusedrnn.ops.layout import Layout
-from fusedrnn.ops.lstm_call import Parameters, StackCall, result_dtypes
 from fusedrnn.ops.options import DEFAULTS
+from fusedrnn.ops.stack_call import Parameters, StackCall, result_dtypes
 
 
 class LSTMCell(nn.LSTMCell):
@@ -60,13 +60,13 @@ class LSTMCell(nn.LSTMCell):
                 state, cell = LSTMCell.forward(self, input[None], hx)
                 return state[0], cell[0]
         call = self._describe(input, hx)
-        backend = lstm_choice.choose(call, cell=True).name
+        backend = stack_choice.choose(call, cell=True).name
         if hx is None:
             zeros = input.new_zeros(input.shape[0], self.hidden_size, dtype=result_dtypes(input, None, ())[1])
             hx = zeros, zeros
         if backend == "native":
             short_calls.remember(key)  # PyTorch's cell checks its arguments itself
-            return lstm_native.lstm_cell(input, hx, call.layers[0][0])
+            return stack_native.lstm_cell(input, hx, call.layers[0][0])
         self._check_sizes(input, hx)
         one_step = call._replace(layout=Layout(input[None], 1, input.shape[0]), hx=(hx[0][None], hx[1][None]))
         _, (state, cell) = lstm_run.run(backend, one_step)

@@ -13,8 +13,8 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import LayerCall, Saved, Weights
 from fusedrnn.ops import lstm
-from fusedrnn.ops.lstm_call import Parameters
 from fusedrnn.ops.lstm_gradients import ordinary_gradients
+from fusedrnn.ops.stack_call import Parameters
 
 _EACH = len(Parameters._fields)
 

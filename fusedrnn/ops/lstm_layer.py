@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from fusedrnn.lstm_types import State
-from fusedrnn.ops import flags, lstm_choice, lstm_run, options
+from fusedrnn.ops import flags, lstm_run, options, stack_choice
 from fusedrnn.ops.layout import Layout, check_state
 from fusedrnn.ops.limits import GradScale
-from fusedrnn.ops.lstm_call import (
+from fusedrnn.ops.options import DEFAULTS
+from fusedrnn.ops.stack_call import (
     Parameters,
     StackCall,
     check_input,
@@ -15,7 +16,6 @@ from fusedrnn.ops.lstm_call import (
     differentiable,
     result_dtypes,
 )
-from fusedrnn.ops.options import DEFAULTS
 
 
 def lstm(
@@ -70,5 +70,5 @@ def lstm(
         if weight_hr is not None and R == H
         else None,
     )
-    output, (state, cell) = lstm_run.run(lstm_choice.choose(call).name, call)
+    output, (state, cell) = lstm_run.run(stack_choice.choose(call).name, call)
     return output, (state[0], cell[0])

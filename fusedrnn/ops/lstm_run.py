@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import LayerCall, State, Weights
-from fusedrnn.ops import lstm, lstm_eager, lstm_native, lstm_trials
+from fusedrnn.ops import lstm, lstm_eager, lstm_trials, stack_native
 from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.layout import run_stack
-from fusedrnn.ops.lstm_call import (
+from fusedrnn.ops.stack_call import (
     Parameters,
     StackCall,
     cast,
@@ -32,7 +32,7 @@ def run(backend: str, call: StackCall) -> tuple[Any, State]:
     if backend == "native":
         if hx is None:
             hx = lstm.zero_state(layout.data, *shapes, result_dtypes(layout.data, None, ())[1])
-        return layout.results(*lstm_native.lstm(call, hx, parameters))
+        return layout.results(*stack_native.lstm(call, hx, parameters))
 
     dtype, cell_dtype = result_dtypes(layout.data, hx, parameters)
     hx = lstm.zero_state(layout.data, *shapes, cell_dtype) if hx is None else (hx[0], cast(hx[1], cell_dtype))

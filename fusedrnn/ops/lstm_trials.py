@@ -15,7 +15,7 @@ from fusedrnn.lstm_types import LayerCall, State, Weights
 from fusedrnn.ops import lstm
 from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.library import register
-from fusedrnn.ops.lstm_call import StackCall, differentiable, result_dtypes
+from fusedrnn.ops.stack_call import StackCall, differentiable, result_dtypes
 
 _CHECKED_STEPS = 4  # so that each of the two slots through which the state passes is used twice
 _TIMED_STEPS, _TIMED_GATES = 64, 2**26  # a timing takes this many steps, or fewer if it would have more gates

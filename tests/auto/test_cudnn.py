@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations
 
 import fusedrnn
 from fusedrnn import torch_compat
-from fusedrnn.ops import lstm_native
+from fusedrnn.ops import stack_native
 from tests.helpers.compare import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("error:RNN module weights", "ignore:LSTM with projections")
@@ -45,7 +45,7 @@ def calls(monkeypatch):
         monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
         monkeypatch.setattr(torch.cuda, "device_of", lambda tensor: mock.MagicMock(__exit__=lambda *_: None))
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-        monkeypatch.setattr(lstm_native, "_cudnn_takes", lambda weights: True)
+        monkeypatch.setattr(stack_native, "_cudnn_takes", lambda weights: True)
         monkeypatch.setattr(torch_compat, "_flatten_cudnn_weights", flatten)
     with fusedrnn.use_backend("native"):
         yield found

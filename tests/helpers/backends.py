@@ -10,7 +10,7 @@ from triton.runtime.jit import KernelInterface
 
 import fusedrnn
 from fusedrnn import reference
-from fusedrnn.ops import lstm_native
+from fusedrnn.ops import stack_native
 
 OURS = ("reference", "cpu", "triton")
 SHARED = Path(__file__).parents[3] / "shared"  # optional: real data, and numbers from Kaldi
@@ -51,7 +51,7 @@ def backends_that_run():
     entry_points = {
         "triton": [(KernelInterface, "__getitem__"), (CompiledKernel, "__getitem__")],
         "cpu": [(Kernel, "launch_batch")],
-        "native": [(lstm_native, "torch_lstm"), (torch, "lstm_cell")],
+        "native": [(stack_native, "torch_lstm"), (torch, "lstm_cell")],
         "reference": [
             (reference.lstm, "lstm"),
             (reference.scan, "scan"),

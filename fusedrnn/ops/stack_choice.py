@@ -11,9 +11,9 @@ from fusedrnn.dispatch import autotune, backend, gpu
 from fusedrnn.ops import lstm_trials
 from fusedrnn.ops.layout import layout_of
 from fusedrnn.ops.limits import autocast_dtype
-from fusedrnn.ops.lstm_call import Parameters, StackCall, result_dtypes
 from fusedrnn.ops.lstm_run import run
 from fusedrnn.ops.options import OPTIONS
+from fusedrnn.ops.stack_call import Parameters, StackCall, result_dtypes
 
 _MOST_TIMED_STEPS = 256  # by then the fixed cost of a call hardly counts
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import State
 from fusedrnn.ops.limits import autocast_dtype
-from fusedrnn.ops.lstm_call import Parameters, StackCall, cast, result_dtypes
+from fusedrnn.ops.stack_call import Parameters, StackCall, cast, result_dtypes
 
 
 def torch_lstm(

@@ -13,14 +13,17 @@ from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.max_change import MaxChange
 from fusedrnn.nn.recurrent import Recurrent
+from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.nn.rnnt import RNNTLoss
 from fusedrnn.optim.report import report
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "GRU",
     "LSTM",
     "LSTMP",
+    "RNN",
     "BackendError",
     "ClipGradient",
     "Embedding",
@@ -40,5 +43,5 @@ __all__ = [
 
 # So that a pickled model loads with weights_only=True.
 _torch.serialization.add_safe_globals(
-    [LSTM, LSTMP, ClipGradient, Embedding, LSTMCell, MaxChange, RNNTLoss, Recurrent]
+    [GRU, LSTM, LSTMP, RNN, ClipGradient, Embedding, LSTMCell, MaxChange, RNNTLoss, Recurrent]
 )

@@ -124,19 +124,24 @@ def constant_under_dynamo(function: Callable[..., Any]) -> None:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def dynamo_is_tracing_rnns() -> bool:
+    """Whether Dynamo is tracing this code, and is set not to break its graph at `nn.GRU` and `nn.RNN`."""
+    return torch.compiler.is_dynamo_compiling() and getattr(torch._dynamo.config, "allow_rnn", True)
+
+
 def rnn_weights(module: nn.RNNBase) -> list[Tensor]:
     """A stock RNN's parameters, in the order that PyTorch's op takes them."""
     return [getattr(module, name) for name in module._flat_weights_names]
 
 
-def flatten_cudnn_lstm_(weights: list[Tensor], layers: int, directions: int) -> None:
-    """Copy the weights of `torch.lstm` into one buffer of cuDNN's layout, and point the tensors at it."""
+def flatten_for_cudnn_(weights: list[Tensor], mode: str, gates: int, layers: int, directions: int) -> None:
+    """Copy a stock RNN's weights into one buffer of cuDNN's layout, and point the tensors at it."""
     weight_ih, weight_hh, *_ = weights
     each = len(weights) // (layers * directions)  # two weights, perhaps two biases, and perhaps weight_hr
-    hidden_size, proj_size = len(weight_hh) // 4, weight_hh.shape[1] if each % 2 else 0
+    hidden_size, proj_size = len(weight_hh) // gates, weight_hh.shape[1] if each % 2 else 0
     sizes = (
         weight_ih.shape[1],
-        torch.backends.cudnn.rnn.get_cudnn_mode("LSTM"),
+        torch.backends.cudnn.rnn.get_cudnn_mode(mode),
         hidden_size,
         proj_size,
         layers,

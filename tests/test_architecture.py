@@ -104,7 +104,9 @@ def test_losing_a_private_name_costs_speed_or_gives_a_message():
     assert re.search(r"fusedrnn needs torch\._C\.\w+, which torch .* lacks", without_any)
 
 
-@pytest.mark.parametrize("kind", [fusedrnn.LSTM, fusedrnn.LSTMCell, fusedrnn.Embedding])
+@pytest.mark.parametrize(
+    "kind", [fusedrnn.LSTM, fusedrnn.GRU, fusedrnn.RNN, fusedrnn.LSTMCell, fusedrnn.Embedding]
+)
 def test_every_keyword_of_a_module_is_in_the_table_of_options(kind):
     parameters = inspect.signature(kind.__init__).parameters.values()
     keywords = {each.name: each.default for each in parameters if each.kind == each.KEYWORD_ONLY}

@@ -62,6 +62,21 @@ def _lstm(setting: Setting, steps: int, rows: int, cells: int, stock: dict[str, 
     return _with_gradients(lambda: layer(input, **call)[0], [input, *layer.parameters()], upstream)
 
 
+def _compiled_cell(setting: Setting, kind: str, both_ways: bool = False, **options: Any) -> Step:
+    """`kind` is "GRU", "RNN", or "Recurrent" for an `nn.LSTMCell` that is compiled as any user's cell is."""
+    steps, rows, cells = setting.size(50), setting.size(8), setting.size(250)
+    layer: nn.Module
+    if kind == "Recurrent":
+        layer = nn.LSTM(80, cells) if setting.stock else fusedrnn.Recurrent(nn.LSTMCell(80, cells))
+    elif setting.stock:
+        layer = getattr(nn, kind)(80, cells, bidirectional=both_ways)
+    else:
+        layer = getattr(fusedrnn, kind)(80, cells, bidirectional=both_ways, **options)
+    layer.to(setting.device, setting.dtype)
+    input, upstream = setting.normal(steps, rows, 80), setting.normal(steps, rows, (1 + both_ways) * cells)
+    return _with_gradients(lambda: layer(input)[0], [input, *layer.parameters()], upstream)
+
+
 def _skewed_ids(setting: Setting, num_rows: int) -> Tensor:
     return ((num_rows ** torch.rand(setting.size(5600))).long() - 1).to(setting.device)
 
@@ -149,6 +164,15 @@ CASES = {
     ),
     "LSTM, split clip, truncated": _lstm_case(
         (50, 8, 250), "float16", {}, clip_threshold=3.0, clip_mode="split", bptt_steps=4
+    ),
+    "GRU": Case(functools.partial(_compiled_cell, kind="GRU"), "nn.GRU", ("float16", "bfloat16", "float32")),
+    "RNN, two ways, clip": Case(
+        functools.partial(_compiled_cell, kind="RNN", both_ways=True, clip_threshold=3.0),
+        "plain nn.RNN",
+        ("float16", "tf32"),
+    ),
+    "Recurrent, LSTM cell": Case(
+        functools.partial(_compiled_cell, kind="Recurrent"), "nn.LSTM", ("float32",)
     ),
     "embedding": Case(_embedding, "nn.Embedding", ("float32",)),
     "sparse Adam step": Case(_sparse_adam, "SparseAdam", ("float32",)),

@@ -30,9 +30,9 @@ def key_of(module: Any, input: Any, hx: Any) -> Hashable | None:
     settings = module._short_call_settings(module)
     if hx is None:
         return input.shape, settings
-    if len(hx) != 2 or not hx[0].dtype is hx[1].dtype is torch.float32:
+    if len(hx) not in (1, 2) or not hx[0].dtype is hx[-1].dtype is torch.float32:
         return None
-    return input.shape, hx[0].shape, hx[1].shape, settings
+    return input.shape, len(hx), hx[0].shape, hx[-1].shape, settings
 
 
 def went_native(key: Hashable | None) -> bool:

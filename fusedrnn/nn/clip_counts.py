@@ -1,6 +1,6 @@
 """The counters of the layers that clip inside their recurrence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,14 +44,19 @@ class CountsClipping(nn.Module):
             self._move_counts(parameter.device)
         return self
 
-    def _stats(self, suffixes: Iterable[str], reset: bool) -> dict[str, ClipCounts]:
-        """Each clipper's counts, by its name and the suffix of its layer and direction."""
+    def _stats(
+        self, suffixes: Iterable[str], reset: bool, clippers: Sequence[str] = ()
+    ) -> dict[str, ClipCounts]:
+        """Each clipper's counts, by its name and the suffix of its layer and direction.
+
+        The clippers have an LSTM's names, unless others are given.
+        """
         counts = torch.cat(self._clip_counts).tolist()
         if reset:
             torch_compat.foreach_zero_(self._clip_counts)
         if self.clip_threshold is None and getattr(self, "zeroing_threshold", None) is None:
             return {}
-        clippers = ["cr"] if self.clip_mode == "joint" else ["c", "r"]
+        clippers = clippers or (["cr"] if self.clip_mode == "joint" else ["c", "r"])
         return {
             clipper + suffix: ClipCounts(*each[index])
             for suffix, each in zip(suffixes, counts, strict=True)

@@ -15,20 +15,29 @@ from fusedrnn.nn.embedding import Embedding
 from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
+from fusedrnn.nn.recurrent import Recurrent
+from fusedrnn.nn.rnn import GRU, RNN
+from fusedrnn.nn.stack import Stack
 from fusedrnn.ops import options
 from fusedrnn.ops.options import DEFAULTS, OPTIONS
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _log = logging.getLogger("fusedrnn")
-_OURS: dict[type, Any] = {nn.LSTM: LSTM, nn.LSTMCell: LSTMCell, nn.Embedding: Embedding}
+_OURS: dict[type, Any] = {
+    nn.LSTM: LSTM,
+    nn.GRU: GRU,
+    nn.RNN: RNN,
+    nn.LSTMCell: LSTMCell,
+    nn.Embedding: Embedding,
+}
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
 
 
 def convert(model: Model, **lstm_options: Any) -> Model:
-    """Turn each `nn.LSTM`, `nn.LSTMCell` and `nn.Embedding` of `model` into ours, in place, and return it.
+    """Turn each stock LSTM, GRU, RNN, LSTMCell and Embedding of `model` into ours, in place, and return it.
 
-    `lstm_options` are the keyword-only arguments of `fusedrnn.LSTM`; a cell takes only `peephole`.
+    `lstm_options` are the keyword-only arguments of `fusedrnn.LSTM`, and each module takes those that it has.
     The logger "fusedrnn" says, at level INFO, what was swapped and what was left.
     """
     if unknown := lstm_options.keys() - set(LSTM._option_names):
@@ -38,14 +47,20 @@ def convert(model: Model, **lstm_options: Any) -> Model:
     options.in_use(lstm_options)  # a bad value must raise before anything changes
     parameters = len(list(model.parameters()))
 
+    compiled = {part for each in model.modules() if isinstance(each, Recurrent) for part in each.modules()}
     for name, module, kind in list(_swappable(model, _OURS)):
+        if module in compiled:
+            level = logging.WARNING if lstm_options else logging.INFO  # the options do not reach it
+            _log.log(level, "left %s: it is inside a Recurrent, which compiles the stock module", name)
+            continue
         taken = _OURS[kind]._option_names
         _change_class(module, _OURS[kind])
         vars(module).update({option: lstm_options.get(option, DEFAULTS[option]) for option in taken})
-        if isinstance(module, LSTM | LSTMCell):
+        if isinstance(module, Stack | LSTMCell):
             module._add_extras()
             if ignored := lstm_options.keys() - set(taken):
-                _log.warning("%s is a cell, which has no %s", name, " or ".join(sorted(ignored)))
+                what = "a cell" if kind is nn.LSTMCell else f"an nn.{kind.__name__}"
+                _log.warning("%s is %s, which has no %s", name, what, " or ".join(sorted(ignored)))
         _log.info("swapped %s for fusedrnn.%s", name, kind.__name__)
 
     if len(list(model.parameters())) > parameters:
@@ -93,7 +108,7 @@ def _swappable(model: nn.Module, swaps: dict[type, type]) -> Iterator[tuple[str,
             _log.info("left %s: it needs no swap", name)
         elif isinstance(module, tuple(swaps)):
             _log.info("left %s: %s is a subclass, which may have behaviour of its own", name, kind.__name__)
-        elif isinstance(module, nn.GRU | nn.RNN | LSTMP):
+        elif isinstance(module, LSTMP | Recurrent):
             _log.info("left %s: %s has no twin", name, kind.__name__)
 
 

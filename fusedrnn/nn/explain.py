@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn.dispatch.backend import Choice
-from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.recurrent import Recurrent
+from fusedrnn.nn.stack import Stack
 from fusedrnn.ops import scan_choice, stack_choice
 from fusedrnn.ops.flags import GradWindow, Lengths, checked_lengths
 
@@ -31,15 +31,15 @@ def explain(
 ) -> Explanation:
     """Say which back end each layer of `lstm` would use for this call, and why.
 
-    For a `Recurrent` it says whether the cell compiles and, if not, which line stops it. That needs `hx`
-    if the cell cannot take None. It does not run `lstm`. On a GPU it may run the trials by which `auto`
-    decides.
+    `lstm` is any of our recurrent modules. For a `Recurrent` this says whether the cell compiles and, if not,
+    which line stops it. That needs `hx` if the cell cannot take None. It does not run `lstm`. On a GPU it may
+    run the trials by which `auto` decides.
     """
     if isinstance(lstm, Recurrent):
         return _explanation(
             (scan_choice.choose(lstm._describe(input, hx, lengths, reset, grad_window)[1]).choice,)
         )
-    if isinstance(lstm, LSTM):
+    if isinstance(lstm, Stack):
         call = lstm._describe(input, None, lengths, reset, grad_window)
     elif isinstance(lstm, LSTMP) and isinstance(input, Tensor):
         lengths = None if lengths is None else checked_lengths(lengths, input)
@@ -49,7 +49,8 @@ def explain(
     else:
         given = f"{type(lstm).__qualname__} and {type(input).__name__}"
         raise TypeError(
-            f"explain takes fusedrnn's LSTM, LSTMP, LSTMCell or Recurrent with an input for it, got {given}"
+            f"explain takes fusedrnn's LSTM, LSTMP, LSTMCell, GRU, RNN or Recurrent with an input for it, "
+            f"got {given}"
         )
     return _explanation((stack_choice.choose(call, cell=isinstance(lstm, LSTMCell)),) * len(call.layers))
 

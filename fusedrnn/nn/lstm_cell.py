@@ -9,7 +9,7 @@ from torch.types import Device
 
 from fusedrnn.dispatch import short_calls
 from fusedrnn.lstm_types import GradientRule, State
-from fusedrnn.ops import lstm_run, options, stack_choice, stack_native
+from fusedrnn.ops import options, stack_choice, stack_native, stack_run
 from fusedrnn.ops.layout import Layout
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.stack_call import Parameters, StackCall, result_dtypes
@@ -69,7 +69,7 @@ class LSTMCell(nn.LSTMCell):
             return stack_native.lstm_cell(input, hx, call.layers[0][0])
         self._check_sizes(input, hx)
         one_step = call._replace(layout=Layout(input[None], 1, input.shape[0]), hx=(hx[0][None], hx[1][None]))
-        _, (state, cell) = lstm_run.run(backend, one_step)
+        _, (state, cell) = stack_run.run(backend, one_step)
         return state[0], cell[0]
 
     def _describe(self, input: Tensor, hx: State | None) -> StackCall:

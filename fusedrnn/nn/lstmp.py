@@ -8,7 +8,7 @@ from torch.types import Device
 from fusedrnn import scan
 from fusedrnn.lstm_types import GradientRule, State
 from fusedrnn.nn.clip_counts import CountsClipping
-from fusedrnn.ops import lstm_run, options, stack_choice
+from fusedrnn.ops import options, stack_choice, stack_run
 from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.flags import GradWindow, Lengths, as_flag, checked_lengths, is_integer, window_bounds
 from fusedrnn.ops.layout import Layout, check_state
@@ -128,7 +128,7 @@ class LSTMP(CountsClipping):
             state, cell = _rotated(hx, -end) if self.delay > 0 else hx
             hx = state.flatten(0, 1)[None], cell.flatten(0, 1)[None]
         call = self._describe(input, hx, lengths, grad_window, first_frame_time)
-        output, (state, cell) = lstm_run.run(stack_choice.choose(call).name, call)
+        output, (state, cell) = stack_run.run(stack_choice.choose(call).name, call)
         hx = state[0].unflatten(0, (chains, B)), cell[0].unflatten(0, (chains, B))
         output = output.reshape(call.layout.steps * chains, B, output.shape[-1])[:T]
         return output, hx if self.delay > 0 else _rotated(hx, end)

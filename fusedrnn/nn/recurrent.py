@@ -119,7 +119,7 @@ class Recurrent(CountsClipping):
 
     def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
         """The clip's counts since the last reset, under the key "state"."""
-        return dict(zip(["state"], self._stats([""], reset).values(), strict=False))
+        return self._stats([""], reset, clippers=["state"])
 
     def extra_repr(self) -> str:
         switches = "".join(f", {name}=True" for name in ("reverse", "batch_first") if getattr(self, name))

@@ -29,9 +29,8 @@ class Layout(NamedTuple):
         axes = 2 if self.unbatched else 3
         if any(tensor.dim() != axes for tensor in hx):
             kind, found = "unbatched" if self.unbatched else "batched", ", ".join(f"{x.dim()}-D" for x in hx)
-            raise RuntimeError(
-                f"For {kind} {axes}-D input, hx and cx should also be {axes}-D but got ({found}) tensors"
-            )
+            names, found = ("hx", f"{found} tensor") if len(hx) == 1 else ("hx and cx", f"({found}) tensors")
+            raise RuntimeError(f"For {kind} {axes}-D input, {names} should also be {axes}-D but got {found}")
         hx = tuple(tensor.unsqueeze(1) for tensor in hx) if self.unbatched else hx
         check_state(hx, shapes)
         return hx if self.packed is None else _permuted(hx, self.packed.sorted_indices)
@@ -97,7 +96,8 @@ def check_state(hx: States, shapes: Sequence[tuple[int, ...]]) -> None:
         raise RuntimeError(f"Expected {len(shapes)} hidden states, got {len(hx)}")
     for index, (tensor, shape) in enumerate(zip(hx, shapes, strict=True)):
         if tensor.shape != shape:
-            raise RuntimeError(f"Expected hidden[{index}] size {shape}, got {list(tensor.shape)}")
+            name = "hidden" if len(hx) == 1 else f"hidden[{index}]"
+            raise RuntimeError(f"Expected {name} size {shape}, got {list(tensor.shape)}")
 
 
 def run_stack(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.lstm_types import State
-from fusedrnn.ops import flags, lstm_run, options, stack_choice
+from fusedrnn.ops import flags, options, stack_choice, stack_run
 from fusedrnn.ops.layout import Layout, check_state
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
@@ -70,5 +70,5 @@ def lstm(
         if weight_hr is not None and R == H
         else None,
     )
-    output, (state, cell) = lstm_run.run(stack_choice.choose(call).name, call)
+    output, (state, cell) = stack_run.run(stack_choice.choose(call).name, call)
     return output, (state[0], cell[0])

@@ -1,4 +1,4 @@
-"""Runs a `StackCall` on the back end that was chosen."""
+"""Runs one layer of an LSTM, on the reference or on our kernels."""
 
 import functools
 from typing import Any
@@ -8,46 +8,18 @@ from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import LayerCall, State, Weights
-from fusedrnn.ops import lstm, lstm_eager, lstm_trials, stack_native
-from fusedrnn.ops.flags import step_flags
-from fusedrnn.ops.layout import run_stack
+from fusedrnn.ops import lstm, lstm_eager
 from fusedrnn.ops.stack_call import (
     Parameters,
     StackCall,
     cast,
     check_parameters,
     differentiable,
-    result_dtypes,
 )
 from fusedrnn.scan import ScanOptions
 
 
-def run(backend: str, call: StackCall) -> tuple[Any, State]:
-    """The output and the final state, in the form of the caller's input."""
-    layout, parameters, first = call.layout, call.parameters(), call.layers[0][0]
-    slots, H = len(call.layers) * len(call.layers[0]), first.weight_hh.shape[0] // 4
-    R = H if first.weight_hr is None else first.weight_hh.shape[1]
-    shapes = (slots, layout.rows, R), (slots, layout.rows, H)
-    hx: Any = None if call.hx is None else layout.checked_state(call.hx, shapes)
-    if backend == "native":
-        if hx is None:
-            hx = lstm.zero_state(layout.data, *shapes, result_dtypes(layout.data, None, ())[1])
-        return layout.results(*stack_native.lstm(call, hx, parameters))
-
-    dtype, cell_dtype = result_dtypes(layout.data, hx, parameters)
-    hx = lstm.zero_state(layout.data, *shapes, cell_dtype) if hx is None else (hx[0], cast(hx[1], cell_dtype))
-    if torch.compiler.is_compiling():
-        hx = lstm_trials.check_when_run(backend, call, hx)
-    input, lengths, reset = layout.time_major(call.options.get("lengths"), call.options.get("reset"))
-    reverse = [False, True] if len(call.layers[0]) == 2 else [call.reverse]
-    flags = step_flags(input, lengths, reset, reverse) if call.flags is None else call.flags
-    options = call.scan_options(differentiable(input, *hx, *parameters))
-    run_layer = functools.partial(_run_layer, backend, call, options, flags, dtype)
-    output, state = run_stack(run_layer, len(call.layers), input, hx, call.dropout)
-    return layout.results(layout.from_time_major(output), state)
-
-
-def _run_layer(
+def run_layer(
     backend: str,
     call: StackCall,
     options: ScanOptions,
@@ -66,11 +38,7 @@ def _run_layer(
     input_dtype, state_dtype = (dtype, cell.dtype) if backend == "triton" else (wide, wide)
     sources = [cast(input, input_dtype), cast(state, state_dtype), cast(cell, state_dtype)]
     sources += [tensor for direction in call.layers[layer] for tensor in direction]
-    counts = None
-    # A transform may not write to a tensor from outside it, so under one nothing is counted.
-    if call.counts_for is not None and options.clip_mode and not torch_compat.under_transform():
-        counts = call.counts_for(layer, input)
-    assemble = functools.partial(_assemble, options, flags, counts)
+    assemble = functools.partial(_assemble, options, flags, call.counts(layer, input))
 
     dropouts = {name: p for name, p in call.options.items() if name.endswith("_dropout")}
     rule = call.options["natural_gradient"][layer] if "natural_gradient" in call.options else None

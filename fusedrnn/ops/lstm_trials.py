@@ -46,7 +46,7 @@ def _variants(call: StackCall) -> tuple[list[KernelVariant], torch.dtype]:
     """Each layer's variant, and the dtype of the products."""
     dtype, cell_dtype = result_dtypes(call.layout.data, call.hx, call.layers[0][0])
     flags = call.flags is not None or call.layout.packed is not None
-    variants, backward = [], differentiable(call.layout.data, *(() if call.hx is None else call.hx))
+    variants, backward = [], differentiable(call.layout.data, *(call.hx or ()))
     for layer in call.layers:
         first, backward = layer[0], backward or any(differentiable(*direction) for direction in layer)
         variant = KernelVariant(  # under torch.jit.trace sizes are tensors, hence each `int`

@@ -33,12 +33,16 @@ def _settings(call: GraphCall, backend: str) -> tuple[Any, ...]:
 def _call_of(inputs: Sequence[Tensor], flags: Tensor | None, *settings: Any) -> tuple[GraphCall, str]:
     graph, steps, rows, start, stop, reverse, bptt_steps, clip_mode, threshold, dtype, backend = settings
     options = ScanOptions(start, stop, reverse, bptt_steps, clip_mode=clip_mode, clip_threshold=threshold)
-    return GraphCall(graph, inputs, flags, steps, rows, options, dtype), backend
+    return GraphCall(graph, inputs, flags, steps, rows, options.within(steps), dtype), backend
 
 
 def _forward(inputs: list[Tensor], flags: Tensor | None, counts: Tensor | None, *rest: Any) -> list[Tensor]:
     *settings, keep = rest
     call, backend = _call_of(inputs, flags, *settings)
+    if not (call.steps and call.rows):  # the kernels trust this, and a trace leaves out the callers' checks
+        raise RuntimeError(
+            f"a compiled scan needs a step and a row, got T = {call.steps} and B = {call.rows}"
+        )
     return scan_passes.forward(call, launchers(backend, "scan"), keep)
 
 
@@ -107,7 +111,7 @@ def _differentiate(ctx: Any, given: Sequence[Tensor | None], wanted: Sequence[bo
     if batched or torch.is_grad_enabled():
         found = _through_loop(ctx.recompute, call, None if batched else ctx.counts, grads, wanted)
     else:
-        if not ctx.kept:  # the program was exported under no_grad
+        if not ctx.kept:  # the program was traced, or exported under no_grad
             saved = scan_op(inputs, flags, None, *ctx.settings, True)[len(grads) :]
         counts, *found = without_autograd(
             scan_backward_op, grads, saved, wanted, inputs, flags, *ctx.settings
@@ -127,7 +131,9 @@ def _through_loop(
 ) -> Sequence[Tensor]:
     """Gradients that can be differentiated again, or that are taken under `vmap`."""
     if recompute is None:
-        raise RuntimeError("an exported or compiled scan has no second derivative, and no batched gradient")
+        raise RuntimeError(
+            "an exported, traced or compiled scan has no second derivative, and no batched gradient"
+        )
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
         # A copy of its own keeps each input's gradient to this call, even where one descends from another.
@@ -190,9 +196,12 @@ class ScanFunction(torch.autograd.Function):
 
 def run_graph(call: GraphCall, backend: str, counts: Tensor | None, recompute: Recompute) -> Sequence[Tensor]:
     """The last states [B, width], and then the outputs [T, B, width]. All are float32."""
-    keep = torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
+    traced = torch.jit.is_tracing()  # a trace must not depend on the grad mode
+    keep = not traced and torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
     arguments = call.flags, counts, *_settings(call, backend), keep
-    if keep and not torch.compiler.is_compiling():
+    if traced:
+        results = scan_op(list(call.inputs), *arguments)
+    elif keep and not torch.compiler.is_compiling():
         results = ScanFunction.apply(arguments, recompute, *call.inputs)
     else:
         results = without_autograd(scan_op, list(call.inputs), *arguments)

@@ -1,4 +1,4 @@
-"""The record into which every LSTM module, and the function, turns a call; and the checks that they share."""
+"""The record into which every LSTM, GRU and RNN turns a call, and the checks that they share."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedrnn.lstm_types import State
+from fusedrnn import torch_compat
 from fusedrnn.ops.flags import window_bounds
-from fusedrnn.ops.layout import Layout
+from fusedrnn.ops.layout import Layout, States
 from fusedrnn.ops.limits import autocast_dtype, threshold_scale
-from fusedrnn.scan import CLIP_MODES, NO_CLIP, ScanOptions
+from fusedrnn.scan import CLIP_MODES, JOINT, NO_CLIP, SPLIT, ScanOptions
+
+# The number of blocks of H rows in a layer's weights, by PyTorch's name for the cell: a module's `mode`.
+GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 
 
 class Parameters(NamedTuple):
@@ -27,10 +30,10 @@ class Parameters(NamedTuple):
 
 
 class StackCall(NamedTuple):
-    """One call of a stack of LSTM layers."""
+    """One call of a stack of layers."""
 
     layout: Layout
-    hx: State | None  # as `layout.checked_state` takes it
+    hx: States | None  # as `layout.checked_state` takes it
     layers: list[list[Parameters]]  # for each layer, those of each direction
     options: dict[str, Any]  # from `options.in_use`
     training: bool = False
@@ -42,14 +45,30 @@ class StackCall(NamedTuple):
     flags: Tensor | None = None
     bounds: tuple[int, int] | None = None  # the `start` and `stop` of the `ScanOptions`
     decay: float = 1.0
+    mode: str = "LSTM"  # a key of `GATES`
 
     def parameters(self) -> list[Tensor]:
         """In the order that PyTorch's own op takes them."""
         return [x for layer in self.layers for direction in layer for x in direction if x is not None]
 
+    def state_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The shape of the state and, in an LSTM, that of the cell."""
+        first, leading = self.layers[0][0], (len(self.layers) * len(self.layers[0]), self.layout.rows)
+        H = first.weight_hh.shape[0] // GATES[self.mode]
+        R = H if first.weight_hr is None else first.weight_hh.shape[1]
+        return ((*leading, R), (*leading, H)) if self.mode == "LSTM" else ((*leading, H),)
+
+    def counts(self, layer: int, input: Tensor) -> Tensor | None:
+        """The layer's clip counts [D, 2, 3], if this call adds to them."""
+        # A transform may not write to a tensor from outside it, so under one nothing is counted.
+        if self.counts_for is None or self.clip_mode() == NO_CLIP or torch_compat.under_transform():
+            return None
+        return self.counts_for(layer, input)
+
     def clip_mode(self) -> int:
         clips = "clip_threshold" in self.options or "zeroing_threshold" in self.options
-        return CLIP_MODES.index(self.options.get("clip_mode", "joint")) if clips else NO_CLIP
+        mode = CLIP_MODES.index(self.options.get("clip_mode", "joint")) if clips else NO_CLIP
+        return JOINT if mode == SPLIT and self.mode != "LSTM" else mode  # one state has nothing to split
 
     def scan_options(self, backward_follows: bool) -> ScanOptions:
         """The thresholds act on the scaled gradient, so they take on `grad_scale`."""
@@ -67,6 +86,10 @@ class StackCall(NamedTuple):
         return ScanOptions(
             start, stop, self.reverse, bptt_steps, self.decay, mode, clip_threshold, zeroing_threshold
         )
+
+
+def layer_name(mode: str) -> str:
+    return "RNN" if mode.startswith("RNN") else mode
 
 
 def cast(tensor: Any, dtype: torch.dtype) -> Any:
@@ -87,12 +110,13 @@ def check_input(input: Tensor, T: int, input_size: int) -> None:
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
 
 
-def check_parameters(given: Parameters, inputs: int, H: int, R: int) -> None:
+def check_parameters(given: Parameters, inputs: int, H: int, R: int, mode: str = "LSTM") -> None:
     """The kernels trust these shapes, and a wrapper can assign a weight of any shape."""
+    gates = GATES[mode] * H
     if given.weight_hr is None and R != H:
-        raise RuntimeError(f"without weight_hr, weight_hh must be [4H, H], got {[4 * H, R]}")
+        raise RuntimeError(f"without weight_hr, weight_hh must be [4H, H], got {[gates, R]}")
     outputs = R if given.weight_hr is None else max(R, given.weight_hr.shape[0])
-    shapes = (4 * H, inputs), (4 * H, R), (4 * H,), (4 * H,), (outputs, H), (outputs,), (3, H)
+    shapes = (gates, inputs), (gates, R), (gates,), (gates,), (outputs, H), (outputs,), (3, H)
     for name, tensor, shape in zip(Parameters._fields, given, shapes, strict=True):
         if tensor is not None and tensor.shape != shape:
             name = "bias" if name == "bias_ih" and given.bias_hh is None else name
@@ -100,15 +124,15 @@ def check_parameters(given: Parameters, inputs: int, H: int, R: int) -> None:
 
 
 def result_dtypes(
-    input: Tensor, hx: State | None, parameters: Iterable[Tensor | None]
+    input: Tensor, hx: States | None, parameters: Iterable[Tensor | None]
 ) -> tuple[torch.dtype, torch.dtype]:
-    """The dtype of the output and the state, and that of the cell. This checks devices and dtypes."""
+    """The dtype of the output and the state, and that of an LSTM's cell. This checks devices and dtypes."""
     dtype, device = input.dtype, input.device
     asked = None if dtype == torch.float64 else autocast_dtype(device)
     if not dtype.is_floating_point:
-        raise RuntimeError(f"an LSTM needs floating-point input, got {dtype}")
-    state, cell = (None, None) if hx is None else hx
-    for kind, tensors in (("parameter", parameters), ("hidden", (state, cell))):
+        raise RuntimeError(f"a recurrent layer needs floating-point input, got {dtype}")
+    cell = hx[1] if hx is not None and len(hx) == 2 else None
+    for kind, tensors in (("parameter", parameters), ("hidden", hx or ())):
         for x in tensors:
             if x is None:
                 continue

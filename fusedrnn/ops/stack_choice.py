@@ -8,21 +8,25 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import autotune, backend, gpu
-from fusedrnn.ops import lstm_trials
+from fusedrnn.ops import lstm_trials, rnn_run
 from fusedrnn.ops.layout import layout_of
 from fusedrnn.ops.limits import autocast_dtype
-from fusedrnn.ops.lstm_run import run
 from fusedrnn.ops.options import OPTIONS
-from fusedrnn.ops.stack_call import Parameters, StackCall, result_dtypes
+from fusedrnn.ops.stack_call import Parameters, StackCall, layer_name, result_dtypes
+from fusedrnn.ops.stack_run import run
 
 _MOST_TIMED_STEPS = 256  # by then the fixed cost of a call hardly counts
+# On a CPU, a call of fewer steps than this does not repay our fixed cost and the packing of the weights.
+_FEWEST_GRU_STEPS = 8
+_FEWEST_RNN_STEPS = 16
 
 
 def choose(call: StackCall, *, cell: bool = False) -> backend.Choice:
     """With `cell` the call is `LSTMCell`'s, which PyTorch's own cell op keeps wherever it can run."""
     input, obstacle = call.layout.data, call.native_obstacle
     if call.options and (lacking := [name for name in call.options if not OPTIONS[name].native]):
-        obstacle = obstacle or f"PyTorch's own {'cell' if cell else 'LSTM'} has no {' or '.join(lacking)}"
+        kind = "cell" if cell else layer_name(call.mode)
+        obstacle = obstacle or f"PyTorch's own {kind} has no {' or '.join(lacking)}"
     device = input.device
     on_gpu = device.type == gpu.DEVICE_TYPE
     return backend.choose(
@@ -34,20 +38,29 @@ def choose(call: StackCall, *, cell: bool = False) -> backend.Choice:
         timed_winner=functools.partial(_timed_winner, call) if on_gpu and not cell else None,
         # Activation checkpointing's two passes differ in grad mode, and must draw the same dropout masks.
         # So where PyTorch's op could take over, a faulty backward kernel must rule out our forward in both.
-        passes_check=functools.partial(lstm_trials.passes, call, call.training and not obstacle),
+        passes_check=functools.partial(_passes_check, call, call.training and not obstacle),
     )
+
+
+def _passes_check(call: StackCall, backward: bool) -> bool:
+    return lstm_trials.passes(call, backward) if call.mode == "LSTM" else rnn_run.passes(call, backward)
 
 
 def _native_is_as_fast(call: StackCall, on_gpu: bool) -> bool:
     """The fixed rule for a call that PyTorch's own op can run.
 
-    For a projection or packed input cuDNN has no persistent kernel, and oneDNN no kernel at all. Otherwise,
-    as measured on two AVX2 cores, ours gain with large weights, and on long sequences of small steps.
+    For a projection or packed input cuDNN has no persistent kernel, and oneDNN no kernel at all. Nor has
+    PyTorch a fused GRU or RNN on a CPU. Against oneDNN's LSTM, as measured on two AVX2 cores, ours gains
+    with large weights, and on long sequences of small steps.
     """
+    if torch.compiler.is_compiling():  # a test of the sizes would tie a compiled graph to them
+        return False
+    if call.mode != "LSTM" and not on_gpu:
+        return call.layout.steps < (_FEWEST_GRU_STEPS if call.mode == "GRU" else _FEWEST_RNN_STEPS)
     first = call.layers[0][0]
     if first.weight_hr is not None or call.layout.packed is not None:
         return False
-    if on_gpu or torch.compiler.is_compiling():  # a test of the sizes would tie a compiled graph to them
+    if on_gpu:
         return True
     T, B, H = call.layout.steps, call.layout.rows, first.weight_hh.shape[-1]
     long = T >= 32 and T * H >= 6400 and T * B * H * H >= 1 << 21
@@ -73,8 +86,8 @@ def _timed_winner(call: StackCall) -> str | None:
         layers = [[_detached(direction, call.training) for direction in layer] for layer in call.layers]
         ones = torch.ones(T, B, input.shape[-1], device=device, dtype=input.dtype)
         lengths = torch.linspace(T, (T + 1) // 2, B, device="cpu").long()
-        layout = layout_of(pack_padded_sequence(ones, lengths) if packed else ones, False, "LSTM")
-        sample = StackCall(layout, hx=None, layers=layers, options={})
+        layout = layout_of(pack_padded_sequence(ones, lengths) if packed else ones, False, call.mode)
+        sample = StackCall(layout, hx=None, layers=layers, options={}, mode=call.mode)
         autocast = torch.autocast(device.type, cast, enabled=cast is not None)
 
         def step(name: str) -> None:
@@ -85,11 +98,11 @@ def _timed_winner(call: StackCall) -> str | None:
                 torch.autograd.grad(output, sample.parameters(), torch.ones_like(output))
 
         with autocast:
-            names = ("native", "triton") if lstm_trials.passes(sample, call.training) else ()
+            names = ("native", "triton") if _passes_check(sample, call.training) else ()
         # A tie goes to the first, PyTorch's own op, which a later process need not check or compile.
         return {name: functools.partial(step, name) for name in names}
 
-    return autotune.winner(device, ("lstm", *sizes, *stack, *settings), cases) if B else None
+    return autotune.winner(device, (call.mode.lower(), *sizes, *stack, *settings), cases) if B else None
 
 
 def _detached(parameters: Parameters, requires_grad: bool) -> Parameters:

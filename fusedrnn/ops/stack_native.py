@@ -1,4 +1,4 @@
-"""The "native" back end: PyTorch's own LSTM ops, which run cuDNN or oneDNN where they can."""
+"""The "native" back end: PyTorch's own recurrent ops, which run cuDNN or oneDNN where they can."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +9,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import State
+from fusedrnn.ops.layout import States
 from fusedrnn.ops.limits import autocast_dtype
-from fusedrnn.ops.stack_call import Parameters, StackCall, cast, result_dtypes
+from fusedrnn.ops.stack_call import GATES, Parameters, StackCall, cast, result_dtypes
 
 
-def torch_lstm(
+def torch_op(
+    mode: str,
     input: Tensor,
-    hx: State,
+    hx: States,
     weights: list[Tensor] | tuple[Tensor, ...],
     bias: bool,
     layers: int,
@@ -25,19 +27,18 @@ def torch_lstm(
     batch_first: bool,
     packed: PackedSequence | None = None,
 ) -> tuple[Tensor, ...]:
-    """The one call of `torch.lstm`. Its arguments must be checked already, and of one dtype."""
+    """The one call of `torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`, on checked arguments of one dtype."""
+    op, state = getattr(torch, mode.lower()), hx if mode == "LSTM" else hx[0]
     # cuDNN keeps what backward needs only in training mode, which differs in nothing else but dropout.
     # A trace must not depend on the grad mode.
     training = training or (torch.is_grad_enabled() and not torch.jit.is_tracing())
     if packed is not None:
-        return torch.lstm(
-            input, packed.batch_sizes, hx, weights, bias, layers, dropout, training, bidirectional
-        )
-    return torch.lstm(input, hx, weights, bias, layers, dropout, training, bidirectional, batch_first)
+        return op(input, packed.batch_sizes, state, weights, bias, layers, dropout, training, bidirectional)
+    return op(input, state, weights, bias, layers, dropout, training, bidirectional, batch_first)
 
 
-def lstm(call: StackCall, hx: State, weights: list[Tensor]) -> tuple[Tensor, State]:
-    """`torch.lstm`, with our dtypes for the results. `weights` is `call.parameters()`."""
+def run(call: StackCall, hx: States, weights: list[Tensor]) -> tuple[Tensor, States]:
+    """PyTorch's op, with our dtypes for the results. `weights` is `call.parameters()`."""
     layout, first = call.layout, call.layers[0][0]
     if dropout := call.options.get("weight_dropout"):
         directions = (direction for layer in call.layers for direction in layer)
@@ -47,14 +48,14 @@ def lstm(call: StackCall, hx: State, weights: list[Tensor]) -> tuple[Tensor, Sta
         weights = [x for x in first._replace(bias_hh=torch.zeros_like(first.bias_ih)) if x is not None]
     stack = first.bias_ih is not None, len(call.layers), call.dropout, call.training, len(call.layers[0]) == 2
 
-    def op(input: Tensor, hx: State, *weights: Tensor) -> Any:
+    def op(input: Tensor, hx: States, *weights: Tensor) -> Any:
         if input.is_cuda:
-            hx, weights = (hx[0].contiguous(), hx[1].contiguous()), _in_one_buffer(weights, call)
-        return torch_lstm(input, hx, weights, *stack, layout.batch_first, layout.packed)
+            hx, weights = tuple(x.contiguous() for x in hx), _in_one_buffer(weights, call)
+        return torch_op(call.mode, input, hx, weights, *stack, layout.batch_first, layout.packed)
 
     input = layout.data.flip(0) if call.reverse else layout.data
-    output, state, cell = _in_one_dtype(op, input, hx, weights, sixteen_bits=input.is_cuda)
-    return output.flip(0) if call.reverse else output, (state, cell)
+    output, *state = _in_one_dtype(op, input, hx, weights, sixteen_bits=input.is_cuda)
+    return output.flip(0) if call.reverse else output, tuple(state)
 
 
 def lstm_cell(input: Tensor, hx: State, given: Parameters) -> Any:
@@ -64,22 +65,22 @@ def lstm_cell(input: Tensor, hx: State, given: Parameters) -> Any:
 
 
 def _in_one_dtype(
-    op: Callable[..., tuple[Tensor, ...]], input: Tensor, hx: State, weights: list[Any], sixteen_bits: bool
+    op: Callable[..., tuple[Tensor, ...]], input: Tensor, hx: States, weights: list[Any], sixteen_bits: bool
 ) -> tuple[Tensor, ...]:
-    """Call an op that has one dtype for everything, and whose last result is the cell.
+    """Call an op that has one dtype for everything. If `hx` has a cell, so has the last result.
 
     That dtype is the cell's or, with `sixteen_bits`, the one that autocast asks for. The casts are made here
     because autocast itself gives cuDNN float16 even when it was asked for bfloat16.
     """
     autocasting = autocast_dtype(input.device) is not None and input.dtype != torch.float64
-    if input.dtype == hx[0].dtype == hx[1].dtype == weights[0].dtype and not autocasting:
+    if input.dtype == hx[0].dtype == hx[-1].dtype == weights[0].dtype and not autocasting:
         return op(input, hx, *weights)
     dtype, cell_dtype = result_dtypes(input, hx, weights)
     working = dtype if autocasting and sixteen_bits else cell_dtype
     with torch.autocast(input.device.type, enabled=False):
-        hx = cast(hx[0], working), cast(hx[1], working)
-        *results, cell = op(cast(input, working), hx, *[cast(weight, working) for weight in weights])
-    return *(cast(result, dtype) for result in results), cast(cell, cell_dtype)
+        hx = tuple(cast(x, working) for x in hx)
+        *results, last = op(cast(input, working), hx, *[cast(weight, working) for weight in weights])
+    return *(cast(result, dtype) for result in results), cast(last, cell_dtype if len(hx) == 2 else dtype)
 
 
 def _in_one_buffer(weights: tuple[Tensor, ...], call: StackCall) -> tuple[Tensor, ...]:
@@ -94,7 +95,7 @@ def _in_one_buffer(weights: tuple[Tensor, ...], call: StackCall) -> tuple[Tensor
         return weights  # these may have no memory of their own
     if len({weight.untyped_storage().data_ptr() for weight in weights}) == 1 or not _cudnn_takes(weights):
         return weights
-    return _PackForCudnn.apply(len(call.layers), len(call.layers[0]), *weights)
+    return _PackForCudnn.apply(call, *weights)
 
 
 def _cudnn_takes(weights: Sequence[Tensor]) -> bool:
@@ -113,12 +114,14 @@ class _PackForCudnn(torch.autograd.Function):
     """Copies of the weights, in one buffer of cuDNN's layout."""
 
     @staticmethod
-    def forward(ctx: Any, layers: int, directions: int, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: StackCall, *weights: Tensor) -> tuple[Tensor, ...]:
         # PyTorch repoints the tensors that it is given. `.data` makes tensors that the caller does not share.
         copies = [weight.data.contiguous() for weight in weights]
-        torch_compat.flatten_cudnn_lstm_(copies, layers, directions)
+        torch_compat.flatten_for_cudnn_(
+            copies, call.mode, GATES[call.mode], len(call.layers), len(call.layers[0])
+        )
         return tuple(copies)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *grads
+        return None, *grads

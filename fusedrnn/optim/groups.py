@@ -29,8 +29,9 @@ def components(model: nn.Module, per_gate: bool = False) -> list[Group]:
     """Parameter groups for `fusedrnn.optim`, one for each of the model's components, as in Kaldi.
 
     A module's weight and bias are one component. Each layer and direction of an LSTM has up to
-    three: `gates`, `peephole` and `projection`. `per_gate` cuts the first two gate by gate. Any
-    other parameter is a component alone, and a tied one belongs to the first module that has it.
+    three: `gates`, `peephole` and `projection`. A GRU or an RNN has only `gates`. `per_gate` cuts the
+    first two gate by gate. Any other parameter is a component alone, and a tied one belongs to the
+    first module that has it.
     """
     groups: dict[str, Group] = {}
     for name, param in model.named_parameters():
@@ -57,7 +58,7 @@ def join(path: str, name: str) -> str:
 
 
 def _gate_count(module: nn.Module) -> int:
-    """4 for an LSTM, 3 for a GRU, and 0 for a module that is not recurrent."""
+    """4 for an LSTM, 3 for a GRU, 1 for an RNN, and 0 for a module that is not recurrent."""
     weight = getattr(module, "weight_ih_l0", getattr(module, "weight_ih", None))
     hidden_size = getattr(module, "hidden_size", None)
     return len(weight) // hidden_size if isinstance(weight, Tensor) and hidden_size else 0

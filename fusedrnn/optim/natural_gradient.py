@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fusedrnn import torch_compat
+from fusedrnn.nn.recurrent import Recurrent
+from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, loss_scale
 from fusedrnn.optim.groups import join
 from fusedrnn.optim.natural_rules import Affine, LinearFunction, LSTMLayer, SharedOptions
@@ -21,6 +24,7 @@ class NaturalGradient:
 
     Only the gradients of those layers' parameters change, and any optimizer may follow. Each call of a
     layer is one minibatch to its estimates, and one with rows that are not finite leaves them unchanged.
+    A `GRU`, an `RNN` and all that is inside a `Recurrent` keep their ordinary gradients, with a warning.
 
     Args:
         rank_in, rank_out: of the estimates of a component's inputs and of its outputs' gradients. Each is
@@ -141,9 +145,16 @@ def _layers_of(model: nn.Module) -> dict[str, nn.Module]:
 
     A subclass of `nn.Linear` with a `forward` of its own may compute anything, so it is left out.
     """
+    uncovered = {
+        path or type(module).__name__: module
+        for path, module in model.named_modules()
+        if isinstance(module, GRU | RNN | Recurrent)
+    }
+    # A hook on a linear layer inside a cell would stop it compiling, and take each step for a minibatch.
+    left_out = {part for module in uncovered.values() for part in module.modules()}
     layers = {}
     for path, module in model.named_modules():
-        if not (hasattr(module, "_rules") or type(module).forward is nn.Linear.forward):
+        if module in left_out or not (hasattr(module, "_rules") or type(module).forward is nn.Linear.forward):
             continue
         name = path or type(module).__name__
         if any(map(nn.parameter.is_lazy, module.parameters())):
@@ -153,7 +164,13 @@ def _layers_of(model: nn.Module) -> dict[str, nn.Module]:
             raise ValueError(f"{name} already has a NaturalGradient: remove() that one first")
         layers[path] = module
     if not layers:
-        raise ValueError("the model has no nn.Linear and no fusedrnn LSTM: see fusedrnn.convert")
+        hint = (
+            f"NaturalGradient does not cover {', '.join(uncovered)}" if uncovered else "see fusedrnn.convert"
+        )
+        raise ValueError(f"the model has no nn.Linear and no fusedrnn LSTM: {hint}")
+    if uncovered:
+        message = f"NaturalGradient leaves ordinary gradients in {', '.join(uncovered)}"
+        warnings.warn(f"{message}: it does not cover GRU, RNN or Recurrent", stacklevel=3)
     return layers
 
 

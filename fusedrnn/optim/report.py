@@ -5,6 +5,7 @@ import re
 import torch
 from torch import nn
 
+from fusedrnn.nn.recurrent import Recurrent
 from fusedrnn.optim.base import LimitedOptimizer
 from fusedrnn.optim.groups import Component, components, components_of
 
@@ -17,7 +18,7 @@ def report(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> 
     """For each component: its parameters' deviation, its clipped proportion, its share of limited steps.
 
     The components are those of a `fusedrnn.optim` optimizer, or else `components(model)`. Clipping
-    is shown beside a layer's recurrent weights. No count is reset.
+    is shown beside a layer's recurrent weights, and beside all those of a `Recurrent`. No count is reset.
     """
     stats, groups = None, components(model)
     if isinstance(optimizer, LimitedOptimizer):
@@ -68,11 +69,13 @@ def _clipped_proportions(model: nn.Module) -> dict[torch.Tensor, str]:
         layers: dict[str, list[str]] = {}
         for key, counts in clip_stats().items() if clip_stats else ():
             state, layer, direction = _LAYER.split(key, maxsplit=1)[:3]
-            # "cr" is the joint clipper. It is a layer's only one, so it needs no label.
-            text = f"{counts.proportion:.1%}" if state == "cr" else f"{state} {counts.proportion:.1%}"
+            # Only an LSTM's "c" and "r" share a layer, so no other clipper needs a label.
+            text = f"{state} {counts.proportion:.1%}" if state in ("c", "r") else f"{counts.proportion:.1%}"
             layers.setdefault(f"weight_hh{layer or ''}{direction or ''}", []).append(text)
         for name, param in module.named_parameters() if layers else ():
             match = re.search(r"weight_hh(_l\d+)?(_reverse)?", name)
-            if match and match[0] in layers:
+            if isinstance(module, Recurrent):  # any of a cell's parameters may be a recurrent weight
+                texts[param] = layers["weight_hh"][0]
+            elif match and match[0] in layers:
                 texts[param] = " ".join(layers[match[0]])
     return texts

@@ -1,4 +1,4 @@
-"""`torch.compile`, `torch.export` and `opcheck`, for the LSTM."""
+"""`torch.compile`, `torch.export` and `opcheck`, for the LSTM, the GRU and the RNN."""
 
 import copy
 from unittest import mock
@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fusedrnn
-from fusedrnn.ops import lstm, lstm_eager
+from fusedrnn.ops import lstm, lstm_eager, scan
 from tests.helpers.backends import device_of, running_on
 from tests.helpers.compare import assert_matches
-from tests.lstm.cases import random_state, results, with_peepholes
+from tests.lstm.cases import arguments_for, random_state, results, states_of, with_peepholes
 
 EVERYTHING = {
     "num_layers": 2,
@@ -27,6 +27,8 @@ EVERYTHING = {
 MODULES = {
     "plain": lambda: fusedrnn.LSTM(3, 6),
     "everything": lambda: fusedrnn.LSTM(3, 6, **EVERYTHING),
+    "gru with everything": lambda: fusedrnn.GRU(3, 6, **arguments_for("GRU", **EVERYTHING)),
+    "plain rnn": lambda: fusedrnn.RNN(3, 6),
     "kaldi": lambda: fusedrnn.LSTMP(
         3, 6, 4, 2, delay=-2, decay_time=9, clip_threshold=0.4, zeroing_threshold=0.3
     ),
@@ -36,11 +38,13 @@ MODULES = {
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
+    with torch._dynamo.config.patch(allow_rnn=True):  # else the graph breaks at a GRU or an RNN
+        yield
 
 
 def call_options(name, T, B):
-    options = {} if name == "plain" else {"lengths": torch.randint(0, T + 1, (B,)), "grad_window": (1, None)}
-    return options | ({"reset": torch.rand(T, B) < 0.2} if name == "everything" else {})
+    options = {} if "plain" in name else {"lengths": torch.randint(0, T + 1, (B,)), "grad_window": (1, None)}
+    return options | ({"reset": torch.rand(T, B) < 0.2} if "everything" in name else {})
 
 
 def assert_same_run(module, call, twin, T, B, **options):
@@ -56,7 +60,9 @@ def assert_same_run(module, call, twin, T, B, **options):
     [
         *((name, "cpu", "aot_eager") for name in MODULES),
         ("plain", "triton", "aot_eager"),
+        ("plain rnn", "triton", "aot_eager"),
         ("everything", "auto", "inductor"),
+        ("gru with everything", "auto", "inductor"),
     ],
 )
 @torch._inductor.config.patch(fallback_random=True)
@@ -73,18 +79,44 @@ def test_one_graph_serves_every_shape(name, backend, compiler):
     with running_on(backend):
         for T, B in ((7, 5), (12, 2), (9, 11)):
             assert_same_run(module, compiled, twin, T, B, **call_options(name, T, B))
-    assert traced[-1].count("torch.ops.fusedrnn.lstm") == getattr(module, "num_layers", 1)
+    if isinstance(module, fusedrnn.GRU | fusedrnn.RNN):
+        assert traced[-1].count("torch.ops.fusedrnn.scan") == module.num_layers * (1 + module.bidirectional)
+    else:
+        assert traced[-1].count("torch.ops.fusedrnn.lstm") == getattr(module, "num_layers", 1)
     assert module.clip_stats() == twin.clip_stats()
 
 
 @pytest.mark.parametrize("lengths", [[4, 2, 2], [1, 4, 3]])
-def test_packed_input_compiles(lengths):
-    module, in_order = fusedrnn.LSTM(3, 6, bidirectional=True), lengths == sorted(lengths, reverse=True)
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_packed_input_compiles(kind, lengths):
+    module = getattr(fusedrnn, kind)(3, 6, bidirectional=True)
+    in_order = lengths == sorted(lengths, reverse=True)
     packed = torch.nn.utils.rnn.pack_padded_sequence(torch.randn(4, 3, 3), lengths, enforce_sorted=in_order)
     outputs = [
         f(packed)[0].data for f in (torch.compile(module, backend="aot_eager", fullgraph=True), module)
     ]
     assert_matches(*(torch.autograd.grad(x.square().sum(), module.weight_hh_l0)[0] for x in outputs))
+
+
+@pytest.mark.parametrize("kind", ["GRU", "RNN"])
+@torch._dynamo.config.patch(allow_rnn=False)
+def test_by_default_the_graph_breaks_as_it_does_at_stock(kind):
+    def graphs_and_gradient(layer):
+        def note(graph, inputs):
+            graphs.append([node.target for node in graph.graph.nodes if node.op.startswith("call")])
+            return graph
+
+        torch.compiler.reset()
+        graphs, input = [], torch.ones(20, 2, 3, requires_grad=True)
+        loss = torch.compile(lambda x: layer(x.sin())[0].cos().sum(), backend=note)(input)
+        return graphs, torch.autograd.grad(loss, input)[0]
+
+    stock = getattr(torch.nn, kind)(3, 6)
+    expected_graphs, expected = graphs_and_gradient(stock)
+    with running_on("cpu"):
+        graphs, got = graphs_and_gradient(fusedrnn.convert(stock))
+    assert graphs == expected_graphs
+    assert_matches(got, expected)
 
 
 def test_a_cell_and_a_clipper_compile():
@@ -102,14 +134,14 @@ def test_a_cell_and_a_clipper_compile():
 @pytest.mark.parametrize("grad_mode", [True, False])
 def test_an_exported_program_has_the_right_gradients(name, grad_mode):
     module = with_peepholes(MODULES[name]()).eval()
-    example, steps = (torch.randn(7, 5, 3), random_state(module, 5)), torch.export.Dim.DYNAMIC
+    example, free = (torch.randn(7, 5, 3), random_state(module, 5)), torch.export.Dim.DYNAMIC
+    one_state = len(states_of(example[1])) == 1
+    dynamic = ({0: free, 1: free}, {1: free}) if one_state else ({0: free}, (None, None))
     with torch.set_grad_enabled(grad_mode):
-        program = torch.export.export(
-            copy.deepcopy(module), example, dynamic_shapes=({0: steps}, (None, None))
-        )
+        program = torch.export.export(copy.deepcopy(module), example, dynamic_shapes=dynamic)
     exported = program.module()
-    for T in (4, 11):
-        assert_same_run(exported, exported, module, T, 5)
+    for T, B in ((4, 5), (11, 3 if one_state else 5)):
+        assert_same_run(exported, exported, module, T, B)
 
 
 def test_an_exported_clipper_still_clips():
@@ -122,19 +154,21 @@ def test_an_exported_clipper_still_clips():
 @pytest.mark.parametrize(("name", "backend"), [*((name, "cpu") for name in MODULES), ("plain", "triton")])
 def test_opcheck(name, backend):
     module = MODULES[name]()
+    home, op_name = (scan, "scan") if isinstance(module, fusedrnn.GRU | fusedrnn.RNN) else (lstm, "lstm")
+    forward_op, backward_op = getattr(home, f"{op_name}_op"), getattr(home, f"{op_name}_backward_op")
     with (
         mock.patch.object(
             lstm_eager, "applies", return_value=False
         ),  # so that Triton too goes through the op
-        mock.patch.object(lstm, "lstm_op", wraps=lstm.lstm_op) as forward,
-        mock.patch.object(lstm, "lstm_backward_op", wraps=lstm.lstm_backward_op) as backward,
+        mock.patch.object(home, f"{op_name}_op", wraps=forward_op) as forward,
+        mock.patch.object(home, f"{op_name}_backward_op", wraps=backward_op) as backward,
         running_on(backend) as device,
     ):
         output, _ = module.to(device)(torch.randn(4, 2, 3, device=device), **call_options(name, 4, 2))
         output.sum().backward(
             retain_graph=True
         )  # as a compiled graph does, it leaves the saved tensors alone
-    for op, spy, trainable in ((lstm.lstm_op, forward, True), (lstm.lstm_backward_op, backward, False)):
+    for op, spy, trainable in ((forward_op, forward, True), (backward_op, backward, False)):
         args = torch.utils._pytree.tree_map_only(
             torch.Tensor,
             lambda x, on=trainable: x.detach().requires_grad_(on and x.requires_grad),

@@ -9,7 +9,7 @@ from torch.func import functional_call, grad, vmap
 import fusedrnn
 from tests.helpers.backends import OURS, device_of, running_on
 from tests.helpers.compare import assert_matches
-from tests.lstm.cases import twins
+from tests.lstm.cases import KINDS, arguments_for, states_of, twins
 
 
 def penalty_gradients(module, input):
@@ -22,8 +22,9 @@ def penalty_gradients(module, input):
 
 
 @pytest.mark.parametrize("backend", (*OURS, "native"))
-def test_second_derivatives(backend):
-    ours, stock = twins(3, 4, bidirectional=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_second_derivatives(kind, backend):
+    ours, stock = twins(3, 4, kind=kind, bidirectional=True)
     input = torch.randn(3, 2, 3)
     with running_on(backend, also=["reference"]) as device:
         got = penalty_gradients(ours.to(device), input.clone())
@@ -32,11 +33,13 @@ def test_second_derivatives(backend):
 
 @pytest.mark.parametrize("backend", OURS)
 @pytest.mark.parametrize("mode", ["joint", "split", "value"])
-def test_a_clipped_gradient_has_no_derivative(backend, mode):
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_clipped_gradient_has_no_derivative(kind, backend, mode):
     with running_on(backend, also=["reference"]) as device:
-        module = fusedrnn.LSTM(3, 4, clip_threshold=0.1, clip_mode=mode, recurrent_dropout=0.3, device=device)
+        layer = getattr(fusedrnn, kind)
+        module = layer(3, 4, clip_threshold=0.1, clip_mode=mode, recurrent_dropout=0.3, device=device)
         input = torch.randn(3, 2, 3, device=device, requires_grad=True)
-        loss = module(input)[1][1].sum()
+        loss = states_of(module(input)[1])[-1].sum()
         (plain,), counts = torch.autograd.grad(loss, input, retain_graph=True), module.clip_stats(reset=True)
         (first,) = torch.autograd.grad(loss, input, create_graph=True)
     assert_matches(first, plain)
@@ -54,8 +57,9 @@ def test_nor_has_one_clipped_outside_the_cell():
 
 @pytest.mark.parametrize("backend", ("auto", *OURS))
 @pytest.mark.parametrize("options", [{}, {"peephole": True, "clip_threshold": 0.2, "bptt_steps": 2}])
-def test_per_sample_gradients(backend, options):
-    module = fusedrnn.LSTM(3, 4, **options).to(device_of(backend))
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_per_sample_gradients(kind, backend, options):
+    module = getattr(fusedrnn, kind)(3, 4, **arguments_for(kind, **options)).to(device_of(backend))
     inputs = torch.randn(2, 3, 3, device=device_of(backend))
 
     def loss(parameters, input):
@@ -70,8 +74,9 @@ def test_per_sample_gradients(backend, options):
 
 
 @pytest.mark.parametrize("backend", OURS)
-def test_a_vectorised_jacobian(backend):
-    ours, stock = twins(2, 3, proj_size=2)
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_vectorised_jacobian(kind, backend):
+    ours, stock = twins(2, 3, kind=kind, proj_size=2)
     input, jacobian = torch.randn(3, 1, 2), torch.autograd.functional.jacobian
     with running_on(backend, also=["reference"]) as device:
         got = jacobian(lambda x: ours.to(device)(x)[0], input.to(device), vectorize=True)
@@ -86,8 +91,9 @@ def test_the_reference_passes_gradcheck():
 
 
 @pytest.mark.parametrize("grad_mode", [True, False])
-def test_dual_tensors(grad_mode):
-    ours, stock = twins(2, 3, proj_size=2)
+@pytest.mark.parametrize("kind", KINDS)
+def test_dual_tensors(kind, grad_mode):
+    ours, stock = twins(2, 3, kind=kind, proj_size=2)
     input, tangent = torch.randn(2, 3, 1, 2)
     with torch.set_grad_enabled(grad_mode), forward_ad.dual_level():
         got = forward_ad.unpack_dual(ours(forward_ad.make_dual(input, tangent))[0]).tangent

@@ -8,12 +8,15 @@ import torch
 import fusedrnn
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
+from tests.lstm.cases import KINDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
 
 LAYERS = {
     "peepholes": lambda: fusedrnn.LSTM(3, 6, peephole=True, clip_threshold=0.4, bptt_steps=4),
     "deep": lambda: fusedrnn.LSTM(3, 6, 2, bidirectional=True, proj_size=4, peephole=True),
+    "gru": lambda: fusedrnn.GRU(3, 6, 2, bidirectional=True, clip_threshold=0.4, bptt_steps=4),
+    "rnn": lambda: fusedrnn.RNN(3, 6, clip_threshold=0.4),
     "kaldi": lambda: fusedrnn.LSTMP(3, 6, 4, 2, delay=-2, zeroing_threshold=0.3),
 }
 
@@ -55,8 +58,9 @@ def test_gradients_at_other_lengths(name, window, grad):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_plain_modules_are_traced_as_stock(grad):
-    model = torch.nn.Sequential(fusedrnn.Embedding(9, 3), Model(fusedrnn.LSTM(3, 128)))
+@pytest.mark.parametrize("kind", KINDS)
+def test_plain_modules_are_traced_as_stock(kind, grad):
+    model = torch.nn.Sequential(fusedrnn.Embedding(9, 3), Model(getattr(fusedrnn, kind)(3, 128)))
     assert "cpu" in fusedrnn.explain(model[1].layer, torch.zeros(100, 8, 3))
     traced = traced_and_loaded(model, torch.randint(9, (100, 8)), grad)
     assert "fusedrnn::" not in str(traced.inlined_graph)
@@ -69,6 +73,13 @@ def test_a_trace_refuses_shapes_that_do_not_fit(B, width, cause):
     traced = traced_and_loaded(Model(LAYERS["peepholes"](), hx=hx), torch.randn(7, 2, 3), grad=False)
     with pytest.raises(RuntimeError, match=cause):
         traced(torch.randn(7, B, width))
+
+
+@pytest.mark.parametrize("shape", [(7, 2, 50), (7, 40, 3), (0, 2, 3)], ids=str)
+def test_so_does_a_trace_of_a_compiled_cell(shape):
+    traced = traced_and_loaded(Model(LAYERS["rnn"](), hx=torch.zeros(1, 2, 6)), torch.randn(7, 2, 3), False)
+    with pytest.raises(RuntimeError, match="is invalid for input of size|needs a step"):
+        traced(torch.randn(shape))
 
 
 def test_a_sparse_table():

@@ -1,4 +1,4 @@
-"""What people do to an `nn.LSTM`, done to ours."""
+"""What people do to an `nn.LSTM`, `nn.GRU` or `nn.RNN`, done to ours."""
 
 import copy
 import io
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedrnn
 from tests.helpers.backends import OURS, running_on
 from tests.helpers.compare import assert_matches
-from tests.lstm.cases import results, results_on, with_peepholes
+from tests.lstm.cases import KINDS, arguments_for, results, results_on, states_of, with_peepholes
 
 
 def drop_weights(module):
@@ -34,12 +34,13 @@ WRAPPERS = {
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("backend", (*OURS, "native"))
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_wrappers_that_replace_a_weight(wrapper, backend):
+@pytest.mark.parametrize("kind", KINDS)
+def test_wrappers_that_replace_a_weight(kind, wrapper, backend):
     input, found = torch.randn(3, 2, 3), []
     with running_on(backend) as device:
-        for kind in (fusedrnn.LSTM, nn.LSTM):
+        for home in (fusedrnn, nn):
             torch.manual_seed(1)
-            module = kind(3, 5, device=device)
+            module = getattr(home, kind)(3, 5, device=device)
             WRAPPERS[wrapper](module)
             for _ in range(2):  # the second call must see the changed weights
                 latest = results(module, input)
@@ -50,8 +51,9 @@ def test_wrappers_that_replace_a_weight(wrapper, backend):
 
 @pytest.mark.parametrize("backend", OURS)
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(backend, reentrant):
-    module = fusedrnn.LSTM(
+@pytest.mark.parametrize("kind", KINDS)
+def test_activation_checkpointing(kind, backend, reentrant):
+    module = getattr(fusedrnn, kind)(
         3, 5, 2, dropout=0.3, weight_dropout=0.3, recurrent_dropout=0.3, clip_threshold=0.3
     )
     input = torch.randn(3, 2, 3)
@@ -59,8 +61,8 @@ def test_activation_checkpointing(backend, reentrant):
     expected, counts = results_on(backend, module, input)
 
     def flat(x):
-        output, (h, c) = module(x)
-        return output, h, c
+        output, state = module(x)
+        return output, *states_of(state)
 
     def checkpointed(x, hx):
         output, *state = checkpoint(flat, x, use_reentrant=reentrant)
@@ -73,20 +75,30 @@ def test_activation_checkpointing(backend, reentrant):
 
 
 @pytest.mark.parametrize("backend", OURS)
-def test_inference_mode_then_training(backend):
+@pytest.mark.parametrize(
+    ("kind", "arguments", "clipper"),
+    [
+        ("LSTMP", {"proj_size": 2}, "cr"),
+        *((kind, {"clip_threshold": 1.0}, "h_l0") for kind in ("GRU", "RNN")),
+    ],
+)
+def test_inference_mode_then_training(kind, arguments, clipper, backend):
     with running_on(backend) as device:
-        module, input = fusedrnn.LSTMP(3, 5, 2, device=device), torch.randn(3, 2, 3, device=device)
+        module = getattr(fusedrnn, kind)(3, 5, **arguments, device=device)
+        input = torch.randn(3, 2, 3, device=device)
         with torch.inference_mode():
             inferred = module(input, lengths=[3, 1])[0]
         output = module(input, lengths=[3, 1])[0]
         output.add_(0).sum().backward()
-    assert torch.equal(inferred, output) and module.clip_stats()["cr"].processed == 4
+    assert torch.equal(inferred, output) and module.clip_stats()[clipper].processed == 4
 
 
 @pytest.mark.parametrize(
     ("module", "input"),
     [
         (fusedrnn.LSTM(3, 5, 2, peephole=True, clip_threshold=1.0), torch.ones(2, 2, 3)),
+        (fusedrnn.GRU(3, 5, 2, clip_threshold=1.0), torch.ones(2, 2, 3)),
+        (fusedrnn.RNN(3, 5, 1, "relu", bptt_steps=2), torch.ones(2, 2, 3)),
         (fusedrnn.LSTMP(3, 5, 2), torch.ones(2, 2, 3)),
         (fusedrnn.LSTMCell(3, 5, peephole=True), torch.ones(2, 3)),
         (fusedrnn.MaxChange(fusedrnn.Embedding(3, 5), 1.0, 0.1), torch.tensor([2])),
@@ -102,18 +114,24 @@ def test_deepcopy_and_safe_pickles(module, input):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_the_meta_device(assign):
-    arguments = {"bidirectional": True, "proj_size": 2, "peephole": True, "clip_threshold": 0.1}
-    real, input = fusedrnn.LSTM(3, 5, **arguments), torch.randn(4, 2, 3)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_meta_device(kind, assign):
+    arguments = arguments_for(kind, bidirectional=True, proj_size=2, peephole=True, clip_threshold=0.1)
+    real, input = getattr(fusedrnn, kind)(3, 5, **arguments), torch.randn(4, 2, 3)
     with torch.device("meta"):
-        module = fusedrnn.LSTM(3, 5, **arguments)
-        assert module(torch.empty(4, 2, 3), lengths=[4, 1])[0].shape == (4, 2, 4)
+        module = getattr(fusedrnn, kind)(3, 5, **arguments)
+        assert module(torch.empty(4, 2, 3), lengths=[4, 1])[0].shape == (4, 2, 2 * (real.proj_size or 5))
     (module if assign else module.to_empty(device="cpu")).load_state_dict(real.state_dict(), assign=assign)
     assert_matches(results(module, input), results(real, input))
     assert module.clip_stats() == real.clip_stats()
 
 
-def test_flatten_parameters_is_silent():
+@pytest.mark.parametrize("kind", KINDS)
+def test_flatten_parameters_is_silent(
+    kind,
+):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert fusedrnn.LSTM(3, 5, peephole=True).flatten_parameters() is None
+        assert (
+            getattr(fusedrnn, kind)(3, 5, **arguments_for(kind, peephole=True)).flatten_parameters() is None
+        )

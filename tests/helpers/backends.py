@@ -51,7 +51,7 @@ def backends_that_run():
     entry_points = {
         "triton": [(KernelInterface, "__getitem__"), (CompiledKernel, "__getitem__")],
         "cpu": [(Kernel, "launch_batch")],
-        "native": [(stack_native, "torch_lstm"), (torch, "lstm_cell")],
+        "native": [(stack_native, "torch_op"), (torch, "lstm_cell")],
         "reference": [
             (reference.lstm, "lstm"),
             (reference.scan, "scan"),

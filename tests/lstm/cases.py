@@ -1,4 +1,4 @@
-"""Running an LSTM forward and backward, and seeded random cases over its options."""
+"""Running an LSTM, a GRU or an RNN forward and backward, and seeded random cases over its options."""
 
 import copy
 import random
@@ -11,6 +11,23 @@ import fusedrnn
 from tests.helpers.backends import device_of, running_on
 from tests.helpers.compare import assert_matches
 
+KINDS = ("LSTM", "GRU", "RNN")
+
+
+def states_of(hx):
+    """A state as a tuple, be it an LSTM's two tensors, a GRU's one, or None."""
+    return () if hx is None else (hx,) if isinstance(hx, torch.Tensor) else tuple(hx)
+
+
+def map_state(function, hx):
+    return function(hx) if isinstance(hx, torch.Tensor) else tuple(map(function, hx))
+
+
+def arguments_for(kind, **arguments):
+    """Those of an LSTM's arguments that this kind of layer has."""
+    lacking = () if kind == "LSTM" else ("proj_size", "peephole")
+    return {name: value for name, value in arguments.items() if name not in lacking}
+
 
 def upstream(tensor, seed):
     """A random gradient for `tensor` that every dtype holds exactly."""
@@ -21,15 +38,15 @@ def upstream(tensor, seed):
 def results(module, input, hx=None, *, call=None, pack=None, **options):
     """The outputs and every gradient by name, with the inputs moved to the module's dtype and device."""
     like = next(module.parameters())
-    leaves = {"input": input} | ({} if hx is None else {"h_0": hx[0], "c_0": hx[1]})
+    leaves = {"input": input} | dict(zip(("h_0", "c_0"), states_of(hx), strict=False))
     leaves = {name: x.detach().to(like).requires_grad_() for name, x in leaves.items()}
     x = leaves["input"]
     if pack is not None:
         x = pack_padded_sequence(x, pack, module.batch_first, enforce_sorted=False)
-    output, (h, c) = (module if call is None else call)(
-        x, None if hx is None else (leaves["h_0"], leaves["c_0"]), **options
-    )
-    found = {"output": output.data if isinstance(output, PackedSequence) else output, "h_n": h, "c_n": c}
+    hx = (leaves["h_0"], leaves["c_0"]) if "c_0" in leaves else leaves.get("h_0")
+    output, state = (module if call is None else call)(x, hx, **options)
+    found = {"output": output.data if isinstance(output, PackedSequence) else output}
+    found |= dict(zip(("h_n", "c_n"), states_of(state), strict=False))
     loss = sum((x * upstream(x, seed)).sum() for seed, x in enumerate(found.values()))
     leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad}
     module.zero_grad()
@@ -51,18 +68,20 @@ def results_on(backend, module, *args, dtype=torch.float32, **options):
         return results(module, *args, **options), module.clip_stats()
 
 
-def twins(*args, dtype=torch.float32, options=None, **kwargs):
-    """Our LSTM, and a float64 nn.LSTM with the same weights."""
-    ours = fusedrnn.LSTM(*args, **kwargs, **(options or {})).to(dtype)
-    stock = nn.LSTM(*args, **kwargs).double()
+def twins(*args, dtype=torch.float32, options=None, kind="LSTM", **kwargs):
+    """Our layer, and a float64 stock one with the same weights."""
+    kwargs = arguments_for(kind, **kwargs)
+    ours = getattr(fusedrnn, kind)(*args, **kwargs, **(options or {})).to(dtype)
+    stock = getattr(nn, kind)(*args, **kwargs).double()
     stock.load_state_dict(ours.state_dict())
     return ours, stock
 
 
 def random_state(module, B):
     slots = abs(module.delay) if hasattr(module, "delay") else module.num_layers * (1 + module.bidirectional)
-    return torch.randn(slots, B, module.proj_size or module.hidden_size), torch.randn(
-        slots, B, module.hidden_size
+    state = torch.randn(slots, B, module.proj_size or module.hidden_size)
+    return (
+        state if isinstance(module, nn.GRU | nn.RNN) else (state, torch.randn(slots, B, module.hidden_size))
     )
 
 
@@ -89,7 +108,7 @@ def assert_like_reference(backend, module, *args, dtype=torch.float32, **options
         assert counts == oracle.clip_stats()
 
 
-def random_case(seed, *, sizes=(1, 3, 16, 21, 40), rows=(1, 2, 7, 19), most_steps=7):
+def random_case(seed, *, kind="LSTM", sizes=(1, 3, 16, 21, 40), rows=(1, 2, 7, 19), most_steps=7):
     """(module, input, hx, forward options), with each option on about half the time."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -106,7 +125,7 @@ def random_case(seed, *, sizes=(1, 3, 16, 21, 40), rows=(1, 2, 7, 19), most_step
         "lengths": maybe(torch.randint(0, T + 1, (B,))),
         "grad_window": maybe((maybe(None, start), maybe(None, start + draw.randint(1, T)))),
     }
-    if seed % 3 == 2:
+    if kind == "LSTM" and seed % 3 == 2:
         module = fusedrnn.LSTMP(
             inputs,
             H,
@@ -121,10 +140,8 @@ def random_case(seed, *, sizes=(1, 3, 16, 21, 40), rows=(1, 2, 7, 19), most_step
         options["first_frame_time"], shape = draw.randint(-5, 5), (T, B)
     else:
         layers = draw.choice([1, 1, 2])
-        module = fusedrnn.LSTM(
-            inputs,
-            H,
-            layers,
+        arguments = arguments_for(
+            kind,
             bias=draw.random() < 0.8,
             batch_first=maybe(True, False),
             dropout=maybe(0.25, 0) if layers > 1 else 0,
@@ -134,8 +151,8 @@ def random_case(seed, *, sizes=(1, 3, 16, 21, 40), rows=(1, 2, 7, 19), most_step
             bptt_steps=maybe(draw.randint(1, 4)),
             weight_dropout=maybe(0.25, 0),
             recurrent_dropout=maybe(0.25, 0),
-            **clipping,
         )
+        module = getattr(fusedrnn, kind)(inputs, H, layers, **arguments, **clipping)
         shape = (B, T) if module.batch_first else (T, B)
         options["reset"] = maybe(torch.rand(shape) < 0.25)
     return with_peepholes(module), torch.randn(*shape, inputs), maybe(None, random_state(module, B)), options

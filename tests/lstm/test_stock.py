@@ -1,4 +1,4 @@
-"""With no extra option, the modules are `nn.LSTM` and `nn.LSTMCell`."""
+"""With no extra option, the modules are `nn.LSTM`, `nn.GRU`, `nn.RNN` and `nn.LSTMCell`."""
 
 import copy
 from unittest import mock
@@ -11,7 +11,15 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 import fusedrnn
 from tests.helpers.backends import OURS, device_of, running_on, triton_launches
 from tests.helpers.compare import assert_matches
-from tests.lstm.cases import random_state, results, results_on, twins
+from tests.lstm.cases import (
+    KINDS,
+    map_state,
+    random_state,
+    results,
+    results_on,
+    states_of,
+    twins,
+)
 
 ALL = (*OURS, "native", "auto")
 SHAPES = {  # T, B, and the arguments
@@ -30,33 +38,44 @@ SHAPES = {  # T, B, and the arguments
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize("shape", SHAPES)
-def test_outputs_and_every_gradient(backend, shape):
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        *(("LSTM", shape) for shape in SHAPES),
+        *(("GRU", shape) for shape in ("one of everything", "deep", "no bias", "long")),
+        *(("RNN", shape) for shape in ("deep", "long")),
+    ],
+)
+def test_outputs_and_every_gradient(kind, backend, shape):
     T, B, arguments = SHAPES[shape]
-    ours, stock = twins(**arguments)
+    ours, stock = twins(kind=kind, **arguments)
     input, hx = torch.randn(T, B, ours.input_size), random_state(ours, B)
     assert_matches(results_on(backend, ours, input, hx)[0], results(stock, input, hx))
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize("form", ["batch first", "unbatched", "packed", "strided", "no state"])
-def test_input_forms(backend, form):
-    ours, stock = twins(4, 6, bidirectional=True, proj_size=3, batch_first=form in ("batch first", "packed"))
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_input_forms(kind, backend, form):
+    ours, stock = twins(
+        4, 6, kind=kind, bidirectional=True, proj_size=3, batch_first=form in ("batch first", "packed")
+    )
     input, hx = torch.randn(3, 3, 4), random_state(ours, 3)
     options = {"pack": [1, 3, 2]} if form == "packed" else {}
     if form == "unbatched":
-        input, hx = input[:, 0], (hx[0][:, 0], hx[1][:, 0])
+        input, hx = input[:, 0], map_state(lambda x: x[:, 0], hx)
     if form == "strided":
         input = torch.randn(4, 3, 6).permute(1, 2, 0)[:, ::2]
-        hx = tuple(x.mT.contiguous().mT for x in hx)
+        hx = map_state(lambda x: x.mT.contiguous().mT, hx)
     hx = None if form == "no state" else hx
     assert_matches(results_on(backend, ours, input, hx, **options)[0], results(stock, input, hx, **options))
 
 
 @pytest.mark.parametrize("backend", OURS)
 @pytest.mark.parametrize("scale", [1e-4, 1e4])
-def test_tiny_and_saturated_gates(backend, scale):
-    ours, stock = twins(4, 8, bias=False)
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_tiny_and_saturated_gates(kind, backend, scale):
+    ours, stock = twins(4, 8, kind=kind, bias=False)
     input = torch.randn(4, 3, 4) * scale
     input[:, 0] /= scale if scale > 1 else 1  # one ordinary row, so that the gradients are not all zero
     got, expected = results_on(backend, ours, input)[0], results(stock, input)
@@ -65,19 +84,22 @@ def test_tiny_and_saturated_gates(backend, scale):
 
 
 @pytest.mark.parametrize("backend", ALL)
-def test_empty_batch(backend):
-    module = fusedrnn.LSTM(4, 6, 2, bidirectional=True, proj_size=3, device=device_of(backend))
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_empty_batch(kind, backend):
+    module = twins(4, 6, 2, kind=kind, bidirectional=True, proj_size=3)[0].to(device_of(backend))
     with fusedrnn.use_backend(backend):
-        found = results(module, torch.zeros(5, 0, 4))
-    assert [found[name].shape for name in ("output", "h_n", "c_n")] == [(5, 0, 6), (4, 0, 3), (4, 0, 6)]
+        found = results(module, torch.zeros(20, 0, 4))
+    expected = [(20, 0, 6), (4, 0, 3), (4, 0, 6)] if kind == "LSTM" else [(20, 0, 12), (4, 0, 6)]
+    assert [x.shape for name, x in found.items() if "grad" not in name] == expected
     assert not any(grad.any() for name, grad in found.items() if "grad" in name)
 
 
 @pytest.mark.parametrize("backend", OURS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_16_bits(backend, dtype):
-    ours, stock = twins(5, 20, 2, proj_size=8, dtype=dtype)
-    input, hx = torch.randn(3, 2, 5).to(dtype), tuple(x.to(dtype) for x in random_state(ours, 2))
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_16_bits(kind, backend, dtype):
+    ours, stock = twins(5, 20, 2, kind=kind, proj_size=8, dtype=dtype)
+    input, hx = torch.randn(3, 2, 5).to(dtype), map_state(lambda x: x.to(dtype), random_state(ours, 2))
     got = results_on(backend, ours, input, hx, dtype=dtype)[0]
     assert {x.dtype for x in got.values()} == {dtype}
     assert_matches(got, results(stock, input, hx), dtype)
@@ -109,17 +131,19 @@ def test_a_16_bit_module_takes_a_float32_cell(backend):
 
 
 @pytest.mark.parametrize("backend", ["auto", "native", "reference"])
-def test_float64(backend):
-    ours, stock = twins(3, 6, proj_size=2, dtype=torch.float64)
+@pytest.mark.parametrize("kind", KINDS)
+def test_float64(kind, backend):
+    ours, stock = twins(3, 6, kind=kind, proj_size=2, dtype=torch.float64)
     input = torch.randn(3, 2, 3)
     with fusedrnn.use_backend(backend):
         assert_matches(results(ours, input), results(stock, input), torch.float64)
 
 
 @pytest.mark.parametrize("backend", ALL)
-def test_backward_after_eval_repeatedly_with_frozen_weights(backend):
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_backward_after_eval_repeatedly_with_frozen_weights(kind, backend):
     """Stale scratch memory has been known to spoil nothing but the bias gradients."""
-    ours, stock = twins(3, 10, 2, dropout=0.5, proj_size=4)
+    ours, stock = twins(3, 10, 2, kind=kind, dropout=0.5, proj_size=4)
     input = torch.randn(3, 2, 3)
     for module in (ours, stock):
         module.eval().weight_hh_l0.requires_grad_(False)
@@ -134,8 +158,9 @@ def test_backward_after_eval_repeatedly_with_frozen_weights(backend):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_dropout_between_layers_draws_the_stock_masks(backend):
-    ours, stock = twins(3, 10, 3, dropout=0.4)
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_dropout_between_layers_draws_the_stock_masks(kind, backend):
+    ours, stock = twins(3, 10, 3, kind=kind, dropout=0.4)
     input = torch.randn(3, 2, 3)
     torch.manual_seed(1)
     expected = results(stock, input)
@@ -144,13 +169,20 @@ def test_dropout_between_layers_draws_the_stock_masks(backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments"),
-    [("LSTM", {"num_layers": 2, "bidirectional": True, "proj_size": 2}), ("LSTMCell", {})],
+    ("name", "arguments", "peephole"),
+    [
+        *(("LSTM", {"num_layers": 2, "bidirectional": True, "proj_size": 2}, on) for on in (False, True)),
+        *(("LSTMCell", {}, on) for on in (False, True)),
+        ("GRU", {"num_layers": 2, "bidirectional": True}, False),
+        ("RNN", {"nonlinearity": "relu"}, False),
+    ],
 )
-@pytest.mark.parametrize("peephole", [False, True])
 def test_a_seed_gives_the_stock_parameters(name, arguments, peephole):
     modules = []
-    for kind, extra in ((getattr(nn, name), {}), (getattr(fusedrnn, name), {"peephole": peephole})):
+    for kind, extra in (
+        (getattr(nn, name), {}),
+        (getattr(fusedrnn, name), {"peephole": True} if peephole else {}),
+    ):
         torch.manual_seed(3)
         modules.append(kind(3, 5, **arguments, **extra))
         modules[-1].reset_parameters()
@@ -187,7 +219,7 @@ SAMPLE_SETTINGS = {"device": "cpu", "dtype": torch.float32, "requires_grad": Fal
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize("name", ["LSTM", "LSTMCell"])
+@pytest.mark.parametrize("name", [*KINDS, "LSTMCell"])
 def test_pytorchs_own_samples(name, backend):
     info = _module_info(name)
     samples = info.module_inputs_func(info, **SAMPLE_SETTINGS)
@@ -205,7 +237,7 @@ def test_pytorchs_own_samples(name, backend):
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize("name", ["LSTM", "LSTMCell"])
+@pytest.mark.parametrize("name", [*KINDS, "LSTMCell"])
 def test_pytorchs_own_error_cases(name, backend):
     info = _module_info(name)
     cases = info.module_error_inputs_func(info, **SAMPLE_SETTINGS)
@@ -240,21 +272,26 @@ def _state(*shape, **options):
         (pack_padded_sequence(torch.zeros(2, 2, 4), [2, 1]),),
     ],
 )
-def test_bad_input_raises_what_stock_raises_before_any_kernel(backend, args):
+@pytest.mark.parametrize("kind", KINDS)
+def test_bad_input_raises_what_stock_raises_before_any_kernel(kind, backend, args):
+    if kind != "LSTM" and len(args) == 2:
+        args = args[0], args[1][0]
     with pytest.raises((ValueError, RuntimeError)) as stock:
-        nn.LSTM(3, 5)(*args)
+        getattr(nn, kind)(3, 5)(*args)
     with fusedrnn.use_backend(backend), triton_launches() as launches, pytest.raises(stock.type):
-        fusedrnn.LSTM(3, 5)(*args)
+        getattr(fusedrnn, kind)(3, 5)(*args)
     assert not launches
 
 
 @pytest.mark.parametrize("backend", OURS)
-def test_a_weight_of_the_wrong_shape_is_refused(backend):
-    module = fusedrnn.LSTM(3, 5, device=device_of(backend))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_weight_of_the_wrong_shape_is_refused(kind, backend):
+    module = getattr(fusedrnn, kind)(3, 5, device=device_of(backend))
+    gates = len(module.weight_hh_l0)
     module.weight_hh_l0 = nn.Parameter(module.weight_hh_l0[:, :4])
     with (
         fusedrnn.use_backend(backend),
-        pytest.raises(RuntimeError, match=r"weight_hh size \[20, 5\], got \[20, 4\]"),
+        pytest.raises(RuntimeError, match=rf"weight_hh size \[{gates}, 5\], got \[{gates}, 4\]"),
     ):
         module(torch.zeros(2, 2, 3, device=device_of(backend)))
 
@@ -299,18 +336,20 @@ def test_the_function_is_one_direction_of_the_module(backend):
 
 
 @pytest.mark.parametrize("backend", OURS)
-def test_the_final_state_may_be_changed_in_place(backend):
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_the_final_state_may_be_changed_in_place(kind, backend):
     """As programs do to clear the rows whose episode has ended."""
 
     def gradients(module, input):
-        output, (state, cell) = module(input)
-        state[:, 0], cell[:, 0] = 0, 0
-        loss = output.sum() + state.square().sum() + cell.square().sum()
+        output, hx = module(input)
+        for state in states_of(hx):
+            state[:, 0] = 0
+        loss = output.sum() + sum(state.square().sum() for state in states_of(hx))
         found = dict(enumerate(torch.autograd.grad(loss, list(module.parameters()))))
-        assert not state.detach_().requires_grad and not cell.detach_().requires_grad
+        assert not any(state.detach_().requires_grad for state in states_of(hx))
         return found
 
-    (ours, stock), input = twins(4, 6), torch.randn(3, 2, 4)
+    (ours, stock), input = twins(4, 6, kind=kind), torch.randn(3, 2, 4)
     with running_on(backend) as device:
         got = gradients(ours.to(device), input.to(device))
     assert_matches(got, gradients(stock.double(), input.double()))

@@ -1,0 +1,87 @@
+"""`GRU` and `RNN`, the drop-ins for `nn.GRU` and `nn.RNN`."""
+
+import itertools
+import operator
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedrnn import torch_compat
+from fusedrnn.nn.stack import Input, Stack
+from fusedrnn.ops import options
+from fusedrnn.ops.clip import ClipCounts
+from fusedrnn.ops.flags import GradWindow, Lengths
+from fusedrnn.ops.limits import GradScale
+from fusedrnn.ops.options import DEFAULTS
+from fusedrnn.ops.scan_call import outside_dynamo
+
+_run_outside_dynamo = outside_dynamo(Stack._run)
+
+
+class _OneStateStack(Stack):
+    """All that `GRU` and `RNN` add to their twins. PyTorch's attribute `mode` names the cell."""
+
+    _option_names = (
+        "clip_threshold",
+        "clip_mode",
+        "bptt_steps",
+        "weight_dropout",
+        "recurrent_dropout",
+        "grad_scale",
+    )
+    _short_call_settings = operator.attrgetter(*nn.RNNBase.__constants__, "training", *_option_names)
+
+    def __init__(
+        self,
+        *args: Any,
+        clip_threshold: float | None = DEFAULTS["clip_threshold"],
+        clip_mode: str = DEFAULTS["clip_mode"],
+        bptt_steps: int | None = DEFAULTS["bptt_steps"],
+        weight_dropout: float = DEFAULTS["weight_dropout"],
+        recurrent_dropout: float = DEFAULTS["recurrent_dropout"],
+        grad_scale: GradScale = DEFAULTS["grad_scale"],
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.clip_threshold, self.clip_mode, self.grad_scale = clip_threshold, clip_mode, grad_scale
+        self.weight_dropout, self.recurrent_dropout = weight_dropout, recurrent_dropout
+        self.bptt_steps = bptt_steps
+        options.of(self)  # this raises for a bad value
+        self._add_extras()
+
+    def forward(
+        self,
+        input: Input,
+        hx: Tensor | None = None,
+        *,
+        lengths: Lengths = None,
+        reset: Tensor | None = None,
+        grad_window: GradWindow = None,
+    ) -> tuple[Input, Tensor]:
+        """Returns `output, h_n`, as the stock module does. The keywords are those of `fusedrnn.LSTM`."""
+        # Where torch.compile refuses this module, it would go on to compile each function that we call.
+        run = Stack._run if torch_compat.dynamo_is_tracing_rnns() else _run_outside_dynamo
+        output, (state,) = run(self, input, None if hx is None else (hx,), lengths, reset, grad_window)
+        return output, state
+
+    def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
+        """The clip's counts since the last reset, for each layer and direction: "h_l0", "h_l0_reverse"."""
+        return self._stats(itertools.chain(*self._suffixes()), reset, clippers=["h"])
+
+
+class GRU(_OneStateStack, nn.GRU):  # type: ignore[misc]
+    """`nn.GRU` on fused kernels, with its arguments, parameters and input forms, and these options.
+
+    Args:
+        clip_threshold: for each sequence and step, limit the gradient of the state that the step wrote.
+        clip_mode: "joint" limits its norm, and so does "split". "value" clamps its elements.
+        bptt_steps: no gradient crosses a multiple of this many steps.
+        weight_dropout: DropConnect on `weight_hh`, with one mask a call.
+        recurrent_dropout: dropout on the state entering `weight_hh`, with one mask a call. The state that
+            the update gate carries over is not masked.
+        grad_scale: the loss scale, or a callable that gives it, by which the threshold is multiplied.
+    """
+
+
+class RNN(_OneStateStack, nn.RNN):  # type: ignore[misc]
+    """`nn.RNN` on fused kernels, with its arguments, parameters and input forms, and the options of `GRU`."""

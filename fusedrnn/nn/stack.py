@@ -1,0 +1,124 @@
+"""What `LSTM`, `GRU` and `RNN` share: the way from a module's call to a back end."""
+
+import copy
+from collections.abc import Callable
+from types import NoneType
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.rnn import PackedSequence
+
+from fusedrnn import torch_compat
+from fusedrnn.dispatch import short_calls
+from fusedrnn.lstm_types import GradientRule
+from fusedrnn.nn.clip_counts import CountsClipping
+from fusedrnn.ops import options, stack_choice, stack_native, stack_run
+from fusedrnn.ops.flags import GradWindow, Lengths
+from fusedrnn.ops.layout import States, layout_of
+from fusedrnn.ops.stack_call import Parameters, StackCall, check_input, layer_name
+
+Input = TypeVar("Input", Tensor, PackedSequence)
+
+
+class Stack(CountsClipping, nn.RNNBase):
+    """A stack of layers with PyTorch's parameters. Its state is a tuple here, even if it is one tensor."""
+
+    _option_names: ClassVar[tuple[str, ...]]
+    # Gets all that `short_calls` must compare between two calls: the stock arguments, the mode, the options.
+    _short_call_settings: ClassVar[Callable[[Any], Any]]
+    _rules: list[GradientRule] | None = None  # NaturalGradient sets one for each layer of an LSTM
+
+    def _add_extras(self) -> None:
+        """Create what the options need and the stock module lacks. `convert` calls this too."""
+        self._create_counts(self.num_layers, 2 if self.bidirectional else 1, next(self.parameters()).device)
+
+    def _suffixes(self) -> list[list[str]]:
+        """How PyTorch ends the names of the parameters, for each layer and direction."""
+        directions = ("", "_reverse") if self.bidirectional else ("",)
+        return [[f"_l{layer}{direction}" for direction in directions] for layer in range(self.num_layers)]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stack":
+        """Each parameter is copied alone, so put the copies back into the one buffer that cuDNN needs."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        if is_parametrized(self):  # its weights are computed anew at each call, and `__getstate__` refuses it
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        else:
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+            twin.flatten_parameters()
+        return twin
+
+    def _run(
+        self, input: Any, hx: States | None, lengths: Lengths, reset: Tensor | None, grad_window: GradWindow
+    ) -> tuple[Any, Any]:
+        key = None
+        if lengths is None and reset is None and grad_window is None and self._rules is None:
+            key = short_calls.key_of(self, input, hx)
+        if short_calls.went_native(key):
+            weight_ih, weight_hh, *_ = weights = torch_compat.rnn_weights(self)
+            # The key says nothing of the weights, and any of them may have been replaced or set to None.
+            complete = NoneType not in map(type, weights)
+            if complete and weight_ih.dtype is torch.float32 and weight_hh.shape[-1] == self.hidden_size:
+                return self._repeat_native(input, hx, weights)
+
+        call = self._describe(input, hx, lengths, reset, grad_window)
+        data, dtype = call.layout.data, call.layers[0][0].weight_ih.dtype
+        if data.dtype != dtype and not torch_compat.any_autocast_enabled():
+            raise ValueError(
+                f"RNN input dtype ({data.dtype}) does not match weight dtype ({dtype}). "
+                f"Convert input: input.to({dtype}), or convert model: model.to({data.dtype})"
+            )
+        check_input(data, call.layout.steps, self.input_size)
+        backend = stack_choice.choose(call).name
+        if backend == "native" and data.is_cuda and not is_parametrized(self):
+            torch_compat.flatten_replaced_weights(self)  # as after `load_state_dict(assign=True)`
+        results = stack_run.run(backend, call)
+        # `_repeat_native` handles no option, and only a batch of states whose tensors all have one shape.
+        if backend == "native" and not (call.options or call.layout.unbatched or self.proj_size):
+            short_calls.remember(key)
+        return results
+
+    def _repeat_native(self, input: Any, hx: States | None, weights: list[Tensor]) -> tuple[Any, Any]:
+        """A call just like one that has passed the checks and gone to PyTorch's own op."""
+        if hx is None:
+            zeros = input.new_zeros(self.get_expected_hidden_size(input, None))
+            hx = (zeros, zeros) if self.mode == "LSTM" else (zeros,)
+        dropout = self.dropout if self.training else 0.0
+        stack = self.bias, self.num_layers, dropout, self.training, self.bidirectional, self.batch_first
+        results = stack_native.torch_op(self.mode, input, hx, weights, *stack)
+        return results[0], results[1:]
+
+    def _describe(
+        self, input: Any, hx: States | None, lengths: Lengths, reset: Tensor | None, grad_window: GradWindow
+    ) -> StackCall:
+        layout, training = layout_of(input, self.batch_first, layer_name(self.mode)), self.training
+        if layout.packed is not None and (lengths is not None or reset is not None):
+            raise ValueError("lengths and reset cannot go with packed input: pad it instead")
+        layers = [[self._direction(suffix) for suffix in layer] for layer in self._suffixes()]
+        used = options.of(
+            self,
+            training,
+            natural_gradient=self._rules,
+            lengths=lengths,
+            reset=reset,
+            grad_window=grad_window,
+        )
+        dropout = self.dropout if training else 0.0
+        return StackCall(
+            layout, hx, layers, used, training, dropout, counts_for=self._counts_for, mode=self.mode
+        )
+
+    def _direction(self, suffix: str) -> Parameters:
+        weight_ih, weight_hh = getattr(self, "weight_ih" + suffix), getattr(self, "weight_hh" + suffix)
+        bias_ih = bias_hh = None
+        if self.bias:
+            bias_ih, bias_hh = getattr(self, "bias_ih" + suffix), getattr(self, "bias_hh" + suffix)
+            # A user may have set a bias to None, but the back ends need the same ones in every direction.
+            bias_ih = weight_hh.new_zeros(weight_hh.shape[0]) if bias_ih is None else bias_ih
+            bias_hh = weight_hh.new_zeros(weight_hh.shape[0]) if bias_hh is None else bias_hh
+        weight_hr = getattr(self, "weight_hr" + suffix) if self.proj_size else None
+        return Parameters(weight_ih, weight_hh, bias_ih, bias_hh, weight_hr)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + options.as_arguments(self)

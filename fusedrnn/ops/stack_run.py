@@ -1,0 +1,42 @@
+"""Runs a `StackCall` on the back end that was chosen."""
+
+import functools
+from typing import Any
+
+import torch
+
+from fusedrnn.ops import lstm, lstm_run, lstm_trials, rnn_run, stack_native
+from fusedrnn.ops.flags import step_flags
+from fusedrnn.ops.layout import States, run_stack
+from fusedrnn.ops.stack_call import StackCall, cast, differentiable, result_dtypes
+
+
+def run(backend: str, call: StackCall) -> tuple[Any, Any]:
+    """The output and the tuple of final states, in the form of the caller's input."""
+    layout, parameters = call.layout, call.parameters()
+    hx: Any = None if call.hx is None else layout.checked_state(call.hx, call.state_shapes())
+    if backend == "native":
+        hx = _zero_state(call, result_dtypes(layout.data, None, ())[1]) if hx is None else hx
+        return layout.results(*stack_native.run(call, hx, parameters))
+
+    dtype, cell_dtype = result_dtypes(layout.data, hx, parameters)
+    hx = _zero_state(call, cell_dtype) if hx is None else hx
+    if call.mode == "LSTM":
+        hx = hx[0], cast(hx[1], cell_dtype)
+        if torch.compiler.is_compiling():
+            hx = lstm_trials.check_when_run(backend, call, hx)
+    input, lengths, reset = layout.time_major(call.options.get("lengths"), call.options.get("reset"))
+    reverse = [False, True] if len(call.layers[0]) == 2 else [call.reverse]
+    flags = step_flags(input, lengths, reset, reverse) if call.flags is None else call.flags
+    options = call.scan_options(differentiable(input, *hx, *parameters))
+    layers: Any = lstm_run if call.mode == "LSTM" else rnn_run
+    run_layer = functools.partial(layers.run_layer, backend, call, options, flags, dtype)
+    output, state = run_stack(run_layer, len(call.layers), input, hx, call.dropout)
+    return layout.results(layout.from_time_major(output), state)
+
+
+def _zero_state(call: StackCall, dtype: torch.dtype) -> States:
+    like, shapes = call.layout.data, call.state_shapes()
+    if call.mode == "LSTM":
+        return lstm.zero_state(like, shapes[0], shapes[1], dtype)
+    return (like.new_zeros(shapes[0], dtype=dtype),)

@@ -21,17 +21,22 @@ _SETTINGS = (
     "str graph, SymInt steps, SymInt rows, SymInt start, SymInt stop, bool reverse, int bptt_steps, "
     "int clip_mode, float clip_threshold, ScalarType dtype, str backend"
 )
+_FROM_INPUTS = -1  # in place of `steps` and `rows`, which torch.jit.trace would keep as constants
 
 
 def _settings(call: GraphCall, backend: str) -> tuple[Any, ...]:
     options = call.options
     limits = options.bptt_steps, options.clip_mode, options.clip_threshold if options.clip_mode else 0.0
     window = options.start, options.stop, options.reverse
-    return call.graph, call.steps, call.rows, *window, *limits, call.dtype, backend
+    sizes = (_FROM_INPUTS, _FROM_INPUTS) if torch.jit.is_tracing() else (call.steps, call.rows)
+    return call.graph, *sizes, *window, *limits, call.dtype, backend
 
 
 def _call_of(inputs: Sequence[Tensor], flags: Tensor | None, *settings: Any) -> tuple[GraphCall, str]:
     graph, steps, rows, start, stop, reverse, bptt_steps, clip_mode, threshold, dtype, backend = settings
+    if type(steps) is int and steps == _FROM_INPUTS:
+        kinds = [input.kind for input in scan_passes.parse(graph).inputs]
+        steps, rows = inputs[kinds.index("step")].shape[:2]
     options = ScanOptions(start, stop, reverse, bptt_steps, clip_mode=clip_mode, clip_threshold=threshold)
     return GraphCall(graph, inputs, flags, steps, rows, options.within(steps), dtype), backend
 

@@ -1,4 +1,4 @@
-"""The timing of our LSTM against cuDNN's, and of our launch plans. The clock is made up: nothing is timed."""
+"""The timing of our layers against cuDNN's, and of our launch plans. The clock is made up: nothing is timed."""
 
 from unittest import mock
 
@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import fusedrnn
 from fusedrnn.dispatch import autotune, gpu
-from fusedrnn.ops import lstm_trials
+from fusedrnn.ops import lstm_trials, scan_trials
 from tests.helpers.backends import triton_launches
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -20,6 +20,7 @@ def seconds(monkeypatch):
     seconds = {"triton": 1.0, "native": 2.0}
     monkeypatch.setattr(autotune, "_seconds", lambda name, case, device: seconds[name])
     monkeypatch.setattr(lstm_trials, "ready", lambda *_: True)
+    monkeypatch.setattr(scan_trials, "passes", lambda _: True)
     return seconds
 
 
@@ -31,8 +32,8 @@ def races(monkeypatch):
     return found
 
 
-def chosen(T=3, B=3, training=True, **arguments):
-    module = fusedrnn.LSTM(3, 5, **arguments).train(training)
+def chosen(T=3, B=3, training=True, kind=fusedrnn.LSTM, **arguments):
+    module = kind(3, 5, **arguments).train(training)
     return fusedrnn.explain(module, torch.zeros(T, B, 3)).choices[0].name
 
 
@@ -42,6 +43,15 @@ def test_a_class_of_shape_is_timed_once(seconds, races):
     assert chosen(T=4, B=4) == "triton" and len(races) == 1
     assert {chosen(T=5), chosen(B=5), chosen(training=False), chosen(proj_size=2)} == {"native"}
     assert chosen(peephole=True) == "triton" and len(races) == 5
+
+
+def test_each_kind_of_cell_is_a_class_of_its_own(seconds, races):
+    assert chosen(kind=fusedrnn.GRU) == chosen(kind=fusedrnn.RNN) == "triton"
+    seconds["triton"] = 3.0
+    assert chosen(kind=fusedrnn.RNN, nonlinearity="relu") == chosen() == "native"
+    assert (
+        chosen(kind=fusedrnn.GRU) == chosen(kind=fusedrnn.GRU, bptt_steps=2) == "triton" and len(races) == 4
+    )
 
 
 def test_a_later_process_remembers_the_winner_of_its_own_card(seconds, races, monkeypatch):
@@ -87,7 +97,7 @@ def test_grad_mode_does_not_change_a_module_s_back_end(seconds):
     assert chosen() == "triton"
 
 
-@pytest.mark.parametrize("form", ["packed stack", "autocast", "function"])
+@pytest.mark.parametrize("form", ["packed stack", "autocast", "function", "gru"])
 def test_both_sides_really_run_and_the_caller_notices_nothing(monkeypatch, form):
     ran, seconds = {}, autotune._seconds
 
@@ -99,7 +109,9 @@ def test_both_sides_really_run_and_the_caller_notices_nothing(monkeypatch, form)
     monkeypatch.setattr(autotune, "_seconds", untimed)
     monkeypatch.setattr(autotune, "_ROUNDS", 1)
     monkeypatch.setattr(lstm_trials, "ready", lambda *_: True)
+    monkeypatch.setattr(scan_trials, "passes", lambda _: True)
     module, input = fusedrnn.LSTM(3, 5, 2, dropout=0.5, proj_size=2), torch.randn(1, 2, 3)
+    module = fusedrnn.GRU(3, 5, 2, dropout=0.5) if form == "gru" else module
     before = torch.get_rng_state()
     if form == "function":
         weights = module.weight_ih_l0, module.weight_hh_l0, module.bias_ih_l0
@@ -112,7 +124,8 @@ def test_both_sides_really_run_and_the_caller_notices_nothing(monkeypatch, form)
                 if form == "autocast"
                 else pack_padded_sequence(input, torch.tensor([1, 1], device="cpu")),
             )
-    assert "lstm_backward_kernel" in ran["triton"] and not ran["native"]
+    assert ran["triton"] if form == "gru" else "lstm_backward_kernel" in ran["triton"]
+    assert not ran["native"]
     assert list(autotune._winners.values()) == ["native"], "a tie goes to PyTorch"
     assert torch.equal(torch.get_rng_state(), before)
     assert all(parameter.grad is None for parameter in module.parameters())

@@ -1,6 +1,7 @@
 """What the "native" back end hands to cuDNN. With no GPU, the CPU's tensors are taken for CUDA ones."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from torch.nn.utils import parametrizations
 import fusedrnn
 from fusedrnn import torch_compat
 from fusedrnn.ops import stack_native
+from fusedrnn.ops.stack_call import GATES
 from tests.helpers.compare import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("error:RNN module weights", "ignore:LSTM with projections")
@@ -18,8 +20,9 @@ pytestmark = pytest.mark.filterwarnings("error:RNN module weights", "ignore:LSTM
 
 def flatten(weights, each, input_size, mode, hidden_size, proj_size, layers, batch_first, bidirectional):
     """Does to the tensors what PyTorch's function does on a card, and checks the sizes that it is told."""
-    described = nn.LSTM(
-        input_size, hidden_size, layers, each >= 4, bidirectional=bidirectional, proj_size=proj_size
+    name = next(name for name in GATES if torch.backends.cudnn.rnn.get_cudnn_mode(name) == mode)
+    described = nn.RNNBase(
+        name, input_size, hidden_size, layers, each >= 4, bidirectional=bidirectional, proj_size=proj_size
     )
     assert [weight.shape for weight in weights] == [weight.shape for weight in described.parameters()]
     buffer = torch.cat([weight.flatten() for weight in weights])
@@ -29,18 +32,19 @@ def flatten(weights, each, input_size, mode, hidden_size, proj_size, layers, bat
 
 @pytest.fixture
 def calls(monkeypatch):
-    """A list that gains the input, state, weights and autocast setting of each call of `torch.lstm`."""
-    found, lstm = [], torch.lstm
+    """A list that gains the input, state, weights and autocast setting of each call of PyTorch's op."""
+    found = []
 
-    def record(input, hx, weights, *settings):
+    def record(op, input, hx, weights, *settings):
         found.append(
             mock.Mock(
                 input=input, hx=hx, weights=weights, autocast=torch.is_autocast_enabled(input.device.type)
             )
         )
-        return lstm(input, hx, weights, *settings)
+        return op(input, hx, weights, *settings)
 
-    monkeypatch.setattr(torch, "lstm", record)
+    for name in map(str.lower, GATES):
+        monkeypatch.setattr(torch, name, functools.partial(record, getattr(torch, name)))
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
         monkeypatch.setattr(torch.cuda, "device_of", lambda tensor: mock.MagicMock(__exit__=lambda *_: None))
@@ -77,11 +81,14 @@ def as_function(module):
             lambda module: parametrizations.weight_norm(module, "weight_hh_l0"),
         ),
         ({"proj_size": 2}, as_function),
+        ({"kind": fusedrnn.GRU, "weight_dropout": 1.0, "num_layers": 2}, lambda module: module),
+        ({"kind": fusedrnn.RNN, "weight_dropout": 1.0, "bias": False}, lambda module: module),
     ],
-    ids=["weight_dropout", "parametrization", "function"],
+    ids=["weight_dropout", "parametrization", "function", "GRU", "RNN"],
 )
 def test_weights_arrive_in_one_buffer_and_the_users_stay_as_they_are(calls, arguments, wrap):
-    module, input = fusedrnn.LSTM(3, 5, **arguments), torch.randn(4, 2, 3)
+    arguments = dict(arguments)
+    module, input = arguments.pop("kind", fusedrnn.LSTM)(3, 5, **arguments), torch.randn(4, 2, 3)
     run = wrap(module)
 
     def gradients():

@@ -47,8 +47,11 @@ def spoiling(spoil, modes=("resident", "streaming", "stepwise")):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_triton_checks_the_binaries_that_the_call_runs_once(trials, autocast):
-    module, input = fusedrnn.Recurrent(nn.GRUCell(3, 5)), torch.randn(2, 3, 3)
+@pytest.mark.parametrize("own_cell", [False, True])
+def test_triton_checks_the_binaries_that_the_call_runs_once(trials, own_cell, autocast):
+    options = {"recurrent_dropout": 0.5, "clip_threshold": 1.0, "grad_scale": 1.0, "bptt_steps": 2}
+    module = fusedrnn.Recurrent(nn.GRUCell(3, 5)) if own_cell else fusedrnn.GRU(3, 5, **options)
+    input = torch.randn(2, 3, 3)
     with (
         mock.patch.object(launch, "problem_of", wraps=launch.problem_of) as problem_of,
         torch.autocast(input.device.type, torch.float16, enabled=autocast),
@@ -121,3 +124,13 @@ def test_triton_takes_the_next_plan_after_a_fault():
         with pytest.warns(RuntimeWarning, match="failed its check") as caught, backends_that_run() as ran:
             assert_matches(results(module, input), expected)
     assert len(caught) == 1 and set(ran) == {"triton"}
+
+
+@pytest.mark.parametrize(("options", "fallback"), [({}, "native"), ({"bptt_steps": 2}, "reference")])
+def test_triton_is_left_out_of_a_stock_layer_once_it_has_failed(options, fallback):
+    module, input = fusedrnn.RNN(3, 5, **options), torch.randn(2, 3, 3)
+    with spoiling(lambda buffer: buffer.mul_(1.5)), pytest.warns(RuntimeWarning, match="failed its check"):
+        assert fusedrnn.explain(module, input).choices[0].name == fallback
+    with backends_that_run() as ran:
+        results(module, input)
+    assert set(ran) == {fallback}

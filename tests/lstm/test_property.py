@@ -15,3 +15,12 @@ def test_cpu_kernels(seed):
 def test_triton_kernels(seed):
     module, input, hx, options = random_case(seed, sizes=(1, 3, 16, 21), rows=(1, 2, 5), most_steps=6)
     assert_like_reference("triton", module, input, hx, **options)
+
+
+@pytest.mark.parametrize(
+    ("backend", "seed"), [*(("cpu", seed) for seed in range(30)), *(("triton", seed) for seed in range(4))]
+)
+def test_gru_and_rnn(backend, seed):
+    kind, rows = "RNN" if seed % 3 == 2 else "GRU", (1, 2, 19) if backend == "cpu" else (1, 2, 5)
+    module, input, hx, options = random_case(seed, kind=kind, sizes=(1, 3, 21), rows=rows, most_steps=6)
+    assert_like_reference(backend, module, input, hx, **options)

@@ -1,4 +1,4 @@
-"""The timing of our layers against cuDNN's, and of our launch plans. The clock is made up: nothing is timed."""
+"""The timing of our layers against cuDNN, and of our launch plans. The clock is made up: nothing is timed."""
 
 from unittest import mock
 

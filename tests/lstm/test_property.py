@@ -22,5 +22,6 @@ def test_triton_kernels(seed):
 )
 def test_gru_and_rnn(backend, seed):
     kind, rows = "RNN" if seed % 3 == 2 else "GRU", (1, 2, 19) if backend == "cpu" else (1, 2, 5)
-    module, input, hx, options = random_case(seed, kind=kind, sizes=(1, 3, 21), rows=rows, most_steps=6)
+    # With one cell, a whole gradient can be a single 1 - tanh² near zero, of which float32 keeps few digits.
+    module, input, hx, options = random_case(seed, kind=kind, sizes=(3, 16, 21), rows=rows, most_steps=6)
     assert_like_reference(backend, module, input, hx, **options)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedrnn.compiler.loops import NUMBERS, BoundLoop
 from fusedrnn.dispatch import gpu, self_check
 from fusedrnn.dispatch.backend import launchers, requested
 from fusedrnn.dispatch.self_check import Draw
@@ -65,7 +66,7 @@ def passes(call: GraphCall) -> bool:
         if (kernel, call.rows, _plan_choice().revision()) in _ready:
             continue
         # Finding the plans compiles a kernel, which can fail too.
-        settle = functools.partial(_settle_plan, bound.loop, kernel, call.rows, faults)
+        settle = functools.partial(_settle_plan, bound, kernel, call.rows, faults)
         if fatal := self_check.fault_of(settle, device):
             _failed.add((call.graph, device))
             break
@@ -75,13 +76,13 @@ def passes(call: GraphCall) -> bool:
     return not fatal
 
 
-def _settle_plan(loop: Loop, kernel: _Kernel, rows: int, faults: list[str]) -> str | None:
+def _settle_plan(bound: BoundLoop, kernel: _Kernel, rows: int, faults: list[str]) -> str | None:
     """Set plans aside until one is sound, and add new faults to `faults`. Returns a fault if none is."""
     given = [dtype for dtype in kernel.dtypes if dtype is not None]
-    problem = launchers("triton", "scan.launch").problem_of(loop, given, rows, kernel.dtype)
+    problem = launchers("triton", "scan.launch").problem_of(bound.loop, given, rows, kernel.dtype)
     for plan in _plan_choice().usable_plans(problem, kernel.device):
         if (kernel, plan) not in _faults:
-            trial = functools.partial(_fault, loop, kernel.dtypes, plan, kernel.device, kernel.dtype)
+            trial = functools.partial(_fault, bound, kernel, plan)
             _faults[kernel, plan] = self_check.fault_of(trial, kernel.device)
             faults.extend(filter(None, [_faults[kernel, plan]]))
         if _faults[kernel, plan] is None:
@@ -94,10 +95,11 @@ def _plan_choice() -> Any:
     return launchers("triton", "runtime.plan_choice")
 
 
-def _fault(loop: Loop, dtypes: Dtypes, plan: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+def _fault(bound: BoundLoop, kernel: _Kernel, plan: Any) -> str | None:
+    loop, dtype = bound.loop, kernel.dtype
     # These rows fill every group of programs, and give one group a second batch tile.
     rows = min(max(plan.groups * plan.tiles.BLOCK_B + 1, _FEWEST_ROWS), _MOST_ROWS)
-    draw, tolerance, suspects = Draw(device, dtype, oracle=False), self_check.tolerance(dtype), None
+    draw, tolerance, suspects = Draw(kernel.device, dtype, oracle=False), self_check.tolerance(dtype), None
 
     def results(backend: Any, tensors: Sequence[Tensor | None], matrices: Sequence[Tensor]) -> list[Tensor]:
         copies = [None if tensor is None else tensor.clone() for tensor in tensors]
@@ -109,7 +111,7 @@ def _fault(loop: Loop, dtypes: Dtypes, plan: Any, device: torch.device, dtype: t
         return tensor.float() * (1 + tolerance / 2 * (draw.uniform(*tensor.shape) - 0.5))
 
     for attempt in range(_DRAWS):
-        tensors, matrices = _draw_tensors(loop, dtypes, rows, draw), _draw_matrices(loop, draw)
+        tensors, matrices = _draw_tensors(bound, kernel.dtypes, rows, draw), _draw_matrices(loop, draw)
         got = results(launchers("triton", "scan"), tensors, matrices)
         if attempt == 0:
             again = results(launchers("triton", "scan"), tensors, matrices)
@@ -132,8 +134,9 @@ def _spoiled(got: Tensor, expected: Tensor, moved: Tensor, tolerance: float) -> 
     return torch.cat([wrong.sum(axes) > _SPOILED_SHARE * counted.sum(axes) for axes in ((0, 2), (0, 1))])
 
 
-def _draw_tensors(loop: Loop, dtypes: Dtypes, rows: int, draw: Draw) -> list[Tensor | None]:
+def _draw_tensors(bound: BoundLoop, dtypes: Dtypes, rows: int, draw: Draw) -> list[Tensor | None]:
     """Vectors and every other row are positive, which is inside the domain of most functions."""
+    loop = bound.loop
     values = [value for stage in loop.stages for work in stage.passes for value in work.values]
     scalars = {value.buffer for value in values if isinstance(value, Load) and value.broadcast}
     leading = {"shared": (), "sequence": (rows,), "step": (_STEPS, rows), "carry": (2, rows)}
@@ -141,6 +144,9 @@ def _draw_tensors(loop: Loop, dtypes: Dtypes, rows: int, draw: Draw) -> list[Ten
     for index, (buffer, dtype) in enumerate(zip(loop.buffers, dtypes, strict=True)):
         if dtype is None:
             tensors.append(None)
+            continue
+        if bound.sources[index] == NUMBERS:  # a random threshold could cut off all that is to be checked
+            tensors.append(torch.tensor(bound.numbers, dtype=torch.float64, device=draw.device).float())
             continue
         tensor = 0.25 + 0.75 * draw.uniform(*leading[buffer.kind], buffer.width)
         if buffer.kind != "shared":
@@ -160,6 +166,7 @@ def _draw_matrices(loop: Loop, draw: Draw) -> list[Tensor]:
         count = max(depth, width)
         rows, columns = (draw.uniform(count).argsort() % size for size in (depth, width))
         matrix = torch.zeros(depth, width, dtype=torch.float32, device=draw.device)
-        matrix[rows, columns] = (2 * draw.uniform(count) - 1) * (width / count) ** 0.5
+        signs = torch.where(draw.uniform(count) < 0.5, -1.0, 1.0)
+        matrix[rows, columns] = signs * (0.5 + 0.5 * draw.uniform(count)) * (width / count) ** 0.5
         matrices[index] = matrix.to(draw.dtype)
     return matrices

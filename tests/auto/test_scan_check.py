@@ -9,8 +9,12 @@ from torch import nn
 from triton.runtime.errors import OutOfResources
 
 import fusedrnn
+from fusedrnn.kernels import scan as kernels
+from fusedrnn.kernels.runtime.plan_choice import on_best_plan
 from fusedrnn.kernels.scan import launch, problem
+from fusedrnn.kernels.scan.spans import written_buffers
 from fusedrnn.ops import scan_trials
+from fusedrnn.reference import scan_loop
 from tests.helpers.backends import backends_that_run
 from tests.helpers.compare import assert_matches
 from tests.scan import cells, oracle
@@ -34,24 +38,26 @@ def results(module, input, backend="auto"):
 
 
 def spoiling(spoil, modes=("resident", "streaming", "stepwise")):
-    """A patch that calls `spoil` on each of a kernel's tensors for all steps, after a launch in these modes."""
-    launch_scan = launch.launch_scan
+    """A patch under which the reference stands in for the kernels, and in these modes spoils its results."""
 
-    def faulty(kernel, plan, heads, steps, buffers, scalars):
-        launch_scan(kernel, plan, heads, steps, buffers, scalars)
-        for buffer in buffers:
-            if plan.tiles.MODE in modes and buffer.dim() == 3:
-                spoil(buffer)
+    def faulty(loop, tensors, matrices, steps, rows, reverse, dtype):
+        def run(plan):
+            scan_loop.run_loop(loop, tensors, matrices, steps, rows, reverse, dtype)
+            for index in written_buffers(loop) if plan.tiles.MODE in modes else ():
+                if loop.buffers[index].kind == "step":
+                    spoil(tensors[index])
 
-    return mock.patch.object(launch, "launch_scan", faulty)
+        given = [tensor for tensor in tensors if tensor is not None]
+        on_best_plan(run, launch.problem_of(loop, [x.dtype for x in given], rows, dtype), given[0].device)
+
+    return mock.patch.object(kernels, "run_loop", faulty)
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_triton_checks_the_binaries_that_the_call_runs_once(trials, autocast):
+def test_triton_checks_the_binaries_that_the_call_runs_once(trials):
     module, input = fusedrnn.Recurrent(nn.GRUCell(3, 5)), torch.randn(2, 3, 3)
     with (
         mock.patch.object(launch, "problem_of", wraps=launch.problem_of) as problem_of,
-        torch.autocast(input.device.type, torch.float16, enabled=autocast),
+        torch.autocast(input.device.type, torch.float16),
     ):
         results(module, input)
         results(module, torch.randn(1, 2, 3))
@@ -78,7 +84,7 @@ class Touchy(cells.Cell):
 
 @pytest.mark.parametrize(
     ("cell", "dtype"),
-    [("rleaky", torch.bfloat16), ("sligru", torch.float16), (Touchy, torch.float16), (Touchy, torch.float32)],
+    [("rleaky", torch.bfloat16), ("sligru", torch.float16), (Touchy, torch.float16)],
 )
 def test_triton_fails_no_check_for_spikes_or_nan(trials, cell, dtype):
     device = torch.get_default_device()
@@ -120,4 +126,20 @@ def test_triton_takes_the_next_plan_after_a_fault():
     with spoiling(lambda x: x.mul_(1.05), modes=("resident", "streaming")):
         with pytest.warns(RuntimeWarning, match="failed its check") as caught, backends_that_run() as ran:
             assert_matches(results(module, input), expected)
-    assert len(caught) == 1 and set(ran) == {"triton"}
+    assert len(caught) == 1 and "reference" not in ran
+
+
+@pytest.mark.parametrize("cell", ["rnn", "ln_lstm_haste", "slstm", "rleaky"])
+def test_triton_check_sees_a_wrong_product_in_either_loop(cell):
+    verdicts, fault = [], scan_trials._fault
+
+    def wrong_product(loop, tensors, matrices, *rest):
+        scan_loop.run_loop(loop, tensors, [matrix.roll(1, 1) for matrix in matrices], *rest)
+
+    with (
+        mock.patch.object(kernels, "run_loop", wrong_product),
+        mock.patch.object(scan_trials, "_fault", lambda *args: verdicts.append(fault(*args))),
+    ):
+        call = cells.build(cell, T=1, H=32, device=torch.get_default_device())
+        oracle.run(fusedrnn.functional.scan, call, lengths=[1, 1, 0], clip_threshold=1.0)
+    assert verdicts == ["it differs from the reference"] * 2

@@ -18,6 +18,7 @@ from tests.helpers.backends import running_on, triton_launches
 from tests.lstm.cases import assert_like_reference, random_state, with_peepholes
 from tests.lstm.plans import forced_plan
 from tests.rnnt import cases as rnnt
+from tests.scan import cells, oracle, triton_loops
 
 TF32_TOLERANCE = compare.TOLERANCE[torch.float16]  # the two have the same number of digits
 CLIP = {"peephole": True, "clip_threshold": 1.5}
@@ -36,6 +37,25 @@ def lstm(precision, plan=None, *, T=3, B=3, H=64, inputs=5, ragged=False, **opti
         assert_like_reference(
             "triton", module, torch.randn(T, B, inputs), random_state(module, B), dtype=dtype, **call
         )
+
+
+def cell(name, precision, mode=None, *, H=40, B=3, sm_count=4, **options):
+    """A compiled cell, forward and backward. Without `mode`, the planner chooses as it would on the card."""
+    dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
+    torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    options["lengths"] = [3 - row % 3 for row in range(B)]
+    expected = oracle.run(oracle.loop, cells.build(name, 3, B, H=H, dtype=torch.float64), **options)
+    with (
+        running_on("triton"),
+        triton_loops.forced_plan(mode, sm_count, any_dtype=False) if mode else contextlib.nullcontext(),
+    ):
+        got = oracle.run(fusedrnn.functional.scan, cells.build(name, 3, B, H=H, dtype=dtype), **options)
+    compare.assert_matches(got, expected, torch.float16 if precision == "tf32" else dtype)
+
+
+def random_loop(seed, mode):
+    with triton_loops.forced_plan(mode, sm_count=4, any_dtype=False, narrow=seed % 4 == 3):
+        triton_loops.assert_like_interpreter(triton_loops.random_loop(seed), dtype=torch.float16)
 
 
 def transducer(kind):
@@ -86,4 +106,19 @@ CASES |= {
         lstm, "bfloat16", H=40, clip_mode="split", recurrent_dropout=0.2, bptt_steps=2, **CLIP
     ),
     "chosen deep product": case(lstm, "tf32", T=36, B=16, H=8, inputs=300),
+}
+for kind, name in triton_loops.KINDS.items():
+    precision = "float32" if name == "lif" else "tf32"  # rounding its inputs could flip a spike
+    CASES[f"scan chosen, {kind}"] = case(cell, name, precision, H=96 if name == "slstm" else 40)
+    CASES[f"scan streaming, {kind}"] = case(
+        cell, name, "float32", "streaming", H=36, sm_count=4 if name == "slstm" else 2
+    )
+CASES |= {
+    "scan stepwise": case(cell, "gru", "float16", "stepwise", reverse=True),
+    "scan with a clip": case(cell, "gru", "bfloat16", "resident", B=17, clip_threshold=1.0),
+    "scan primitives": triton_loops.assert_primitives_like_pytorch,
+    **{
+        f"scan random loop {seed}": case(random_loop, seed, "resident" if seed < 2 else "streaming")
+        for seed in range(4)
+    },
 }

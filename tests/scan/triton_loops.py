@@ -18,6 +18,15 @@ from tests.helpers.backends import device_of, poisoned_memory
 from tests.helpers.compare import assert_matches
 from tests.helpers.concurrent_grid import concurrent_grid
 
+# A cell of the catalogue for each way in which a step is divided among programs.
+KINDS = {
+    "independent columns": "gru",
+    "a norm": "ln_lstm_haste",
+    "two products": "cho_gru",
+    "heads": "slstm",
+    "no product": "lif",
+}
+
 
 class Builder:
     """An expression is a `Load`, a number, or a tuple of a primitive's name and its operands."""

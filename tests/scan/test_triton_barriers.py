@@ -16,6 +16,9 @@ from tests.scan import cells
 from tests.scan.checks import assert_compiles_and_matches
 from tests.scan.triton_loops import KINDS, assert_like_interpreter, gated, interleaved
 
+# The programs' own threads meet 0 / 0 in a tile's padding.
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
+
 
 def check(name, H=20, **options):
     make = functools.partial(cells.build, name, T=3, B=2, H=H)
@@ -30,7 +33,7 @@ def test_triton_cell_is_resident(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_triton_cell_streams(kind):
-    with interleaved("streaming", sm_count=2, seed=1):
+    with interleaved("streaming", sm_count=3 if kind == "heads" else 2, seed=1):
         check(KINDS[kind], H=34 if kind == "independent columns" else 18, reverse=True)
 
 

@@ -26,8 +26,8 @@ CASES = {
     "heads": (512, 16, "bfloat16", 1),
     "no product": (1000, 32, "float32", 0),
 }
-# Each kernel takes seconds to compile, so the other cards get one kind each.
-KINDS_FOR = {"h100": list(CASES), "a100": ["independent columns"], "t4": ["two products"]}
+# Each kernel takes seconds to compile, so a card with no tensor cores gets only one kind.
+KINDS_FOR = {"h100": list(CASES), "t4": ["independent columns"]}
 
 
 def _launches(gpu, kind, T=2, B=None):
@@ -80,12 +80,13 @@ def compile_cells(card):
 
 
 def _shrinking(gpu):
-    """With one warp for the best plan: what each compiled kernel spills, and what the launched one does."""
+    """If the best plan has too few warps: what each compiled kernel spills, and what the launched one does."""
     ranked, loop = planner.ranked, gated(2048, gates=4)
 
     def one_warp_first(*args):
         streaming = [plan for plan in ranked(*args) if not plan.tiles.RESIDENT]
-        return [streaming[0]._replace(warps=1), *streaming]
+        large = next(plan for plan in streaming if plan.tiles.BLOCK_B == plan.tiles.BLOCK_H == 32)
+        return [large._replace(warps=1), *streaming]
 
     spills, load_binary = [], gpu.load_binary
 

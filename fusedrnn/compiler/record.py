@@ -316,7 +316,7 @@ class _Recorder(TorchFunctionMode):
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         given = [(edge, grad) for edge, grad in zip(edges, wanted, strict=True) if grad is not None]
         call = FunctionCall(
-            inputs=tuple(self.number_of(self.tensor_at(*edge, name)) for edge, _ in given),
+            inputs=tuple(self.number_of(self.tensor_at(edge, name)) for edge, _ in given),
             outputs=tuple(map(self.number_of, outputs.values())),
             grad_outputs=tuple(self.number_of(grads[k]) for k in outputs),
             backward=backward,
@@ -325,8 +325,9 @@ class _Recorder(TorchFunctionMode):
         )
         self.calls.append(call)
 
-    def tensor_at(self, node: Any, output_nr: int, name: str) -> Tensor:
+    def tensor_at(self, edge: tuple[Any, int], name: str) -> Tensor:
         """The tensor whose gradient goes along this edge of autograd's graph."""
+        node, output_nr = edge
         if hasattr(node, "variable"):
             return node.variable
         for tensor in (*self.placeholders, *self.read.values()):
@@ -361,17 +362,18 @@ def record(
     """
     recorder, snapshot = _Recorder(inputs[0].device, autocast), Snapshot(users_step)
     try:
+        if snapshot.has_iterator:
+            raise Unsupported("it uses an iterator, whose items may differ from step to step")
         results = _run(recorder, step, states, inputs)
-        if snapshot.changed(recorder.read):
-            raise Unsupported("it changes a Python object, which is a side effect").at(_last_line(recorder))
+        snapshot.check(recorder.read)
         survivors = [weakref.ref(placeholder) for placeholder in recorder.placeholders]
         recorder.placeholders, recorder.replaced = [], {}
         if any(survivor() is not None for survivor in survivors):
-            raise Unsupported("it keeps one of its tensors, which is a side effect").at(_last_line(recorder))
+            raise Unsupported("it keeps one of its tensors, which is a side effect")
     except Exception as error:
         snapshot.restore()
         failure = error if isinstance(error, Unsupported) else TracingError(f"tracing it raised {error!r}")
-        raise (recorder.failure or failure) from None
+        raise (recorder.failure or failure).at(_last_line(recorder)) from None
 
     closed_over = [recorder.read[key] for key in recorder.closed_over]
     numbers = tuple(recorder.closed_over.values())

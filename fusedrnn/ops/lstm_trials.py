@@ -12,11 +12,10 @@ from fusedrnn.dispatch import autotune, gpu, self_check
 from fusedrnn.dispatch.backend import BackendError, launchers, requested
 from fusedrnn.dispatch.self_check import Draw
 from fusedrnn.lstm_types import LayerCall, State, Weights
+from fusedrnn.ops import lstm
 from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.library import register
-from fusedrnn.ops.lstm import LSTMFunction, flatten
 from fusedrnn.ops.lstm_call import StackCall, differentiable, result_dtypes
-from fusedrnn.reference import lstm as reference
 
 _CHECKED_STEPS = 4  # so that each of the two slots through which the state passes is used twice
 _TIMED_STEPS, _TIMED_GATES = 64, 2**26  # a timing takes this many steps, or fewer if it would have more gates
@@ -120,13 +119,11 @@ def _settle_plan(
         rivals = [plan for plan in plan_choice.usable_plans(problem, device) if plan.tiles.COOPERATIVE]
         if len(rivals) < 2:
             return {}
-        steps = max(
-            _CHECKED_STEPS, min(_TIMED_STEPS, _TIMED_GATES // (variant.directions * rows * 4 * variant.H))
-        )
+        gates_per_step = variant.directions * rows * 4 * variant.H
+        steps = max(_CHECKED_STEPS, min(_TIMED_STEPS, _TIMED_GATES // gates_per_step))
         sound = list(filter(is_sound, rivals))
-        run_scan = _scan_to_time(
-            _draw_call(variant, steps, rows, Draw(device, dtype, oracle=False)), forward_plan
-        )
+        call = _draw_call(variant, steps, rows, Draw(device, dtype, oracle=False))
+        run_scan = launchers("triton", "lstm.timing").scan_to_time(call, forward_plan)
         return {plan.name: functools.partial(run_scan, plan) for plan in sound}
 
     if fastest := autotune.winner(device, ("lstm-plan", *problem.shape_class()), cases):
@@ -172,35 +169,10 @@ def _trial(variant: KernelVariant, plans: Sequence[Any], B: int, draw: Draw) -> 
     """The results of the forward plan or, given a backward one too, the gradients."""
     call = _draw_call(variant, _CHECKED_STEPS, B, draw)
     with _plan_choice().pinned(plans):
-        if draw.oracle:
-            output, state, cell = reference.lstm(call)
-        else:
-            output, state, cell, *_ = LSTMFunction.apply(
-                *flatten(call), "triton", bool(variant.backward), None
-            )
+        output, state, cell, *_ = lstm.apply(requested(), call, keep=bool(variant.backward))
         if len(plans) == 1:
             return output, state, cell
         return draw.gradients([output, state, cell], [x for x in call.differentiable() if x is not None])
-
-
-def _scan_to_time(call: LayerCall, forward_plan: Any) -> Any:
-    """A function that runs a plan of the forward scan or, given forward's plan, of the backward scan."""
-    kernels, shared = launchers("triton", "lstm"), (call.weights, call.flags, call.state_mask, call.options)
-    gates = call.input.new_zeros(len(call.state), *call.input.shape[:2], call.weights.recurrent.shape[1])
-
-    def forward_scan(plan: Any) -> Any:
-        with torch.no_grad(), _plan_choice().pinned([plan]):
-            return kernels.forward_scan(gates, call.state, call.cell, *shared)
-
-    if forward_plan is None:
-        return forward_scan
-    done = forward_scan(forward_plan)
-
-    def backward_scan(plan: Any) -> None:
-        with torch.no_grad(), _plan_choice().pinned([plan]):  # forward's results serve as their own gradients
-            kernels.backward_scan(done.output, done.hidden, done.state, done.cell, done.saved, *shared)
-
-    return backward_scan
 
 
 def check_when_run(backend: str, call: StackCall, hx: State) -> State:

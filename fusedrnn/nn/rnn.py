@@ -1,7 +1,9 @@
 """`GRU` and `RNN`, the drop-ins for `nn.GRU` and `nn.RNN`."""
 
+import copy
 import itertools
 import operator
+import warnings
 from typing import Any
 
 from torch import Tensor, nn
@@ -64,12 +66,29 @@ class _OneStateStack(Stack):
         output, (state,) = run(self, input, None if hx is None else (hx,), lengths, reset, grad_window)
         return output, state
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript cannot compile our `forward`, so it gets a stock module with the same parameters."""
+        stock = nn.GRU if self.mode == "GRU" else nn.RNN
+        if used := options.of(self):
+            raise RuntimeError(
+                f"torch.jit.script needs nn.{stock.__name__}, which has no {' or '.join(used)}"
+            )
+        if type(self).forward is not _OneStateStack.forward:
+            raise RuntimeError(f"torch.jit.script cannot compile a subclass of fusedrnn.{stock.__name__}")
+        # PyTorch puts the result in our place in the parent module, so the eager model changes too.
+        warnings.warn(f"torch.jit.script is replacing fusedrnn.{stock.__name__} with PyTorch's", stacklevel=2)
+        twin: nn.Module = copy.copy(self)
+        for name in (*self._option_names, "_clip_counts"):
+            delattr(twin, name)
+        twin.__class__ = stock
+        return twin
+
     def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
         """The clip's counts since the last reset, for each layer and direction: "h_l0", "h_l0_reverse"."""
         return self._stats(itertools.chain(*self._suffixes()), reset, clippers=["h"])
 
 
-class GRU(_OneStateStack, nn.GRU):  # type: ignore[misc]
+class GRU(_OneStateStack, nn.GRU):
     """`nn.GRU` on fused kernels, with its arguments, parameters and input forms, and these options.
 
     Args:
@@ -83,5 +102,5 @@ class GRU(_OneStateStack, nn.GRU):  # type: ignore[misc]
     """
 
 
-class RNN(_OneStateStack, nn.RNN):  # type: ignore[misc]
+class RNN(_OneStateStack, nn.RNN):
     """`nn.RNN` on fused kernels, with its arguments, parameters and input forms, and the options of `GRU`."""

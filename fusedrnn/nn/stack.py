@@ -1,7 +1,7 @@
 """What `LSTM`, `GRU` and `RNN` share: the way from a module's call to a back end."""
 
 import copy
-from collections.abc import Callable
+import operator
 from types import NoneType
 from typing import Any, ClassVar, TypeVar
 
@@ -27,7 +27,7 @@ class Stack(CountsClipping, nn.RNNBase):
 
     _option_names: ClassVar[tuple[str, ...]]
     # Gets all that `short_calls` must compare between two calls: the stock arguments, the mode, the options.
-    _short_call_settings: ClassVar[Callable[[Any], Any]]
+    _short_call_settings: "ClassVar[operator.attrgetter[Any]]"
     _rules: list[GradientRule] | None = None  # NaturalGradient sets one for each layer of an LSTM
 
     def _add_extras(self) -> None:

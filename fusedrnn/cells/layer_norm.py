@@ -7,6 +7,10 @@ from torch.types import Device
 
 from fusedrnn.cells.base import Cell
 
+# The first gain of the state's product. A norm undoes the small scale of new weights, so at a gain of 1 the
+# recurrence would start out chaotic, with a gradient that grows exponentially with the sequence's length.
+RECURRENT_GAIN = 0.1
+
 
 class _LayerNormCell(Cell):
     def __init__(self, input_size: int, hidden_size: int, eps: float) -> None:
@@ -57,9 +61,10 @@ class LayerNormLSTMCell(_LayerNormCell):
         # few such steps would make the gradient overflow.
         self._draw_like_stock(self.weight_ih, self.weight_hh, self.bias)
         self.bias.chunk(4)[1].add_(1)  # the forget gate starts mostly open
+        self.gain_ih.fill_(1)
+        self.gain_hh.fill_(RECURRENT_GAIN)
+        self.gain_cell.fill_(1)
         self.bias_cell.zero_()
-        for gain in (self.gain_ih, self.gain_hh, self.gain_cell):
-            gain.fill_(1)
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         h, c = self._state(input, hx, count=2)
@@ -104,8 +109,8 @@ class LayerNormGRUCell(_LayerNormCell):
     def reset_parameters(self) -> None:
         # The biases are not zero, for the reason given in LayerNormLSTMCell.
         self._draw_like_stock(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
-        for gain in (self.gain_ih, self.gain_hh):
-            gain.fill_(1)
+        self.gain_ih.fill_(1)
+        self.gain_hh.fill_(RECURRENT_GAIN)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         (h,) = self._state(input, None if hx is None else (hx,), count=1)

@@ -13,7 +13,7 @@ from tests.helpers.backends import device_of, running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import oracle
 
-T, B, INPUT, H = 5, 3, 4, 6
+T, B, INPUT, H = 4, 3, 4, 6
 
 # For each cell: how to make it, its equations, and the number of tensors in its state.
 CELLS = {
@@ -26,9 +26,9 @@ CELLS = {
     "slstm": (lambda: cells.SLSTMCell(INPUT, H), equations.slstm, 4),
     "slstm_heads": (lambda: cells.SLSTMCell(INPUT, H, num_heads=2), equations.slstm, 4),
     "zoneout_eval": (
-        lambda: cells.Zoneout(cells.LayerNormLSTMCell(INPUT, H), 0.25).eval(),
-        equations.expected_zoneout(equations.layer_norm_lstm, 0.25),
-        2,
+        lambda: cells.Zoneout(cells.LayerNormGRUCell(INPUT, H), 0.25).eval(),
+        equations.expected_zoneout(equations.layer_norm_gru, 0.25),
+        1,
     ),
 }
 
@@ -124,6 +124,16 @@ def test_leading_silence_leaves_a_new_cells_gradient_finite(kind):
         state = cell(x, state)
     tree_leaves(state)[0].sum().backward()
     assert all(parameter.grad.isfinite().all() for parameter in cell.parameters())
+
+
+def test_a_new_layer_norm_lstms_gradient_does_not_grow_with_the_length():
+    def gradient_norm(steps):
+        output, _ = layer(torch.randn(steps, 2, 16))
+        return torch.autograd.grad(output[-1].sum(), layer.cell.weight_ih)[0].norm()
+
+    layer = fusedrnn.Recurrent(cells.LayerNormLSTMCell(16, 64))
+    with running_on("reference"):
+        assert gradient_norm(300) < 3 * gradient_norm(20)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])

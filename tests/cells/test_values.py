@@ -120,7 +120,7 @@ def test_the_slstms_stabiliser_changes_neither_output_nor_gradient(gates, backen
 def test_leading_silence_leaves_a_new_cells_gradient_finite(kind):
     """With biases of zero the state would stay at zero, where each norm multiplies the gradient by 316."""
     cell, state = kind(INPUT, 32), None
-    for x in torch.cat([torch.zeros(40, B, INPUT), torch.randn(5, B, INPUT)]):
+    for x in torch.cat([torch.zeros(100, B, INPUT), torch.randn(5, B, INPUT)]):
         state = cell(x, state)
     tree_leaves(state)[0].sum().backward()
     assert all(parameter.grad.isfinite().all() for parameter in cell.parameters())

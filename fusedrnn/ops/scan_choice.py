@@ -52,8 +52,8 @@ def choose(call: StepCall) -> ScanChoice:
             call.step([x.clone() for x in call.states], [x[0] for x in call.inputs])
         obstacle = f"the step does not compile: {failure}"
         return ScanChoice(backend.choose(device, dtype, kernel_obstacle=obstacle), warns=True)
-    if scan_trials.has_failed(compiled.step.graph, device):
-        return ScanChoice(backend.Choice("reference", "our kernels failed their check on this card"))
+    if reason := scan_trials.obstacle(compiled.step.graph, device):
+        return ScanChoice(backend.Choice("reference", reason))
     return ScanChoice(backend.Choice(choice.name, "the step compiled"), compiled)
 
 

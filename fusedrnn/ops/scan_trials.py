@@ -7,6 +7,7 @@ faulty kernel spoils the same rows or columns every time, or gives other bits wh
 """
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from fusedrnn.dispatch.self_check import Draw
 from fusedrnn.loop_types import Load, Loop
 from fusedrnn.ops.scan_passes import GraphCall
 from fusedrnn.reference import scan_loop as reference
+
+MOST_OPERATIONS = 1200  # in one kernel. Triton takes about a minute to compile that many
 
 _STEPS = 4  # so that each half of a carry, and each slot of an operand, is used twice
 _FEWEST_ROWS, _MOST_ROWS = 33, 1025
@@ -41,16 +44,16 @@ class _Kernel(NamedTuple):
 
 _ready: set[tuple[Any, ...]] = set()
 _faults: dict[tuple[Any, ...], str | None] = {}  # of each plan that has been tried
-_failed: set[tuple[str, torch.device]] = set()  # the graphs with a loop that no plan could run
+_obstacles: dict[tuple[str, torch.device], str] = {}  # for a graph, why `auto` has given up on its kernels
 
 
-def has_failed(graph: str, device: torch.device) -> bool:
-    """Whether `auto` has given up on this cell's kernels."""
-    return (graph, device) in _failed and requested() == "auto"
+def obstacle(graph: str, device: torch.device) -> str | None:
+    """Why `auto` no longer tries this cell's kernels, if an earlier call did not pass."""
+    return _obstacles.get((graph, device)) if requested() == "auto" else None
 
 
 def passes(call: GraphCall) -> bool:
-    """Whether the kernels can be trusted with this call. If so, its loops now get sound plans.
+    """Whether the kernels compile in good time and can be trusted. If so, the call now gets sound plans.
 
     A back end that was named is not checked, and nothing is tried during export or graph capture.
     """
@@ -58,9 +61,18 @@ def passes(call: GraphCall) -> bool:
     if requested() != "auto" or torch.compiler.is_compiling() or gpu.capturing(device):
         return True
     schedule = call.schedule(keep=torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs))
+    loops = [bound for bound in (schedule.forward, schedule.backward) if bound is not None]
+    size = max(launchers("triton", "scan.launch").schedule_of(bound.loop).operations for bound in loops)
+    if size > MOST_OPERATIONS:
+        reason = f"its GPU kernel would have {size} operations, and the limit is {MOST_OPERATIONS}"
+        _obstacles[call.graph, device] = reason
+        message = f"fusedrnn is running this scan as a Python loop: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+
     faults: list[str] = []
     fatal = None
-    for bound in filter(None, (schedule.forward, schedule.backward)):
+    for bound in loops:
         dtypes = tuple(source and call.dtype_of(schedule, source) for source in bound.sources)
         kernel = _Kernel(bound.loop.digest, dtypes, device, call.dtype, gpu.cudnn_precision())
         if (kernel, call.rows, _plan_choice().revision()) in _ready:
@@ -68,7 +80,7 @@ def passes(call: GraphCall) -> bool:
         # Finding the plans compiles a kernel, which can fail too.
         settle = functools.partial(_settle_plan, bound, kernel, call.rows, faults)
         if fatal := self_check.fault_of(settle, device):
-            _failed.add((call.graph, device))
+            _obstacles[call.graph, device] = "our kernels failed their check on this card"
             break
         _ready.add((kernel, call.rows, _plan_choice().revision()))
     if fatal or faults:

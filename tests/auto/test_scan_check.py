@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error:fusedrnn")
 @pytest.fixture(autouse=True)
 def trials(monkeypatch):
     """`auto` has checked no cell yet. This records each trial."""
-    for name, empty in (("_ready", set()), ("_faults", {}), ("_failed", set())):
+    for name, empty in (("_ready", set()), ("_faults", {}), ("_obstacles", {})):
         monkeypatch.setattr(scan_trials, name, empty)
     monkeypatch.setattr(scan_trials, "_fault", mock.Mock(wraps=scan_trials._fault))
     return scan_trials._fault
@@ -118,6 +118,15 @@ def test_triton_gives_way_to_the_loop_with_one_warning(fault):
     assert len(caught) == 1 and "failed its check" in str(caught[0].message)
     assert set(ran) == {"reference"}
     assert fusedrnn.explain(module, input).choices[0].reason == "our kernels failed their check on this card"
+
+
+def test_triton_is_not_asked_to_compile_a_huge_kernel(monkeypatch, trials):
+    monkeypatch.setattr(scan_trials, "MOST_OPERATIONS", 5)
+    module, input = fusedrnn.Recurrent(nn.RNNCell(3, 8)), torch.randn(2, 3, 3)
+    with pytest.warns(RuntimeWarning, match="the limit is 5") as caught, backends_that_run() as ran:
+        results(module, input)
+        results(module, input)
+    assert len(caught) == 1 and set(ran) == {"reference"} and not trials.called
 
 
 def test_triton_takes_the_next_plan_after_a_fault():

@@ -73,26 +73,29 @@ class PassPrinter:
     def kind(self, span: Span) -> str:
         return self.schedule.loop.buffers[span.buffer].kind
 
-    def _address(self, span: Span, row: str, columns: str | None) -> str:
+    def _address(self, span: Span, row: str, columns: str | None) -> tuple[str, str]:
         """The pointers and the mask of a load or a store. With no `columns`, it has a single column."""
         buffer = self.schedule.loop.buffers[span.buffer]
         length = self.schedule.row_lengths.get(buffer.kind, buffer.width)
-        pointers = f"b{span.buffer}_ptr + {row} * {length} + {span.start}"
+        # The start comes last, so that a buffer's pieces share the rest, and there is less to compile.
+        rows = f"b{span.buffer}_ptr + {row} * {length}"
         if buffer.kind == "shared":
             columns = columns or "tl.zeros((1, 1), tl.int32)"
-            return f"{pointers} + {columns}, ({columns} < {span.width})"
+            return f"{rows} + {columns} + {span.start}", f"({columns} < {span.width})"
         if columns is None:
-            return f"{pointers}, present"
-        return f"{pointers} + {columns}, present & ({columns} < {span.width})"
+            return f"{rows} + {span.start}", "present"
+        return f"{rows} + {columns} + {span.start}", f"present & ({columns} < {span.width})"
 
     def load_source(self, span: Span, columns: str, row: str | None = None, condition: str = "") -> str:
         """The expression that loads a span. It is not converted here, since that would wait for the load."""
         self._ever_loaded.add(span)
         self._reads.add(span)
-        address = self._address(span, row or _ROWS[self.kind(span)][0], columns if span.width > 1 else None)
+        row = row or _ROWS[self.kind(span)][0]
+        pointers, mask = self._address(span, row, columns if span.width > 1 else None)
+        mask = f"{mask} & {condition}" if condition else mask
         # Another program may have written it, so read past this SM's own cache.
         cache = ', cache_modifier=".cg"' if span.buffer in self.schedule.written else ""
-        return f"tl.load({address}{condition and f' & {condition}'}, 0.0{cache})"
+        return f"tl.load({pointers}, {mask}, 0.0{cache})"
 
     def load(self, span: Span, columns: str) -> str:
         if span not in self.known:
@@ -105,7 +108,7 @@ class PassPrinter:
             value = f"as_operand({value}, {self.tiles.PRODUCTS[0].TF32})" if self.tiles.PRODUCTS else value
         elif kind == "step":  # a later pass must see the same rounding as one that loads it
             value = self.assign(f"{value}.to(b{span.buffer}_ptr.dtype.element_ty)")
-        pointers, mask = self._address(span, _ROWS[kind][1], columns).split(", ")
+        pointers, mask = self._address(span, _ROWS[kind][1], columns)
         self.line(f"tl.store({pointers}, {value}, {mask})", span if kind == "scratch" else None)
         if kind == "carry":
             self.carried[span] = value

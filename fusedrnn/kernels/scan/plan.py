@@ -94,7 +94,7 @@ def _plans_of_tile(
         free_bytes -= sum(product.WEIGHT_ROWS * product.DEPTH for product in products) * shape.item_bytes
         each_free = free_bytes // max(len(phase.products) for phase in schedule.phases)
         resident = [for_residence(product, warps, shape.item_bytes, each_free) for product in products]
-        held = _accesses(schedule) * rows * columns / (32 * warps) if schedule.by_columns else 0
+        held = _held_tiles(schedule) * rows * columns / (32 * warps) if schedule.by_columns else 0
         if None in resident or slices > room or held > _HELD_REGISTERS:
             return
         products, stages = tuple(filter(None, resident)), 1
@@ -215,7 +215,7 @@ def _step_time(shape: Shape, card: Card, plan: Plan) -> float:
     return time * cdiv(cdiv(shape.rows, tiles.BLOCK_B), plan.groups)
 
 
-def _accesses(schedule: Schedule) -> int:
+def _held_tiles(schedule: Schedule) -> int:
     passes = passes_of(schedule.loop)
     return sum(span.width > 1 for span in loaded(*passes) + stored(*passes, mode="add"))
 

@@ -18,9 +18,12 @@ from fusedrnn.kernels.scan import plan as planner
 from fusedrnn.kernels.scan.schedule import Schedule
 from fusedrnn.kernels.scan.source import kernel_source
 from fusedrnn.kernels.scan.source_files import kernel_from
+from fusedrnn.kernels.scan.spans import passes_of
 from fusedrnn.kernels.scan.tiles import Tiles
+from fusedrnn.loop_types import Apply
 
 _MOST_ATTEMPTS = 4  # each takes a few seconds
+_SINE_BYTES = 32  # the local memory that CUDA's sine and cosine keep for huge arguments, which is no spill
 
 
 class Problem(NamedTuple):
@@ -90,8 +93,10 @@ def _spills(
     card: Card | None,
 ) -> float:
     """In bytes. The card is an argument only so that each has its own answer."""
+    kernel, cooperative = kernel_of(schedule, tiles), bool(schedule.products)
     try:
-        cooperative = bool(schedule.products)
-        return spilled_bytes(kernel_of(schedule, tiles), dtypes, (0,) * 6, tiles, warps, stages, cooperative)
+        local_bytes = spilled_bytes(kernel, dtypes, (0,) * 6, tiles, warps, stages, cooperative)
     except OutOfResources:
         return math.inf
+    ops = {x.op for work in passes_of(schedule.loop) for x in work.values if isinstance(x, Apply)}
+    return max(0, local_bytes - _SINE_BYTES) if ops & {"sin", "cos"} else local_bytes

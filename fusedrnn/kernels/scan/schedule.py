@@ -83,6 +83,11 @@ class Schedule:
                 self.row_lengths[kind] += round_up(width, DEEPEST_CHUNK if kind == "operand" else 16)
 
     @functools.cached_property
+    def operations(self) -> int:
+        """The size of the kernel. Triton's time to compile it grows with about the cube of this."""
+        return _length(self.loop)
+
+    @functools.cached_property
     def adjacent(self) -> int:
         """The adjacent columns that a thread holds: as many as every float32 access can move at once."""
         passes = passes_of(self.loop)
@@ -92,7 +97,7 @@ class Schedule:
 
 
 def _length(loop: Loop) -> int:
-    return sum(len(work.values) for work in passes_of(loop))
+    return sum(len(work.values) + len(work.stores) for work in passes_of(loop))
 
 
 def _phases(loop: Loop, by_columns: bool) -> list[Phase]:

@@ -15,7 +15,7 @@ from fusedrnn.lstm_types import LayerCall, State, Weights
 from fusedrnn.ops import lstm
 from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.library import register
-from fusedrnn.ops.lstm_call import StackCall, differentiable, result_dtypes
+from fusedrnn.ops.stack_call import StackCall, differentiable, result_dtypes
 
 _CHECKED_STEPS = 4  # so that each of the two slots through which the state passes is used twice
 _TIMED_STEPS, _TIMED_GATES = 64, 2**26  # a timing takes this many steps, or fewer if it would have more gates
@@ -46,7 +46,7 @@ def _variants(call: StackCall) -> tuple[list[KernelVariant], torch.dtype]:
     """Each layer's variant, and the dtype of the products."""
     dtype, cell_dtype = result_dtypes(call.layout.data, call.hx, call.layers[0][0])
     flags = call.flags is not None or call.layout.packed is not None
-    variants, backward = [], differentiable(call.layout.data, *(() if call.hx is None else call.hx))
+    variants, backward = [], differentiable(call.layout.data, *(call.hx or ()))
     for layer in call.layers:
         first, backward = layer[0], backward or any(differentiable(*direction) for direction in layer)
         variant = KernelVariant(  # under torch.jit.trace sizes are tensors, hence each `int`

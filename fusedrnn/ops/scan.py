@@ -21,24 +21,33 @@ _SETTINGS = (
     "str graph, SymInt steps, SymInt rows, SymInt start, SymInt stop, bool reverse, int bptt_steps, "
     "int clip_mode, float clip_threshold, ScalarType dtype, str backend"
 )
+_FROM_INPUTS = -1  # in place of `steps` and `rows`, which torch.jit.trace would keep as constants
 
 
 def _settings(call: GraphCall, backend: str) -> tuple[Any, ...]:
     options = call.options
     limits = options.bptt_steps, options.clip_mode, options.clip_threshold if options.clip_mode else 0.0
     window = options.start, options.stop, options.reverse
-    return call.graph, call.steps, call.rows, *window, *limits, call.dtype, backend
+    sizes = (_FROM_INPUTS, _FROM_INPUTS) if torch.jit.is_tracing() else (call.steps, call.rows)
+    return call.graph, *sizes, *window, *limits, call.dtype, backend
 
 
 def _call_of(inputs: Sequence[Tensor], flags: Tensor | None, *settings: Any) -> tuple[GraphCall, str]:
     graph, steps, rows, start, stop, reverse, bptt_steps, clip_mode, threshold, dtype, backend = settings
+    if type(steps) is int and steps == _FROM_INPUTS:
+        kinds = [input.kind for input in scan_passes.parse(graph).inputs]
+        steps, rows = inputs[kinds.index("step")].shape[:2]
     options = ScanOptions(start, stop, reverse, bptt_steps, clip_mode=clip_mode, clip_threshold=threshold)
-    return GraphCall(graph, inputs, flags, steps, rows, options, dtype), backend
+    return GraphCall(graph, inputs, flags, steps, rows, options.within(steps), dtype), backend
 
 
 def _forward(inputs: list[Tensor], flags: Tensor | None, counts: Tensor | None, *rest: Any) -> list[Tensor]:
     *settings, keep = rest
     call, backend = _call_of(inputs, flags, *settings)
+    if not (call.steps and call.rows):  # the kernels trust this, and a trace leaves out the callers' checks
+        raise RuntimeError(
+            f"a compiled scan needs a step and a row, got T = {call.steps} and B = {call.rows}"
+        )
     return scan_passes.forward(call, launchers(backend, "scan"), keep)
 
 
@@ -108,7 +117,7 @@ def _differentiate(ctx: Any, given: Sequence[Tensor | None], wanted: Sequence[bo
     if batched or torch.is_grad_enabled():
         found = _through_loop(ctx.recompute, call, None if batched else ctx.counts, grads, wanted)
     else:
-        if not ctx.kept:  # the program was exported
+        if not ctx.kept:  # the program was exported or traced
             saved = scan_op(inputs, flags, None, *ctx.settings, True)[len(grads) :]
         counts, *found = without_autograd(
             scan_backward_op, grads, saved, wanted, inputs, flags, *ctx.settings
@@ -128,7 +137,9 @@ def _through_loop(
 ) -> Sequence[Tensor]:
     """Gradients that can be differentiated again, or that are taken under `vmap`."""
     if recompute is None:
-        raise RuntimeError("an exported or compiled scan has no second derivative, and no batched gradient")
+        raise RuntimeError(
+            "an exported, traced or compiled scan has no second derivative, and no batched gradient"
+        )
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(call.inputs[0].device.type, enabled=False):
         # A copy of its own keeps each input's gradient to this call, even where one descends from another.
@@ -192,10 +203,12 @@ class ScanFunction(torch.autograd.Function):
 def run_graph(call: GraphCall, backend: str, counts: Tensor | None, recompute: Recompute) -> Sequence[Tensor]:
     """The last states [B, width], and then the outputs [T, B, width]. All are float32."""
     keep = torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)
-    # What forward saves may change between releases, so an export leaves it out and computes it again.
-    keep = keep and not torch.compiler.is_exporting()
+    # What forward saves may change between releases, so a stored program leaves it out and computes it again.
+    keep = keep and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
     arguments = call.flags, counts, *_settings(call, backend), keep
-    if keep and not torch.compiler.is_compiling():
+    if torch.jit.is_tracing():  # a trace must not depend on the grad mode
+        results = scan_op(list(call.inputs), *arguments)
+    elif keep and not torch.compiler.is_compiling():
         results = ScanFunction.apply(arguments, recompute, *call.inputs)
     else:
         results = without_autograd(scan_op, list(call.inputs), *arguments)

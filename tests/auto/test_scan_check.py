@@ -53,8 +53,11 @@ def spoiling(spoil, modes=("resident", "streaming", "stepwise")):
     return mock.patch.object(kernels, "run_loop", faulty)
 
 
-def test_triton_checks_the_binaries_that_the_call_runs_once(trials):
-    module, input = fusedrnn.Recurrent(nn.GRUCell(3, 5)), torch.randn(2, 3, 3)
+@pytest.mark.parametrize("own_cell", [False, True])
+def test_triton_checks_the_binaries_that_the_call_runs_once(trials, own_cell):
+    options = {"recurrent_dropout": 0.5, "clip_threshold": 1.0, "grad_scale": 1.0, "bptt_steps": 2}
+    module = fusedrnn.Recurrent(nn.GRUCell(3, 5)) if own_cell else fusedrnn.GRU(3, 5, **options)
+    input = torch.randn(2, 3, 3)
     with (
         mock.patch.object(launch, "problem_of", wraps=launch.problem_of) as problem_of,
         torch.autocast(input.device.type, torch.float16),
@@ -152,3 +155,13 @@ def test_triton_check_sees_a_wrong_product_in_either_loop(cell):
         call = cells.build(cell, T=1, H=32, device=torch.get_default_device())
         oracle.run(fusedrnn.functional.scan, call, lengths=[1, 1, 0], clip_threshold=1.0)
     assert verdicts == ["it differs from the reference"] * 2
+
+
+@pytest.mark.parametrize(("options", "fallback"), [({}, "native"), ({"bptt_steps": 2}, "reference")])
+def test_triton_is_left_out_of_a_stock_layer_once_it_has_failed(options, fallback):
+    module, input = fusedrnn.RNN(3, 5, **options), torch.randn(2, 3, 3)
+    with spoiling(lambda buffer: buffer.mul_(1.5)), pytest.warns(RuntimeWarning, match="failed its check"):
+        assert fusedrnn.explain(module, input).choices[0].name == fallback
+    with backends_that_run() as ran:
+        results(module, input)
+    assert set(ran) == {fallback}

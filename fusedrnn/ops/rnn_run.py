@@ -86,7 +86,7 @@ def passes(call: StackCall, backward: bool) -> bool:
         with torch.inference_mode(False), torch.set_grad_enabled(backward):
             given = Operands(state, input, weight_ih, weight_hh, bias_ih, bias_hh, state_mask)
             sample, _ = rnn_graph.graph_call(call.mode, given, flags, call.scan_options(False), dtype)
-            if scan_trials.has_failed(sample.graph, input.device) or not scan_trials.passes(sample):
+            if scan_trials.obstacle(sample.graph, input.device) or not scan_trials.passes(sample):
                 return False
         input = cast(input, dtype)
     return True

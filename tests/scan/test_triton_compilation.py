@@ -80,7 +80,7 @@ def compile_cells(card):
 
 
 def _shrinking(gpu):
-    """If the best plan has too few warps: what each compiled kernel spills, and what the launched one does."""
+    """If the best plan has too few warps: the spills of each compiled kernel, and of the launched one."""
     ranked, loop = planner.ranked, gated(2048, gates=4)
 
     def one_warp_first(*args):

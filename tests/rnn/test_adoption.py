@@ -29,17 +29,26 @@ def test_convert_and_revert(stock, caplog):
     assert type(fusedrnn.revert(module)) is kind and set(vars(module)) == attributes
 
 
+class Encoder(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, input):
+        return self.layer(input)[0]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize("kind", [nn.GRU, nn.RNN])
 def test_a_converted_model_can_still_be_scripted(kind):
-    model, input = fusedrnn.convert(nn.Sequential(kind(3, 5))), torch.randn(4, 2, 3)
+    model, input = fusedrnn.convert(Encoder(kind(3, 5))), torch.randn(4, 2, 3)
+    expected, weight = model(input), model.layer.weight_hh_l0
     with pytest.warns(UserWarning, match=f"replacing fusedrnn.{kind.__name__}"):
-        scripted = torch.jit.script(model[0])
-    assert_matches(scripted(input)[0], model(input)[0])
-    assert scripted.weight_hh_l0 is model[0].weight_hh_l0
-    model[0].clip_threshold = 1.0
+        scripted = torch.jit.script(model)
+    assert_matches(scripted(input), expected)
+    assert scripted.layer.weight_hh_l0 is weight
     with pytest.raises(RuntimeError, match="has no clip_threshold"):
-        torch.jit.script(model[0])
+        torch.jit.script(fusedrnn.convert(Encoder(kind(3, 5)), clip_threshold=1.0))
 
 
 def test_convert_leaves_the_cell_of_a_recurrent(caplog):

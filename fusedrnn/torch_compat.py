@@ -8,13 +8,17 @@ Two private methods cannot live here, because modules override them: `Module._ap
 """
 
 import contextlib
+import functools
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _find(path: str, fallback: Callable[..., Any] | None = None) -> Any:
@@ -127,6 +131,18 @@ def constant_under_dynamo(function: Callable[..., Any]) -> None:
 def dynamo_is_tracing_rnns() -> bool:
     """Whether Dynamo is tracing this code, and is set not to break its graph at `nn.GRU` and `nn.RNN`."""
     return torch.compiler.is_dynamo_compiling() and getattr(torch._dynamo.config, "allow_rnn", True)
+
+
+def outside_dynamo(function: Function) -> Function:
+    """`torch.compile` breaks its graph at the function. Until Dynamo is imported, that costs nothing."""
+    disabled = disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        may_be_compiling = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        return (disabled if may_be_compiling else function)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 def rnn_weights(module: nn.RNNBase) -> list[Tensor]:

@@ -67,7 +67,7 @@ class Recurrent(CountsClipping):
         scan_call.check_clip_mode(clip_mode)
         self._create_counts(1, 1, torch.device("cpu"))
 
-    @scan_call.outside_dynamo
+    @torch_compat.outside_dynamo
     def forward(
         self,
         input: Tensor | PackedSequence,

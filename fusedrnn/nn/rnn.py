@@ -15,9 +15,8 @@ from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
-from fusedrnn.ops.scan_call import outside_dynamo
 
-_run_outside_dynamo = outside_dynamo(Stack._run)
+_run_outside_dynamo = torch_compat.outside_dynamo(Stack._run)
 
 
 class _OneStateStack(Stack):

@@ -14,7 +14,7 @@ from fusedrnn import torch_compat
 from fusedrnn.compiler.record import record
 from fusedrnn.compiler.signatures import isolated
 from fusedrnn.compiler.step import compile_step
-from fusedrnn.ops.scan_passes import GraphCall
+from fusedrnn.ops.scan_buffers import GraphCall
 from fusedrnn.ops.stack_call import GATES
 from fusedrnn.reference import rnn as reference
 from fusedrnn.reference.rnn import Operands

@@ -10,7 +10,7 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.ops import scan_passes
 from fusedrnn.ops.library import register, without_autograd
-from fusedrnn.ops.scan_passes import GraphCall
+from fusedrnn.ops.scan_buffers import GraphCall, parse
 from fusedrnn.scan import JOINT, ScanOptions
 
 # Computes a call's results again, from copies of its inputs, in a way that autograd can follow.
@@ -35,7 +35,7 @@ def _settings(call: GraphCall, backend: str) -> tuple[Any, ...]:
 def _call_of(inputs: Sequence[Tensor], flags: Tensor | None, *settings: Any) -> tuple[GraphCall, str]:
     graph, steps, rows, start, stop, reverse, bptt_steps, clip_mode, threshold, dtype, backend = settings
     if type(steps) is int and steps == _FROM_INPUTS:
-        kinds = [input.kind for input in scan_passes.parse(graph).inputs]
+        kinds = [input.kind for input in parse(graph).inputs]
         steps, rows = inputs[kinds.index("step")].shape[:2]
     options = ScanOptions(start, stop, reverse, bptt_steps, clip_mode=clip_mode, clip_threshold=threshold)
     return GraphCall(graph, inputs, flags, steps, rows, options.within(steps), dtype), backend
@@ -57,12 +57,9 @@ def _forward_fake(
     *settings, keep = rest
     call, _ = _call_of(inputs, flags, *settings)
     schedule = call.schedule(keep)
-    graph, outputs = schedule.graph, [("output", index) for index in range(len(schedule.graph.outputs))]
-    states = [
-        inputs[0].new_empty(call.rows, x.width, dtype=torch.float32)
-        for x in graph.inputs
-        if x.kind == "state"
-    ]
+    widths = [input.width for input in schedule.graph.inputs if input.kind == "state"]
+    states = [inputs[0].new_empty(call.rows, width, dtype=torch.float32) for width in widths]
+    outputs = [("output", index) for index in range(len(schedule.graph.outputs))]
     return [*states, *(call.empty(schedule, source, call.steps) for source in (*outputs, *schedule.saved))]
 
 
@@ -78,14 +75,12 @@ def _backward_fake(
 ) -> list[Tensor]:
     call, _ = _call_of(*rest)
     gradients = (x.new_empty(x.shape) for x, want in zip(call.inputs, wanted, strict=True) if want)
-    return [
-        call.inputs[0].new_empty(3 if call.options.clip_mode == JOINT else 0, dtype=torch.int64),
-        *gradients,
-    ]
+    counts = call.inputs[0].new_empty(3 if call.options.clip_mode == JOINT else 0, dtype=torch.int64)
+    return [counts, *gradients]
 
 
 def _result_count(graph: str) -> int:
-    parsed = scan_passes.parse(graph)
+    parsed = parse(graph)
     return len(parsed.new_states) + len(parsed.outputs)
 
 
@@ -106,11 +101,9 @@ def _differentiate(ctx: Any, given: Sequence[Tensor | None], wanted: Sequence[bo
     flags, *tensors = ctx.saved_tensors
     inputs, saved = tensors[: ctx.input_count], tensors[ctx.input_count :]
     call, _ = _call_of(inputs, flags, *ctx.settings)
-    graph = scan_passes.parse(call.graph)
     # A matrix that the step detaches is an input of its own, and its tensor may well require a gradient.
-    wanted = [
-        want and input.kind != "constant matrix" for want, input in zip(wanted, graph.inputs, strict=True)
-    ]
+    kinds = [input.kind for input in parse(call.graph).inputs]
+    wanted = [want and kind != "constant matrix" for want, kind in zip(wanted, kinds, strict=True)]
     grads = list(given[: _result_count(call.graph)])
     batched = any(torch_compat.is_legacy_batched(grad) for grad in grads if grad is not None)
     batched = batched or torch_compat.transforms_active()

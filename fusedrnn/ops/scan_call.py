@@ -1,8 +1,6 @@
 """`functional.scan`: checks its arguments, and runs the step on the back end that is chosen."""
 
-import functools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,22 +17,9 @@ from fusedrnn.reference import scan as reference
 from fusedrnn.scan import JOINT, NO_CLIP, SKIP, VALUE, ScanOptions
 
 State = TypeVar("State", bound=Tensor | Sequence[Tensor])
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def outside_dynamo(function: Function) -> Function:
-    """`torch.compile` breaks its graph at the function. Until Dynamo is imported, that costs nothing."""
-    disabled = torch_compat.disable_dynamo(function)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        may_be_compiling = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
-        return (disabled if may_be_compiling else function)(*args, **kwargs)
-
-    return call  # type: ignore[return-value]
-
-
-@outside_dynamo
+@torch_compat.outside_dynamo
 def scan(
     step: Callable[[State, Any], tuple[State, Any]],
     state: State,

@@ -16,7 +16,7 @@ from fusedrnn.dispatch import backend
 from fusedrnn.ops import scan_choice, scan_trials
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.scan import run_graph
-from fusedrnn.ops.scan_passes import GraphCall, parse
+from fusedrnn.ops.scan_buffers import GraphCall, parse
 from fusedrnn.ops.scan_step import StepCall, widened
 from fusedrnn.reference import scan as reference
 

@@ -19,7 +19,7 @@ from fusedrnn.dispatch import gpu, self_check
 from fusedrnn.dispatch.backend import launchers, requested
 from fusedrnn.dispatch.self_check import Draw
 from fusedrnn.loop_types import Load, Loop
-from fusedrnn.ops.scan_passes import GraphCall
+from fusedrnn.ops.scan_buffers import GraphCall
 from fusedrnn.reference import scan_loop as reference
 
 MOST_OPERATIONS = 1200  # in one kernel. Triton takes about a minute to compile that many

@@ -67,6 +67,7 @@ def compile_cells(card):
                 code = [_code(x, key[2]) for key, x in launch._compiled.items() if x.name == "scan_kernel"]
             counts = []
             with mock.patch.object(gpu, "load_binary", wraps=gpu.load_binary) as load_binary:
+                _launches(gpu, kind, 1, B=CASES[kind][1] - 1)  # a new B may have the step recorded again
                 for T in (3, 16):
                     with TorchLaunches() as theirs:
                         counts.append([len(_launches(gpu, kind, T, B=CASES[kind][1] - 1)), len(theirs.names)])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.compiler.loops import NUMBERS, BoundLoop
+from fusedrnn.compiler.schedule import Schedule
 from fusedrnn.dispatch import gpu, self_check
 from fusedrnn.dispatch.backend import launchers, requested
 from fusedrnn.dispatch.self_check import Draw
@@ -41,6 +42,10 @@ class _Kernel(NamedTuple):
     dtype: torch.dtype  # of the products' operands
     precision: str
 
+    @property
+    def given_dtypes(self) -> list[torch.dtype]:
+        return [dtype for dtype in self.dtypes if dtype is not None]
+
 
 _ready: set[tuple[Any, ...]] = set()
 _faults: dict[tuple[Any, ...], str | None] = {}  # of each plan that has been tried
@@ -62,7 +67,9 @@ def passes(call: GraphCall) -> bool:
         return True
     schedule = call.schedule(keep=torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs))
     loops = [bound for bound in (schedule.forward, schedule.backward) if bound is not None]
-    size = max(launchers("triton", "scan.launch").schedule_of(bound.loop).operations for bound in loops)
+    kernels = [(bound, _kernel(call, schedule, bound)) for bound in loops]
+    schedule_of = launchers("triton", "scan.launch").schedule_of
+    size = max(schedule_of(bound.loop, kernel.given_dtypes).operations for bound, kernel in kernels)
     if size > MOST_OPERATIONS:
         reason = f"its GPU kernel would have {size} operations, and the limit is {MOST_OPERATIONS}"
         _obstacles[call.graph, device] = reason
@@ -72,9 +79,7 @@ def passes(call: GraphCall) -> bool:
 
     faults: list[str] = []
     fatal = None
-    for bound in loops:
-        dtypes = tuple(source and call.dtype_of(schedule, source) for source in bound.sources)
-        kernel = _Kernel(bound.loop.digest, dtypes, device, call.dtype, gpu.cudnn_precision())
+    for bound, kernel in kernels:
         if (kernel, call.rows, _plan_choice().revision()) in _ready:
             continue
         # Finding the plans compiles a kernel, which can fail too.
@@ -88,10 +93,16 @@ def passes(call: GraphCall) -> bool:
     return not fatal
 
 
+def _kernel(call: GraphCall, schedule: Schedule, bound: BoundLoop) -> _Kernel:
+    dtypes = tuple(source and call.dtype_of(schedule, source) for source in bound.sources)
+    return _Kernel(bound.loop.digest, dtypes, call.inputs[0].device, call.dtype, gpu.cudnn_precision())
+
+
 def _settle_plan(bound: BoundLoop, kernel: _Kernel, rows: int, faults: list[str]) -> str | None:
     """Set plans aside until one is sound, and add new faults to `faults`. Returns a fault if none is."""
-    given = [dtype for dtype in kernel.dtypes if dtype is not None]
-    problem = launchers("triton", "scan.launch").problem_of(bound.loop, given, rows, kernel.dtype)
+    problem = launchers("triton", "scan.launch").problem_of(
+        bound.loop, kernel.given_dtypes, rows, kernel.dtype
+    )
     for plan in _plan_choice().usable_plans(problem, kernel.device):
         if (kernel, plan) not in _faults:
             trial = functools.partial(_fault, bound, kernel, plan)

@@ -53,6 +53,11 @@ def cell(name, precision, mode=None, *, H=40, B=3, sm_count=4, **options):
     compare.assert_matches(got, expected, torch.float16 if precision == "tf32" else dtype)
 
 
+def cell_of_kind(kind, *args, **options):
+    with triton_loops.divided_as(kind):
+        cell(triton_loops.KINDS[kind], *args, **options)
+
+
 def random_loop(seed, mode):
     with triton_loops.forced_plan(mode, sm_count=4, any_dtype=False, narrow=seed % 4 == 3):
         triton_loops.assert_like_interpreter(triton_loops.random_loop(seed), dtype=torch.float16)
@@ -109,9 +114,9 @@ CASES |= {
 }
 for kind, name in triton_loops.KINDS.items():
     precision = "float32" if name == "lif" else "tf32"  # rounding its inputs could flip a spike
-    CASES[f"scan chosen, {kind}"] = case(cell, name, precision, H=96 if name == "slstm" else 40)
+    CASES[f"scan chosen, {kind}"] = case(cell_of_kind, kind, precision, H=96 if name == "slstm" else 40)
     CASES[f"scan streaming, {kind}"] = case(
-        cell, name, "float32", "streaming", H=36, sm_count=4 if name == "slstm" else 2
+        cell_of_kind, kind, "float32", "streaming", H=36, sm_count=4 if name == "slstm" else 2
     )
 CASES |= {
     "scan stepwise": case(cell, "gru", "float16", "stepwise", reverse=True),

@@ -14,7 +14,14 @@ from fusedrnn.kernels.scan.source_files import kernel_from
 from tests.helpers.dry_gpu import CARDS
 from tests.scan import cells
 from tests.scan.checks import assert_compiles_and_matches
-from tests.scan.triton_loops import KINDS, assert_like_interpreter, gated, interleaved
+from tests.scan.triton_loops import (
+    KINDS,
+    assert_like_interpreter,
+    divided_as,
+    gated,
+    interleaved,
+    schedule_in_float32,
+)
 
 # The programs' own threads meet 0 / 0 in a tile's padding.
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
@@ -27,19 +34,19 @@ def check(name, H=20, **options):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_triton_cell_is_resident(kind):
-    with interleaved("resident"):
+    with interleaved("resident"), divided_as(kind):
         check(KINDS[kind], H=34 if kind == "heads" else 20)  # that is two heads of two slices
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_triton_cell_streams(kind):
-    with interleaved("streaming", sm_count=3 if kind == "heads" else 2, seed=1):
+    with interleaved("streaming", sm_count=3 if kind == "heads" else 2, seed=1), divided_as(kind):
         check(KINDS[kind], H=34 if kind == "independent columns" else 18, reverse=True)
 
 
-@pytest.mark.parametrize("kind", ["two products", "heads"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_triton_cell_runs_stepwise(kind):
-    with interleaved("stepwise"):
+    with interleaved("stepwise"), divided_as(kind):
         check(KINDS[kind], H=10)
 
 
@@ -88,7 +95,7 @@ def test_triton_takes_the_next_plan_if_the_card_refuses_one(monkeypatch):
 def test_triton_has_a_plan_that_the_card_can_hold_for_every_shape(card):
     card = Card(*vars(CARDS[card]).values())
     for loop in (gated(1), gated(250), gated(20000, 4), gated(1150, 4, norm=True), gated(64, 4, heads=12)):
-        schedule = launch.schedule_of(loop)
+        schedule = schedule_in_float32(loop)
         for rows, (size, tf32) in zip((1, 100, 10**7), ((2, False), (4, True), (4, False)), strict=True):
             shape, heads = planner.Shape(schedule, rows, size, tf32), 1 + len(schedule.heads.others)
             plans = planner.ranked(shape, card)

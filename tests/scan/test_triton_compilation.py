@@ -16,15 +16,15 @@ from tests.helpers.child import in_child
 from tests.helpers.dry_gpu import CARDS, DryGpu
 from tests.helpers.launch_count import TorchLaunches
 from tests.scan import cells, oracle
-from tests.scan.triton_loops import KINDS, arguments, gated
+from tests.scan.triton_loops import DIVISIONS, KINDS, arguments, divided_as, gated, stabilized
 
-# For each kind of cell: H, B, the precision, and the grid barriers of a step, which are the same both ways.
+# For each kind of cell: H, B and the precision.
 CASES = {
-    "independent columns": (250, 32, "float16", 1),
-    "a norm": (256, 32, "float16", 2),
-    "two products": (256, 8, "tf32", 2),
-    "heads": (512, 16, "bfloat16", 1),
-    "no product": (1000, 32, "float32", 0),
+    "independent columns": (250, 32, "float16"),
+    "a norm": (256, 32, "float16"),
+    "two products": (256, 8, "tf32"),
+    "heads": (512, 16, "bfloat16"),
+    "no product": (1000, 32, "float32"),
 }
 # Each kernel takes seconds to compile, so a card with no tensor cores gets only one kind.
 KINDS_FOR = {"h100": list(CASES), "t4": ["independent columns"]}
@@ -32,7 +32,7 @@ KINDS_FOR = {"h100": list(CASES), "t4": ["independent columns"]}
 
 def _launches(gpu, kind, T=2, B=None):
     """Our launches in a forward and a backward pass, apart from the products outside the loop."""
-    H, usual_rows, precision, _ = CASES[kind]
+    H, usual_rows, precision = CASES[kind]
     torch.backends.cudnn.allow_tf32 = precision == "tf32"
     problem = cells.build(
         KINDS[kind], T, B or usual_rows, 80, H, dtype=getattr(torch, precision, torch.float32)
@@ -40,6 +40,7 @@ def _launches(gpu, kind, T=2, B=None):
     gpu.launches.clear()
     with (
         fusedrnn.use_backend("triton"),
+        divided_as(kind),
         mock.patch.object(
             kernels, "matmul", lambda left, right: left.new_zeros(*left.shape[:2], right.shape[2])
         ),
@@ -54,7 +55,17 @@ def _code(kernel, tiles):
         "mode": tiles.MODE,
         "barriers": ptx.count("ld.global.gpu.acquire"),
         "float atomics": len(re.findall(r"\b(?:atom|red)\.\S*f(?:16|32)", ptx)),
+        "fused": "fma.rn.f32" in ptx,
+        "may fuse": re.findall(r"\b(?:add|sub|mul)\.f32", ptx),  # ptxas leaves alone those with .rn
+        "flushes": re.findall(r"\b(?:add|sub|mul|fma|cvt)\.\S*ftz\S*", ptx),
     }
+
+
+def _code_of_loop(loop):
+    with mock.patch.object(launch, "_compiled", {}):
+        kernels.run_loop(loop, *arguments(loop, 1, 1), 1, 1, False, torch.float32)
+        ((key, kernel),) = launch._compiled.items()
+    return _code(kernel, key[2])
 
 
 def compile_cells(card):
@@ -77,7 +88,7 @@ def compile_cells(card):
                 "counts": counts,
                 "new": load_binary.call_count,
             }
-        return found, _shrinking(gpu) if card == "h100" else None
+        return found, _code_of_loop(stabilized(8)), _shrinking(gpu) if card == "h100" else None
 
 
 def _shrinking(gpu):
@@ -102,7 +113,7 @@ def _shrinking(gpu):
 
 
 def assert_sound(kind, found, card):
-    barriers = CASES[kind][-1]
+    _, barriers, _ = DIVISIONS[kind]
     scans = [each for each in found["launches"] if each["binary"]["name"] == "scan_kernel"]
     tensor_cores = bool(barriers) and card.arch >= 80
     assert len(scans) == 2 and len(found["launches"]) == (4 if barriers else 2)
@@ -114,6 +125,8 @@ def assert_sound(kind, found, card):
         assert each["cooperative"] == bool(barriers)
         assert not barriers or each["programs"] <= card.sm_count
         assert code["barriers"] == barriers and not code["float atomics"]
+        assert not code["may fuse"] and not code["flushes"]
+        assert code["fused"] or tensor_cores or not barriers, "a matrix product lost its fused multiply-adds"
         assert code["mode"] == ("resident" if tensor_cores or not barriers else "streaming")
     assert found["counts"][0] == found["counts"][1], "the number of launches depends on T"
     assert found["new"] == 0, "a new T or B compiled a kernel"
@@ -129,7 +142,8 @@ def assert_one_round_trip(binary):
 
 @pytest.mark.parametrize("card", KINDS_FOR)
 def test_kernels_compile_for_triton_cells(card, subtests):
-    found, shrinking = in_child(compile_cells, card)
+    found, exact, shrinking = in_child(compile_cells, card)
+    assert not (exact["fused"] or exact["may fuse"] or exact["flushes"]), exact
     for kind in KINDS_FOR[card]:
         with subtests.test(kind):
             assert_sound(kind, found[kind], CARDS[card])

@@ -3,14 +3,16 @@
 import pytest
 import torch
 
+import fusedrnn
 from fusedrnn.kernels import scan as kernels
 from fusedrnn.kernels.scan import problem, source_files
-from fusedrnn.kernels.scan.launch import schedule_of
 from fusedrnn.kernels.scan.primitives import SOURCE
 from fusedrnn.loop_types import PRIMITIVES
 from fusedrnn.reference import scan_loop as reference
-from tests.helpers.backends import device_of
+from tests.helpers.backends import device_of, running_on
 from tests.helpers.compare import assert_matches
+from tests.scan import oracle
+from tests.scan.cells import Problem
 from tests.scan.triton_loops import (
     Builder,
     arguments,
@@ -20,12 +22,18 @@ from tests.scan.triton_loops import (
     interleaved,
     load,
     random_loop,
+    schedule_in_float32,
+    stabilized,
 )
 
 
 def test_triton_primitives_match_pytorch_at_ordinary_and_special_values():
     assert SOURCE.keys() == PRIMITIVES.keys()
     assert_primitives_like_pytorch()
+
+
+def test_triton_subtracts_a_product_from_itself_exactly():
+    assert_like_interpreter(stabilized(40))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -53,7 +61,7 @@ def test_triton_groups_take_several_batch_tiles(mode, norm):
 )
 def test_triton_finds_independent_columns_and_heads(options, barriers, heads):
     loop = gated(5, **options)
-    schedule = schedule_of(loop)
+    schedule = schedule_in_float32(loop)
     assert (len(schedule.phases) - 1, 1 + len(schedule.heads.others)) == (barriers, heads)
     assert_like_interpreter(loop)
 
@@ -66,8 +74,19 @@ def test_triton_takes_only_equal_parts_for_heads(op, start, heads):
         value = "add", load(state, at), ("mul", load(inputs, at), load(inputs, other))
         b.add_pass(4, ((each_op, value), state, at, "set"))
     loop = b.loop()
-    assert 1 + len(schedule_of(loop).heads.others) == heads
+    assert 1 + len(schedule_in_float32(loop).heads.others) == heads
     assert_like_interpreter(loop)
+
+
+def test_triton_takes_no_parts_for_heads_whose_inputs_differ_in_dtype():
+    def step(state, inputs):
+        state = tuple(torch.tanh(h + x) for h, x in zip(state, inputs, strict=True))
+        return state, state
+
+    with running_on("triton") as device, torch.autocast(device, torch.float16):
+        state = tuple(torch.randn(3, 8, device=device, requires_grad=True) for _ in range(2))
+        inputs = torch.randn(2, 3, 8, device=device), torch.randn(2, 3, 8, device=device).half()
+        oracle.assert_matches_loop(fusedrnn.functional.scan, Problem(step, state, inputs, {}))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

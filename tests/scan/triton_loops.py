@@ -10,8 +10,8 @@ import torch
 
 from fusedrnn.kernels import scan as kernels
 from fusedrnn.kernels.runtime.device import Card
+from fusedrnn.kernels.scan import launch, problem
 from fusedrnn.kernels.scan import plan as planner
-from fusedrnn.kernels.scan import problem
 from fusedrnn.loop_types import PRIMITIVES, Apply, Buffer, Constant, Load, Loop, Pass, Product, Stage, Store
 from fusedrnn.reference import scan_loop as reference
 from tests.helpers.backends import device_of, poisoned_memory
@@ -26,6 +26,30 @@ KINDS = {
     "heads": "slstm",
     "no product": "lif",
 }
+
+# For each kind, in both directions: whether the columns are independent, the barriers, and if it has heads.
+DIVISIONS = {
+    "independent columns": (True, 1, False),
+    "a norm": (False, 2, False),
+    "two products": (True, 2, False),
+    "heads": (True, 1, True),
+    "no product": (True, 0, False),
+}
+
+
+@contextlib.contextmanager
+def divided_as(kind):
+    """This fails unless two kernels run, forward and backward, and both are of this kind."""
+    with mock.patch.object(launch, "kernel_of", wraps=launch.kernel_of) as kernel_of:
+        yield
+    schedules = {call.args[0] for call in kernel_of.call_args_list}
+    divisions = [(x.by_columns, len(x.phases) - 1, bool(x.heads.others)) for x in schedules]
+    assert divisions == [DIVISIONS[kind]] * 2
+
+
+def schedule_in_float32(loop):
+    given = [x for x in loop.buffers if x.kind not in ("scratch", "operand")]
+    return launch.schedule_of(loop, [torch.float32] * len(given))
 
 
 class Builder:
@@ -109,6 +133,15 @@ def gated(H, gates=3, heads=1, norm=False, wide_sum=False):
     return b.loop()
 
 
+def stabilized(width):
+    """It takes a product from its own maximum, as the sLSTM does. That gives 0, unless the two are fused."""
+    b = Builder()
+    inputs, output = b.buffer("step", 2 * width), b.buffer("step", width)
+    product = "mul", load(inputs), load(inputs, width)
+    b.add_pass(width, (("floor", ("sub", product, ("maximum", product, -100.0))), output, 0, "set"))
+    return b.loop()
+
+
 def random_loop(seed):
     """A loop whose pieces line up for an even seed and fall anywhere for an odd one."""
     draw, b = random.Random(seed), Builder()
@@ -185,7 +218,8 @@ def assert_like_interpreter(loop, T=3, B=3, reverse=False, dtype=torch.float32):
 
 def assert_primitives_like_pytorch():
     """Each primitive on every pair of some values, to a few units in the last place."""
-    sizes = [0, 1e-30, 1e-8, 1e-3, 0.3, 0.45, 0.5, 0.9, 1, 1.5, 2, 2.4, 2.5, 3, 6, 20, 1e3, 2**23 + 1, 1e30]
+    sizes = [0, 1e-40, 1e-30, 1e-8, 1e-3, 0.3, 0.45, 0.5, 0.9, 1, 1.5, 2, 2.4, 2.5, 3, 6, 20, 1e3]
+    sizes += [2**23 + 1, 1e30]
     values = torch.tensor([sign * x for x in map(float, [*sizes, math.inf]) for sign in (1, -1)] + [math.nan])
     pairs, b = torch.cartesian_prod(values, values), Builder()
     count, inputs = len(pairs), b.buffer("step", 2 * len(pairs))

@@ -4,7 +4,10 @@ The kernel is then printed for the first head only, and the grid's third axis ru
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
+
+import torch
 
 from fusedrnn.kernels.scan.spans import Span, loaded, stored, written_buffers
 from fusedrnn.loop_types import Load, Loop, Pass, Product, Stage, Store
@@ -26,10 +29,14 @@ class Heads(NamedTuple):
     others: tuple[Head, ...] = ()
 
 
-def fold_heads(loop: Loop) -> Heads:
+def fold_heads(loop: Loop, dtypes: Mapping[int, torch.dtype]) -> Heads:
+    """`dtypes` are those of the given buffers. Heads share their code, so theirs must agree."""
     first, *rest = _separate_parts(loop) or [[]]
     others = [head for part in rest if (head := _as_head(loop, first, part)) is not None]
     if not 0 < len(others) == len(rest) < _MOST_HEADS:
+        return Heads(loop)
+    moves = ((buffer, own) for head in others for buffer, (own, _) in head.buffers.items())
+    if any(dtypes.get(buffer) != dtypes.get(own) for buffer, own in moves):
         return Heads(loop)
     stages = (
         Stage(

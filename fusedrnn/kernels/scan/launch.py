@@ -20,7 +20,7 @@ from fusedrnn.kernels.scan.problem import Problem, kernel_of
 from fusedrnn.kernels.scan.schedule import Schedule
 from fusedrnn.loop_types import Loop
 
-_schedules: dict[str, Schedule] = {}
+_schedules: dict[tuple[Any, ...], Schedule] = {}
 
 
 def run_loop(
@@ -33,8 +33,9 @@ def run_loop(
     dtype: torch.dtype,
 ) -> None:
     """The same as `fusedrnn.reference.scan_loop.run_loop`."""
-    schedule = schedule_of(loop)
-    originals: list[Any] = [tensors[index] for index in schedule.given]
+    originals = [tensor for tensor in tensors if tensor is not None]
+    dtypes = [tensor.dtype for tensor in originals]
+    schedule = schedule_of(loop, dtypes)
     given, heads = [aligned(tensor) for tensor in originals], 1 + len(schedule.heads.others)
     scratch = given[0].new_empty(max(1, heads * rows * schedule.row_lengths["scratch"]), dtype=torch.float32)
     scalars = steps, rows, int(reverse)
@@ -50,21 +51,23 @@ def run_loop(
 
     # The interpreter's NumPy would warn of what happens in a tile's padding, such as 0 / 0.
     with on_device(scratch), numpy.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext():
-        on_best_plan(run, problem_of(loop, [tensor.dtype for tensor in given], rows, dtype), scratch.device)
+        on_best_plan(run, problem_of(loop, dtypes, rows, dtype), scratch.device)
     for index, original, copy in zip(schedule.given, originals, given, strict=True):
         if copy is not original and index in schedule.written:
             original.copy_(copy)
 
 
-def schedule_of(loop: Loop) -> Schedule:
-    if loop.digest not in _schedules:
-        _schedules[loop.digest] = Schedule(loop)
-    return _schedules[loop.digest]
+def schedule_of(loop: Loop, dtypes: Sequence[torch.dtype]) -> Schedule:
+    """`dtypes` are those of the given tensors."""
+    key = loop.digest, *dtypes
+    if key not in _schedules:
+        _schedules[key] = Schedule(loop, dtypes)
+    return _schedules[key]
 
 
 def problem_of(loop: Loop, dtypes: Sequence[torch.dtype], rows: int, dtype: torch.dtype) -> Problem:
     """`dtypes` are those of the given tensors. Make their device current, since TF32 depends on it."""
-    schedule = schedule_of(loop)
+    schedule = schedule_of(loop, dtypes)
     for_products = (dtype, torch.int64, *[dtype] * len(schedule.matrices)) if schedule.products else ()
     shape = Shape(schedule, rows, dtype.itemsize, uses_tf32(dtype))
     return Problem(shape, (*dtypes, torch.float32, *for_products))

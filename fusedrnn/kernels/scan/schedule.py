@@ -14,8 +14,10 @@ A loop with no product has a single phase, and so no barrier.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
+
+import torch
 
 from fusedrnn.kernels.runtime.tiling import round_up
 from fusedrnn.kernels.scan.heads import fold_heads
@@ -55,9 +57,9 @@ class Phase:
 
 
 class Schedule:
-    """All that follows from a loop alone, whatever the card and the tiles."""
+    """All that follows from a loop and the dtypes of its given tensors, whatever the card and the tiles."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, dtypes: Sequence[torch.dtype]) -> None:
         self.digest = loop.digest
         self.given = [i for i, each in enumerate(loop.buffers) if each.kind not in ("scratch", "operand")]
         self.written = written_buffers(loop)
@@ -65,7 +67,8 @@ class Schedule:
 
         # Cutting the passes is worth it if the columns are then independent, and the code is not much longer.
         whole = _rewritten(loop, _separate_adds)
-        forms = [fold_heads(whole), fold_heads(_cut_to_one_width(whole))]
+        dtype_of = dict(zip(self.given, dtypes, strict=True))
+        forms = [fold_heads(whole, dtype_of), fold_heads(_cut_to_one_width(whole), dtype_of)]
         forms = [form for form in forms if _length(form.first) <= 2 * _length(whole)]
         independent = [form for form in forms if _columns_are_independent(form.first)]
         self.heads = max(independent, key=lambda form: len(form.others), default=forms[0])

@@ -19,7 +19,7 @@ from fusedrnn.compiler.schedule import Schedule
 from fusedrnn.dispatch import gpu, self_check
 from fusedrnn.dispatch.backend import launchers, requested
 from fusedrnn.dispatch.self_check import Draw
-from fusedrnn.loop_types import Load, Loop
+from fusedrnn.loop_types import Load
 from fusedrnn.ops.scan_buffers import GraphCall
 from fusedrnn.reference import scan_loop as reference
 
@@ -134,7 +134,7 @@ def _fault(bound: BoundLoop, kernel: _Kernel, plan: Any) -> str | None:
         return tensor.float() * (1 + tolerance / 2 * (draw.uniform(*tensor.shape) - 0.5))
 
     for attempt in range(_DRAWS):
-        tensors, matrices = _draw_tensors(bound, kernel.dtypes, rows, draw), _draw_matrices(loop, draw)
+        tensors, matrices = _draw_tensors(bound, kernel.dtypes, rows, draw), _draw_matrices(bound, draw)
         got = results(launchers("triton", "scan"), tensors, matrices)
         if attempt == 0:
             again = results(launchers("triton", "scan"), tensors, matrices)
@@ -180,8 +180,9 @@ def _draw_tensors(bound: BoundLoop, dtypes: Dtypes, rows: int, draw: Draw) -> li
     return tensors
 
 
-def _draw_matrices(loop: Loop, draw: Draw) -> list[Tensor]:
+def _draw_matrices(bound: BoundLoop, draw: Draw) -> list[Tensor]:
     """Each has just enough entries to use every row and column, so that a flipped spike does not spread."""
+    loop = bound.loop
     products = {product.matrix: product for stage in loop.stages for product in stage.products}
     matrices = [torch.empty(0)] * (1 + max(products, default=-1))
     for index, product in products.items():
@@ -191,5 +192,7 @@ def _draw_matrices(loop: Loop, draw: Draw) -> list[Tensor]:
         matrix = torch.zeros(depth, width, dtype=torch.float32, device=draw.device)
         signs = torch.where(draw.uniform(count) < 0.5, -1.0, 1.0)
         matrix[rows, columns] = signs * (0.5 + 0.5 * draw.uniform(count)) * (width / count) ** 0.5
+        if bound.matrices[index].depth_stride == 1:  # this layout is packed by another kernel
+            matrix = matrix.T.contiguous().T
         matrices[index] = matrix.to(draw.dtype)
     return matrices

@@ -60,12 +60,14 @@ def test_triton_checks_the_binaries_that_the_call_runs_once(trials, own_cell):
     input = torch.randn(2, 3, 3)
     with (
         mock.patch.object(launch, "problem_of", wraps=launch.problem_of) as problem_of,
+        mock.patch.object(launch, "_workspace", wraps=launch._workspace) as workspace,
         torch.autocast(input.device.type, torch.float16),
     ):
         results(module, input)
         results(module, torch.randn(1, 2, 3))
     assert trials.call_count == 2  # forward, then backward
     assert len({(call.args[0].digest, *call.args[1]) for call in problem_of.call_args_list}) == 2
+    assert len({(call.args[0], call.args[3]) for call in workspace.call_args_list}) == 2, "a layout differs"
 
 
 def test_triton_is_not_checked_when_it_was_named(trials):

@@ -117,6 +117,7 @@ def test_triton_gives_way_to_the_loop_with_one_warning(fault):
     expected = results(module, input, "reference")
     with FAULTS[fault](), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", DeprecationWarning)  # NumPy's, in Triton 3.6's interpreter
         assert_matches(results(module, input), expected)
         with backends_that_run() as ran:
             results(module, input[:, :2])

@@ -13,6 +13,7 @@ import torch
 
 import fusedrnn
 from fusedrnn.cli.command import main
+from fusedrnn.kernels.runtime.tiling import OPERAND_LEFT
 from tests.helpers import compare
 from tests.helpers.backends import running_on, triton_launches
 from tests.lstm.cases import assert_like_reference, random_state, with_peepholes
@@ -56,6 +57,12 @@ def cell(name, precision, mode=None, *, H=40, B=3, sm_count=4, **options):
 def cell_of_kind(kind, *args, **options):
     with triton_loops.divided_as(kind):
         cell(triton_loops.KINDS[kind], *args, **options)
+
+
+def cell_with_operand_left():
+    """The planner takes this form of product only at sizes that are too large to run here."""
+    with triton_loops.forced_form(OPERAND_LEFT):
+        cell("gru", "float16", B=70, H=64)
 
 
 def random_loop(seed, mode):
@@ -118,8 +125,9 @@ for kind, name in triton_loops.KINDS.items():
     CASES[f"scan streaming, {kind}"] = case(
         cell_of_kind, kind, "float32", "streaming", H=36, sm_count=4 if name == "slstm" else 2
     )
+    CASES[f"scan stepwise, {kind}"] = case(cell_of_kind, kind, precision, "stepwise", H=18, reverse=True)
 CASES |= {
-    "scan stepwise": case(cell, "gru", "float16", "stepwise", reverse=True),
+    "scan operand left": cell_with_operand_left,
     "scan with a clip": case(cell, "gru", "bfloat16", "resident", B=17, clip_threshold=1.0),
     "scan primitives": triton_loops.assert_primitives_like_pytorch,
     **{

@@ -287,3 +287,13 @@ def forced_plan(mode, sm_count=8, any_dtype=True, narrow=False):
         return (plan._replace(tiles=dataclasses.replace(plan.tiles, PASS_COLUMNS=16)) if narrow else plan,)
 
     return mock.patch.object(problem, "plans", plans)
+
+
+def forced_form(form):
+    """A patch under which generated scans run on the card's best plan whose products have this form."""
+
+    def plans(call, card):
+        ranked = planner.ranked(call.shape, card)
+        return (next(plan for plan in ranked if {x.FORM for x in plan.tiles.PRODUCTS} == {form}),)
+
+    return mock.patch.object(problem, "plans", plans)

@@ -38,9 +38,13 @@ def function_calls(recorder: Recorder, made: list[tuple[Tensor, Line]]) -> list[
 
 def _function_call(recorder: Recorder, node: Any, outputs: dict[int, Tensor], line: Line) -> FunctionCall:
     name = node.name().removesuffix("Backward")
+    # A real tensor that `forward` filled in place, such as `zeros_like(x)`, has become a placeholder.
+    outputs = {
+        k: x if id(x) in recorder.closed_over else recorder.replaced.get(id(x), x) for k, x in outputs.items()
+    }
     if any(id(output) in recorder.read for output in outputs.values()):
         # Run once, its backward would get the sum over the steps, which differs if it clips, say.
-        raise Unsupported(f"{name} is a custom Function of parameters alone; apply it before the scan")
+        raise Unsupported(f"{name} returns a tensor that is the same at all steps; apply it before the scan")
     forward, recorder.calls = recorder.calls, []
     with torch.no_grad():
         grads = [

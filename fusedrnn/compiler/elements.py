@@ -66,8 +66,10 @@ class Elements:
 
     def labels(self, tensor: Tensor) -> Tensor:
         """The labels of a tensor that an op is about to read."""
-        if tensor.numel() == 1 and memory_of(tensor) not in self._twins:  # PyTorch has wrapped a number
-            return self.constant(tensor.item()).expand(tensor.shape)
+        if tensor.numel() and memory_of(tensor) not in self._twins:
+            if tensor.dim():
+                raise Unsupported("reads a further result of an op, of which only the first compiles")
+            return self.constant(tensor.item())  # PyTorch has wrapped a number
         differentiable = tensor.requires_grad and torch.is_grad_enabled()
         return self.twin(tensor) if differentiable else self.twin(tensor) | DETACHED
 

@@ -18,6 +18,19 @@ exp, expm1, log, log1p, sqrt, sigmoid, tanh, erf, absolute, floor, maximum, mini
     for name in "exp expm1 log log1p sqrt sigmoid tanh erf abs floor maximum minimum eq ne".split()
 )
 
+# A least-squares fit of log(erfc(x) / t) + x^2 by a polynomial in t = 1 / (1 + x / 2), highest power first.
+# From x = 0.5 to 10.4, where erfc underflows, its error is below 3e-7.
+_ERFC_FIT = (
+    -0.224651787,
+    0.889844177,
+    -1.21372009,
+    0.522852001,
+    -0.11957614,
+    0.414796779,
+    0.995757417,
+    -1.26532315,
+)
+
 
 def _divide(x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
     if rounding_mode is not None:
@@ -42,6 +55,13 @@ def _clamp(x: Expr, min: Any = None, max: Any = None) -> Expr:
 def _lerp(start: Expr, end: Expr, weight: Any) -> Expr:
     """As in PyTorch, a weight of 0 or 1 gives that end exactly."""
     return where(absolute(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+def _erfc(x: Expr) -> Expr:
+    """This keeps its relative accuracy in the tail, where `1 - erf(x)` rounds to zero."""
+    t = 1 / (1 + 0.5 * absolute(x))
+    fit = functools.reduce(lambda value, term: value * t + term, map(constant, _ERFC_FIT))
+    return where(x < 0.5, 1 - erf(x), t * exp(fit - x * x))
 
 
 def _gelu_parts(x: Expr, approximate: str) -> tuple[Expr, Expr]:
@@ -106,7 +126,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "sinh": lambda x: 0.5 * (expm1(x) - expm1(-x)),
     "cosh": lambda x: 0.5 * (exp(x) + exp(-x)),
-    "erfc": lambda x: 1 - erf(x),
+    "erfc": _erfc,
     # Rounding, comparing and choosing.
     "round": lambda x, decimals=0: apply("round", x * 10.0**decimals) / 10.0**decimals,
     "ceil": lambda x: -floor(-x),

@@ -20,6 +20,7 @@ Until the step is differentiated there are three more:
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -99,11 +100,13 @@ class Expr:
 Row = tuple[Expr, ...]
 
 _made: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+_making = threading.Lock()  # a weak dict's `setdefault` is not atomic
 
 
 def make(op: str, operands: Sequence[Expr], width: int, data: Any = None) -> Expr:
     key = op, tuple(map(id, operands)), width, data
-    return _made.setdefault(key, Expr(op, tuple(operands), width, data))
+    with _making:
+        return _made.setdefault(key, Expr(op, tuple(operands), width, data))
 
 
 def load(source: Source, start: int, width: int) -> Expr:

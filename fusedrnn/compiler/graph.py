@@ -5,6 +5,7 @@ also load "grad_state" k, the gradient of new state k, and "grad_output" k.
 """
 
 import json
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from fusedrnn.compiler import expressions as ex
@@ -78,7 +79,7 @@ def from_text(text: str) -> Graph:
 
     for op, operands, width, data in content["expressions"]:
         expressions.append(ex.make(op, row(operands), int(width), _data(op, data)))
-    return Graph(
+    graph = Graph(
         inputs=tuple(Input(kind, int(width)) for kind, width in content["inputs"]),
         new_states=tuple(map(row, content["new_states"])),
         outputs=tuple(map(row, content["outputs"])),
@@ -90,10 +91,44 @@ def from_text(text: str) -> Graph:
             for matrix, operand, grad in content["matrix_gradients"]
         ),
     )
+    if not all(_size_checks(graph)):
+        raise RuntimeError("this compiled cell is damaged: its sizes do not agree")
+    return graph
+
+
+def _size_checks(graph: Graph) -> Iterator[bool]:
+    """Kernels trust a graph's offsets and widths, so all of these must hold."""
+    states = [x.width for x in graph.inputs[: len(graph.new_states)] if x.kind == "state"]
+    matrices = {k: x.width for k, x in enumerate(graph.inputs) if x.kind in ("matrix", "constant matrix")}
+    widths = {("input", k): x.width for k, x in enumerate(graph.inputs) if k not in matrices}
+    widths |= {("grad_state", k): width for k, width in enumerate(states)}
+    widths |= {("grad_output", k): ex.width_of(row) for k, row in enumerate(graph.outputs)}
+
+    def fits(matrix: Matrix, operand: Row, width: int) -> bool:
+        last = matrix.offset + (matrix.depth - 1) * matrix.depth_stride + (width - 1) * matrix.width_stride
+        inside = min(matrix) >= 0 and last < matrices.get(matrix.input, 0)
+        return inside and (matrix.depth, matrix.width) == (ex.width_of(operand), width)
+
+    yield [*map(ex.width_of, graph.new_states)] == [*map(ex.width_of, graph.grad_states)] == states
+    yield all(x.kind != "state" for x in graph.inputs[len(states) :])
+    yield from (fits(matrix, operand, ex.width_of(grad)) for matrix, operand, grad in graph.matrix_gradients)
+    for x in graph.expressions():
+        operands = [operand.width for operand in x.operands]
+        yield x.width > 0
+        if x.op == "load":
+            yield not operands and 0 <= x.data[1] <= widths.get(x.data[0], 0) - x.width
+        elif x.op == "product":
+            yield fits(x.data, x.operands, x.width)
+        elif x.op == "slice":
+            yield [y.op for y in x.operands] == ["product"] and 0 <= x.data <= operands[0] - x.width
+        elif x.op in PRIMITIVES:
+            yield operands == [x.width] * PRIMITIVES[x.op]
+        else:
+            yield operands == [1] if x.op == "broadcast" else x.width == 1
 
 
 def _data(op: str, data: Any) -> Any:
-    """Kernels are generated from a graph, so nothing of the text gets through but numbers and known names."""
+    """An expression's `data`. Code is generated from a graph, so only numbers and known ops may get through."""
     if op == "load":
         (role, number), start = data
         return (role, int(number)), int(start)

@@ -88,7 +88,14 @@ def _close(record: Record, base: list[int], in_core: set[int]) -> set[int]:
 
 def _fused(record: Record, base: list[int], has_rows: set[int], in_core: set[int]) -> set[int]:
     """The calls that could be hoisted, but are better in the loop."""
-    needed, fused = set[int](), set()  # `needed` has the tensors that must be ready before the loop
+    needed, fused = set[int](), set()  # `needed` has the bases whose values must be ready before the loop
+    read_by_hoisted = set[int]()
+
+    def moves_rows(number: int) -> bool:
+        """Whether this is a view such as `x.T`. The loop takes only tensors whose first axis is the batch."""
+        view, whole = record.specs[number], record.specs[base[number]]
+        return (view.shape[:1], view.strides[:1]) != (whole.shape[:1], whole.strides[:1])
+
     for index, call in reversed(list(enumerate(record.calls))):
         if isinstance(call, FunctionCall):
             continue
@@ -97,8 +104,11 @@ def _fused(record: Record, base: list[int], has_rows: set[int], in_core: set[int
             call.signature.random
             or not has_rows.intersection(call.inputs)
             or any(not dtype.is_floating_point and dtype != torch.bool for dtype in dtypes)
-            or any(base[number] in needed for number in (*call.outputs, *_mutated(call)))
+            or any(base[number] in needed for number in _mutated(call))
+            or any(k in read_by_hoisted or (base[k] in needed and not moves_rows(k)) for k in call.outputs)
         )
+        if hoisted:
+            read_by_hoisted.update(call.inputs)
         if hoisted or call.signature.ops & _JOINS_OR_MULTIPLIES:
             needed.update(base[number] for number in call.inputs)
         if not hoisted:

@@ -25,6 +25,7 @@ from fusedrnn.compiler.signatures import mapped, memory_of, on_cpu, tensors_in
 
 # These only copy elements, so they do to the labels what they do to the tensors.
 _COPIES = frozenset(["cat", "stack", "clone", "flip", "roll", "repeat"])
+_COMPILED = _COPIES.union(["_to_copy", "copy"], FILLS, ELEMENTWISE, RULES)
 
 
 @dataclass(eq=False)
@@ -157,11 +158,13 @@ class Lowering(torch_compat.DispatchMode):
         return result
 
     def _lower(self, op: Any, args: Any, kwargs: dict[str, Any], output: Tensor | None) -> Tensor:
-        """The labels of an op's first result. No other result of the ops that compile reaches a step."""
+        """The labels of an op's first result."""
         name = op.overloadpacket.__name__.removesuffix("_")
-        unknown = Unsupported(f"uses aten.{name}, which is not among the ops that compile")
-        if output is None or tensors_in(kwargs):
-            raise unknown
+        if output is not None and output.dtype == torch.bool:
+            name = ON_BOOLS.get(name, name)
+        by_mask = name == "index_put" and [getattr(x, "dtype", None) for x in args[1]] == [torch.bool]
+        if output is None or tensors_in(kwargs) or not (by_mask or name in _COMPILED):
+            raise Unsupported(f"uses aten.{name}, which is not among the ops that compile")
         if output.dtype == torch.float64 and output.dim():
             raise Unsupported("computes in float64")
         given = mapped(args, lambda x: self.elements.labels(x) if isinstance(x, Tensor) else x)
@@ -175,12 +178,13 @@ class Lowering(torch_compat.DispatchMode):
         if name in ("_to_copy", "copy"):
             source = 0 if name == "_to_copy" else 1
             return self._cast(given[source], args[source].dtype, output.dtype)
-        name = ON_BOOLS.get(name, name) if output.dtype == torch.bool else name
+        if by_mask:
+            return self.rules.assign_by_mask(*given, **kwargs)
+        if output.dtype in (torch.uint8, torch.int8, torch.int16):
+            raise Unsupported(f"computes in {output.dtype}, which wraps around")
         if name in ELEMENTWISE:
             return self.rules.map(name, *given, **kwargs)
-        if name in RULES:
-            return RULES[name](self.rules, *given, **kwargs).reshape(output.shape)
-        raise unknown
+        return RULES[name](self.rules, *given, **kwargs).reshape(output.shape)
 
     def _cast(self, labels: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
         """The kernels compute in float32, so a cast to one of the step's own float dtypes does nothing."""

@@ -39,7 +39,8 @@ def record(
         results = _run(recorder, step, states, inputs)
         snapshot.check(recorder.read)
         survivors = [weakref.ref(placeholder) for placeholder in recorder.placeholders]
-        recorder.placeholders, recorder.replaced = [], {}
+        closed_over = [recorder.read[key] for key in recorder.closed_over]
+        recorder.placeholders, recorder.replaced, recorder.read = [], {}, {}
         if any(survivor() is not None for survivor in survivors):
             raise Unsupported("it keeps one of its tensors, which is a side effect")
     except Exception as error:
@@ -47,7 +48,6 @@ def record(
         failure = error if isinstance(error, Unsupported) else TracingError(f"tracing it raised {error!r}")
         raise (recorder.failure or failure).at(_last_line(recorder)) from None
 
-    closed_over = [recorder.read[key] for key in recorder.closed_over]
     numbers = tuple(recorder.closed_over.values())
     given = [*enumerate((*states, *inputs)), *zip(numbers, closed_over, strict=True)]
     # An exported program may later get inputs that require a gradient.

@@ -73,13 +73,14 @@ class Recorder(TorchFunctionMode):
     def __init__(self, device: torch.device, autocast: bool) -> None:
         super().__init__()
         self.device, self.autocast, self.reference = device, autocast, weakref.ref(self)
+        self.differentiable = torch.is_grad_enabled()
         self.specs: list[Spec] = []
         self.calls: list[Any] = []
         self.failure: Unsupported | None = None  # kept here too, in case the step catches the exception
         self.placeholders: list[Placeholder] = []
-        self.inside_functions: list[tuple[Tensor, Line]] = []  # what custom Functions made, yet to be seen to
-        # Real tensors go by their `id`, and these dicts keep them alive.
-        self.read: dict[int, Tensor] = {}
+        self.inside_functions: list[tuple[Tensor, Line]] = []  # results of calls inside custom Functions
+        # Real tensors go by their `id`, which stays theirs because `read` keeps them alive.
+        self.read: dict[int, Tensor] = {}  # all that the step has used or made
         self.closed_over: dict[int, int] = {}  # the numbers of those that recorded calls take
         self.owners: dict[int, int] = {}  # for those that the step made: the one whose memory they share
         self.replaced: dict[int, Placeholder] = {}  # changed in place by a recorded call
@@ -90,7 +91,12 @@ class Recorder(TorchFunctionMode):
         raise self.failure
 
     def placeholder(self, spec: Spec, number: int | None = None) -> Placeholder:
-        requires_grad = spec.dtype.is_floating_point and number is None and torch.is_grad_enabled()
+        """A new tensor of the step or, given its `number`, a detached alias of one.
+
+        A new one requires a gradient even under the step's own `no_grad`, since a change in place may give it
+        one later. Autograd would otherwise make no node for a custom Function of it.
+        """
+        requires_grad = spec.dtype.is_floating_point and number is None and self.differentiable
         tensor = torch_compat.tensor_without_data(
             Placeholder,
             spec.shape,
@@ -163,7 +169,8 @@ class Recorder(TorchFunctionMode):
         else:
             result = self.run(signature, tensors)
         if torch_compat.inside_custom_function():
-            self.inside_functions += [(tensor, _users_line()) for tensor in tensors_in(result)]
+            # A call such as `x.float()` may return the result of an earlier Function, which has its node.
+            self.inside_functions += [(x, _users_line()) for x in tensors_in(result) if x.grad_fn is None]
         return result
 
     def like(self, placeholder: Placeholder) -> Tensor:
@@ -212,10 +219,7 @@ class Recorder(TorchFunctionMode):
             raise TracingError(signature.error)
         for index in signature.mutated:
             if type(target := tensors[index]) is not Placeholder:
-                owner = self.owner_of(signature, target)
-                copy = self.note(*signature_of(per_step_copy, (target,), {}, self.spec_of))
-                tensors[index] = self.replaced[id(target)] = copy
-                self.outdated.update(key for key, other in self.owners.items() if other == owner)
+                tensors[index] = self.replace(target, self.owner_of(signature, target))
         inputs = tuple(map(self.number_of, tensors))
         results = [
             tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]
@@ -224,6 +228,17 @@ class Recorder(TorchFunctionMode):
         outputs = tuple(map(self.number_of, results))
         self.calls.append(Call(signature, inputs, outputs, torch.is_grad_enabled(), _users_line()))
         return filled(signature.result, iter(results))
+
+    def replace(self, target: Tensor, owner: int) -> Placeholder:
+        """From now on, a placeholder stands for this real tensor, which a noted call is about to change."""
+        original = target if target.requires_grad else target.detach()
+        copy = self.replaced[id(target)] = self.note(
+            *signature_of(per_step_copy, (original,), {}, self.spec_of)
+        )
+        self.outdated.update(key for key, other in self.owners.items() if other == owner)
+        if copy.requires_grad:  # the step still holds `target`, and may pass it to a custom Function
+            target.requires_grad_()
+        return copy
 
     def below_python(self, op: Any, args: Any) -> Tensor:
         """Take an op that reached a placeholder without passing through Python.

@@ -74,7 +74,9 @@ class Rules:
         zero = self.map("eq", labels | DETACHED, 0)
         return self.map("masked_fill", self.map("sqrt", self.map("masked_fill", labels, zero, 1)), zero, 0)
 
-    def norm(self, labels: Tensor, order: float = 2, axes: Any = None, keepdim: bool = True) -> Tensor:
+    def norm(
+        self, labels: Tensor, order: float = 2, axes: Any = None, keepdim: bool = True, dtype: Any = None
+    ) -> Tensor:
         if order not in (1, 2):
             raise Unsupported(f"takes a norm of order {order}, and only 1 and 2 compile")
         if order == 1:
@@ -131,6 +133,12 @@ class Rules:
     def pad(self, labels: Tensor, padding: Sequence[int], value: float = 0) -> Tensor:
         padded = torch.constant_pad_nd(labels, padding, -1)
         return torch.where(padded < 0, self.elements.constant(value), padded)
+
+    def assign_by_mask(self, x: Tensor, masks: Sequence[Tensor], value: Tensor, add: bool = False) -> Tensor:
+        """`x[mask] = value`, where the mask has the leading axes of `x`."""
+        if add or value.dim():
+            raise Unsupported("assigns more than a single number through a mask")
+        return self.map("masked_fill", x, masks[0][(..., *[None] * (x.dim() - masks[0].dim()))], value)
 
     def glu(self, labels: Tensor, axis: int = -1) -> Tensor:
         value, gate = labels.chunk(2, axis)

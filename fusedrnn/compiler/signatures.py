@@ -124,7 +124,7 @@ def signature_of(
             _signatures.clear()
         signature, specs = Signature(function, _template((args, kwargs))), [spec_of(x) for x in tensors]
         isolated(lambda: _try_on_dummies(signature, specs))
-        _signatures[frozen] = signature
+        signature = _signatures.setdefault(frozen, signature)  # another thread may have been first
     return signature, tensors
 
 
@@ -147,7 +147,10 @@ def _describe(values: Any, spec_of: Callable[[Tensor], Spec], key: list[Any], te
 def on_cpu(signature: Signature, tensors: Sequence[Tensor]) -> Any:
     """Run a call on dummies. It is kept away from the user's device and generator."""
     args, kwargs = filled(signature.arguments, iter(tensors))
-    args = [torch.device("cpu") if isinstance(arg, torch.device) else arg for arg in args]
+    if signature.function is Tensor.cuda:
+        return args[0]
+    devices = torch.device | str | int if signature.function is Tensor.to else torch.device
+    args = ["cpu" if isinstance(arg, devices) and type(arg) is not bool else arg for arg in args]
     harmless = {"device": "cpu", "generator": None}
     return signature.function(*args, **{key: harmless.get(key, value) for key, value in kwargs.items()})
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from fusedrnn.compiler.calls import Call, FunctionCall, Record, per_step_copy
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.compiler.replay import Tensors, run_call
-from fusedrnn.compiler.signatures import Signature, on_cpu
+from fusedrnn.compiler.signatures import PRODUCTS, Signature, on_cpu
 
 # What leads up to one of these is hoisted, so that the product finds its operand ready for all steps.
-_JOINS_OR_MULTIPLIES = frozenset(["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "cat"])
+_JOINS_OR_MULTIPLIES = PRODUCTS | {"cat"}
 
 
 class Split(NamedTuple):

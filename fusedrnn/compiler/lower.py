@@ -47,6 +47,7 @@ class Lowering(torch_compat.DispatchMode):
         self.rules = Rules(self.elements, self.inputs)
         self.lines: dict[str, Line] = {}  # where each ATen op was first called
         self.line: Line = None
+        self.changes_in_place = any(isinstance(call, Call) and call.signature.mutated for call in split.core)
 
         for number in range(record.states):
             self._add_tensor(number, "state", has_rows=True)
@@ -99,9 +100,22 @@ class Lowering(torch_compat.DispatchMode):
             else:
                 with self:
                     run_call(call, self.tensors, on_cpu)
+                self._check_sharing(call)
         except Unsupported as failure:
             name = call.signature.name if isinstance(call, Call) else "a custom Function"
             raise (failure if failure.line else Unsupported(f"{name} {failure}").at(call.line)) from None
+
+    def _check_sharing(self, call: Call) -> None:
+        """The dummies are contiguous, so `reshape` may give a view of one where the step gets a copy."""
+        if not self.changes_in_place:
+            return
+        given = {memory_of(self.tensors[number]) for number in call.inputs}
+        for number, output in zip(call.outputs, call.signature.outputs, strict=True):
+            tensor = self.tensors[number]
+            if tensor.numel() and (memory_of(tensor) in given) != (output.aliases is not None):
+                raise Unsupported(
+                    "gives a view or a copy, depending on strides, in a step that works in place"
+                )
 
     def _custom_function(self, call: FunctionCall) -> None:
         shapes = [self.record.specs[number].shape for number in call.grad_inputs]

@@ -5,7 +5,15 @@ import functools
 import operator
 import random
 from collections.abc import Callable, Container, Iterator
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -17,7 +25,7 @@ from fusedrnn.compiler.signatures import leaves
 
 Names = tuple[str, ...]  # the globals and the attributes that a function's code mentions
 
-_LONGEST = 256  # a container with more items is data, and only its length is watched
+_LONGEST = 256  # a container with more items is data: at most its length is watched
 _INERT = frozenset([int, float, bool, str, type(None), Tensor, nn.Parameter])
 _LIBRARIES = ("torch", "fusedrnn")  # their code keeps no state of this kind
 
@@ -28,9 +36,12 @@ class Snapshot:
     def __init__(self, step: Any) -> None:
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._sequences: list[tuple[Any, int, list[Any]]] = []
-        self._attributes: list[tuple[Any, str, Any]] = []  # of closures' cells, classes and Python modules
+        self._attributes: list[tuple[Any, str, Any]] = []  # of cells, slots, classes and Python modules
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
         self._generators: list[tuple[Callable[[], Any], Callable[[Any], None], Any]] = []
+        self._long_dicts: list[tuple[dict[Any, Any], int]] = []
+        self._sets: list[tuple[set[Any], set[Any]]] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._seen: set[tuple[int, int]] = set()
         self.has_iterator = False  # one cannot be copied, nor put back
         self._visit(step, ())
@@ -57,6 +68,12 @@ class Snapshot:
             if len(value) <= _LONGEST:
                 self._dicts.append((value, dict(value)))
                 reached = value.values()
+            else:
+                self._long_dicts.append((value, len(value)))
+        elif isinstance(value, set) and len(value) <= _LONGEST:
+            self._sets.append((value, set(value)))
+        elif isinstance(value, np.ndarray) and value.size <= _LONGEST:
+            self._arrays.append((value, value.copy()))
         elif isinstance(value, Iterator):
             self.has_iterator = True
         elif not self._watch_generator(value):
@@ -65,7 +82,7 @@ class Snapshot:
             self._visit(item, names)
 
     def _visit_function(self, function: FunctionType, owner: Any) -> None:
-        scope, names = function.__globals__, function.__code__.co_names
+        scope, names = function.__globals__, _names_in(function.__code__)
         if (id(function), id(owner)) in self._seen:
             return
         self._seen.add((id(function), id(owner)))
@@ -75,7 +92,12 @@ class Snapshot:
             if cell != CellType():  # the variable has been assigned
                 self._attributes.append((cell, "cell_contents", cell.cell_contents))
                 self._visit(cell.cell_contents, names)
-        for name in () if in_library else names:
+        if in_library:
+            return
+        self._visit(function.__defaults__, names)
+        self._visit(function.__kwdefaults__, names)
+        self._visit(vars(function), names)
+        for name in names:
             if name in scope:
                 self._globals.append((scope, name, scope[name]))
                 self._visit(scope[name], names)
@@ -88,7 +110,10 @@ class Snapshot:
                 if name in table:
                     if not hasattr(table[name], "__get__"):  # a method or a property is no state
                         self._attributes.append((value, name, table[name]))
-                    self._visit(table[name], names)
+                    if isinstance(value, type) and (method := _function_behind(table[name])):
+                        self._visit_function(method, value)
+                    else:
+                        self._visit(table[name], names)
             return
 
         classes = [
@@ -104,9 +129,15 @@ class Snapshot:
         for name in names:
             self._visit(table.get(name), names)
         for cls in classes:
+            members = vars(cls)
             for name in ("forward", "__call__", *names):
-                if isinstance(method := vars(cls).get(name), FunctionType):
+                if name not in members:
+                    continue
+                if method := _function_behind(members[name]):
                     self._visit_function(method, value)
+                elif name in members.get("__slots__", ()) and hasattr(value, name):
+                    self._attributes.append((value, name, getattr(value, name)))
+                    self._visit(getattr(value, name), names)
             self._visit(cls, names)
 
     def _watch_generator(self, value: Any) -> bool:
@@ -135,6 +166,9 @@ class Snapshot:
             )
             or any(getattr(owner, name, None) is not old for owner, name, old in self._attributes)
             or any(scope.get(name) is not old for scope, name, old in self._globals)
+            or any(len(table) != size for table, size in self._long_dicts)
+            or any(now != old for now, old in self._sets)
+            or any(now.tobytes() != old.tobytes() for now, old in self._arrays)
         )
         if changed:
             raise Unsupported("it changes a Python object, which is a side effect")
@@ -150,6 +184,15 @@ class Snapshot:
             if len(old) == size:
                 items.clear()
                 items.extend(old)
+        for table, size in self._long_dicts:
+            while len(table) > size:
+                table.popitem()
+        for members, old_members in self._sets:
+            members.intersection_update(old_members)
+            members.update(old_members)
+        for array, old_array in self._arrays:
+            if array.flags.writeable:
+                array[...] = old_array
         for owner, name, old in self._attributes:
             if getattr(owner, name, None) is not old:
                 setattr(owner, name, old)
@@ -157,6 +200,22 @@ class Snapshot:
             scope[name] = old
         for _, put, before in self._generators:
             put(before)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> Names:
+    """With those of the functions, lambdas and comprehensions inside it."""
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+def _function_behind(member: Any) -> FunctionType | None:
+    """The Python function that a method or a property of a class runs."""
+    if isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    elif isinstance(member, property):
+        member = member.fget
+    return member if isinstance(member, FunctionType) else None
 
 
 def _equal(state: Any, other: Any) -> bool:

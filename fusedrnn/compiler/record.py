@@ -32,6 +32,10 @@ def record(
     `users_step` is the function or the module behind `step`. If this raises `Unsupported`, all that it has
     changed in Python is undone.
     """
+    if torch.compiler.is_exporting() and not torch.is_grad_enabled():
+        # The program may later be run with gradients. Unlike `enable_grad`, this leaves no node in it.
+        with torch.inference_mode(False):
+            return record(step, states, inputs, autocast, users_step)
     recorder, snapshot = Recorder(inputs[0].device, autocast), Snapshot(users_step)
     try:
         if snapshot.has_iterator:

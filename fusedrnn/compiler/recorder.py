@@ -19,7 +19,16 @@ from fusedrnn import torch_compat
 from fusedrnn.compiler.calls import Call, Line, per_step_copy
 from fusedrnn.compiler.custom_functions import function_calls
 from fusedrnn.compiler.errors import TracingError, Unsupported
-from fusedrnn.compiler.signatures import Signature, Spec, filled, mapped, name_of, signature_of, tensors_in
+from fusedrnn.compiler.signatures import (
+    PRODUCTS,
+    Signature,
+    Spec,
+    filled,
+    mapped,
+    name_of,
+    signature_of,
+    tensors_in,
+)
 
 
 def _attributes(names: str) -> frozenset[Any]:
@@ -45,6 +54,7 @@ _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backw
     torch.autograd.grad,
     torch.autograd.backward,
 }
+_NARROWED_BY_AUTOCAST = PRODUCTS | {"convolution"}
 _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, torch_compat.__file__))
 
 
@@ -217,6 +227,11 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"{signature.name} reads a tensor's values into Python, as a branch on data does")
         if signature.error:
             raise TracingError(signature.error)
+        if (
+            signature.ops & _NARROWED_BY_AUTOCAST
+            and torch.is_autocast_enabled(self.device.type) != self.autocast
+        ):
+            self.refuse(f"it switches autocast for {signature.name}, and a scan's products share one dtype")
         for index in signature.mutated:
             if type(target := tensors[index]) is not Placeholder:
                 tensors[index] = self.replace(target, self.owner_of(signature, target))

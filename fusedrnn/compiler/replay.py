@@ -17,7 +17,7 @@ def run_call(
 ) -> None:
     """Add the call's results to `tensors`."""
     arguments = [tensors[number] for number in call.inputs]
-    if call.grad_enabled or not torch.is_grad_enabled():
+    if call.grad_enabled or not (torch.is_grad_enabled() or torch.compiler.is_exporting()):
         results = tensors_in(run(call.signature, arguments))
     else:
         with torch.no_grad():

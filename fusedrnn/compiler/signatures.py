@@ -13,6 +13,8 @@ from fusedrnn.compiler.errors import Unsupported
 
 Result = TypeVar("Result")
 
+PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm", "mv", "addmv"])  # of ATen
+
 _MOST_SIGNATURES = 20_000  # a number that changes at every call makes a new one each time
 _FILLER = 0.5  # inside the domain of nearly every function
 _TENSOR = object()  # stands for a tensor in a call's arguments or in its result
@@ -188,7 +190,9 @@ def _try_on_dummies(signature: Signature, specs: list[Spec]) -> None:
             result = on_cpu(signature, dummies)
     except Exception as error:  # the user's mistake, or a call that refuses the dummies' values
         signature.error = f"{signature.name} raised {type(error).__name__} when it was traced"
-    for index, dummy in enumerate(dummies):
+    for index, (dummy, spec) in enumerate(zip(dummies, specs, strict=True)):
+        if (dummy.shape, dummy.stride()) != spec[:2]:  # a placeholder would go on showing its old shape
+            signature.error = f"{signature.name} changes the shape of a tensor in place"
         # Batch norm changes its running statistics without declaring it.
         undeclared = dummy.is_floating_point() and bool((dummy != _FILLER).any())
         if undeclared or (dummy.numel() and memory_of(dummy) in watcher.written):
@@ -197,6 +201,8 @@ def _try_on_dummies(signature: Signature, specs: list[Spec]) -> None:
     signature.result = _template(result)
     if any(leaf is not _TENSOR and leaf is not None for leaf in leaves(signature.result)):
         signature.reads_values = True
+    elif signature.name == "tensor_split":  # it reads a tensor of indices without calling an op
+        signature.reads_values = len(specs) > 1
     elif signature.name == "one_hot":  # it reads its input to check it, or to count the classes
         signature.reads_values = all(
             type(leaf) is not int or leaf < 0 for leaf in leaves(signature.arguments)

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+import fusedrnn
 from fusedrnn.compiler import expressions, graph, signatures
 from fusedrnn.compiler.record import record
 from fusedrnn.compiler.step import compile_step
@@ -55,6 +56,12 @@ def function_casts_the_result_of_another(h, x, w):
     return y * h + CastsItsInput.apply(y)
 
 
+def shape_changed_in_place(h, x, w):
+    y = h + x
+    y.unsqueeze_(2)
+    return (y / y.shape[-1]).reshape(N, N)
+
+
 COMPILES = {
     "spike_by_mask": lambda h, x, w: SpikeByMask.apply(h + x) + h,
     "assigned_by_a_mask": assigned_by_a_mask,
@@ -65,6 +72,7 @@ COMPILES = {
     "norm_with_a_dtype": lambda h, x, w: x * torch.linalg.vector_norm(h, 2, 1, True, dtype=torch.float32),
 }
 FALLS_BACK = {
+    "shape_changed_in_place": shape_changed_in_place,
     "second_result_of_an_op": lambda h, x, w: x + torch.native_layer_norm(h, [N], None, None, 0.1)[1],
     "bytes_that_wrap_around": lambda h, x, w: h + 0.01 * ((h > 0).byte() - (x > 0).byte()),
 }
@@ -142,3 +150,67 @@ def test_stored_graph_that_would_read_past_a_tensor_is_refused(kind):
     next(input for input in content["inputs"] if input[0] == kind)[1] -= 1
     with pytest.raises(RuntimeError, match="damaged"):
         graph.from_text(json.dumps(content))
+
+
+def transposed_back_and_changed_in_place(h, x, w):
+    columns = (x @ w).view(N, 2, 2).transpose(1, 2)
+    product = columns.reshape(N, N) @ w
+    flat = columns.flatten(1)
+    flat += h
+    return product + flat * (columns * h.view(N, 2, 2)).flatten(1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_copy_that_only_the_strides_call_for():
+    oracle.assert_matches_loop(scan, problem_with(transposed_back_and_changed_in_place))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda h, x, w: torch.cat(h.tensor_split(torch.tensor([1]), 1)[::-1], 1) + x,
+        lambda h, x, w: torch.add(h, x, alpha=torch.tensor(3.0)),
+        lambda h, x, w: h[:, torch.tensor(2), None] * x,
+    ],
+    ids=["tensor_split", "alpha", "index"],
+)
+def test_tensor_that_stands_for_a_number(formula):
+    with falling_back():
+        oracle.assert_matches_loop(scan, problem_with(formula))
+
+
+def test_product_that_the_step_keeps_out_of_autocast():
+    def formula(h, x, w):
+        with torch.autocast("cpu", enabled=False):
+            return h + (x @ w).cumsum(1)
+
+    problem = problem_with(formula)
+    with falling_back(), torch.autocast("cpu"):
+        got = scan(*problem[:3])[1]
+    torch.testing.assert_close(got, oracle.loop(*problem[:3])[1])
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(N, N))
+
+    def forward(self, x, h):
+        with torch.no_grad():
+            gate = x.softmax(1)
+        return ClipsItsGradient.apply(gate * h @ self.weight.tanh() + x).tanh()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_exported_program_has_gradients_whatever_mode_it_was_exported_in(mode):
+    layer, x, h = fusedrnn.Recurrent(Gated()), torch.randn(5, 3, N), torch.randn(3, N)
+    with mode():
+        exported = torch.export.export(layer, (x, h)).module()
+    with torch.no_grad():
+        assert not exported(x, h)[0].requires_grad
+    sources = {"x": x.requires_grad_(), "h": h.requires_grad_()}
+    got, expected = (
+        oracle.with_gradients({"output": each(x, h)[0]}, sources | dict(each.named_parameters()))
+        for each in (exported, layer)
+    )
+    torch.testing.assert_close(got, expected)

@@ -155,10 +155,76 @@ def counter_in_a_nested_object():
     return count
 
 
+def counter_in_a_slot():
+    class Counter:
+        __slots__ = ("steps",)
+
+    def count():
+        counter.steps += 1
+        return counter.steps
+
+    counter = Counter()
+    counter.steps = 0
+    return count
+
+
+def counter_on_the_function():
+    def count():
+        count.steps += 1
+        return count.steps
+
+    count.steps = 0
+    return count
+
+
+def counter_behind(decorator):
+    class Counter:
+        steps = 0
+
+        @decorator
+        def count(*_):
+            Counter.steps += 1
+            return Counter.steps
+
+    counter = Counter()
+    return (lambda: counter.count) if decorator is property else (lambda: counter.count())
+
+
+def counter_in_a_nested_function():
+    def count():
+        def advance():
+            settings.totals["steps"] += 1
+            return settings.totals["steps"]
+
+        return advance()
+
+    settings = types.SimpleNamespace(totals={"steps": 0})
+    return count
+
+
+def counter_in(container, add):
+    return lambda: add(container) or len(container) % 7
+
+
+def counter_in_an_array():
+    steps = np.zeros(1)
+    return lambda: float(np.add(steps, 1, out=steps)[0])
+
+
 # Each makes a function that gives another number at each call.
 SOURCES = {
     "class_attribute": counter_in_a_class,
     "nested_object": counter_in_a_nested_object,
+    "slot": counter_in_a_slot,
+    "function_attribute": counter_on_the_function,
+    "property": lambda: counter_behind(property),
+    "staticmethod": lambda: counter_behind(staticmethod),
+    "classmethod": lambda: counter_behind(classmethod),
+    "nested_function": counter_in_a_nested_function,
+    "default_argument": lambda: lambda seen=[]: seen.append(0) or len(seen),
+    "set": lambda: counter_in(set(), lambda seen: seen.add(len(seen))),
+    "long_dict": lambda: counter_in(dict.fromkeys(range(300)), lambda seen: seen.setdefault(len(seen))),
+    "array": counter_in_an_array,
     "iterator": lambda: itertools.count(1).__next__,
     "generator": lambda: (n / 2 for n in range(99)).__next__,
     "random_instance": lambda: random.Random(0).random,

@@ -128,7 +128,7 @@ def _size_checks(graph: Graph) -> Iterator[bool]:
 
 
 def _data(op: str, data: Any) -> Any:
-    """An expression's `data`. Code is generated from a graph, so only numbers and known ops may get through."""
+    """An expression's `data`. Code is generated from a graph, so only numbers and known ops get through."""
     if op == "load":
         (role, number), start = data
         return (role, int(number)), int(start)

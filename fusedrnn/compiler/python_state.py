@@ -51,14 +51,16 @@ class Snapshot:
             return
         self._seen.add((id(value), id(names)))
         reached: Any = ()
-        if isinstance(value, FunctionType):
+        if isinstance(value, nn.Module):
+            self._visit_object(value, names)
+        elif isinstance(value, functools.partial):
+            reached = value.func, *value.args, *value.keywords.values()
+        elif isinstance(value, FunctionType):
             self._visit_function(value, None)
         elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
             self._visit_function(value.__func__, value.__self__)
         elif isinstance(value, MethodType | BuiltinMethodType | MethodWrapperType):
             reached = () if isinstance(value.__self__, ModuleType) else (value.__self__,)
-        elif isinstance(value, functools.partial):
-            reached = value.func, *value.args, *value.keywords.values()
         elif isinstance(value, tuple):
             reached = value if len(value) <= _LONGEST else ()
         elif isinstance(value, list | collections.deque):
@@ -86,7 +88,7 @@ class Snapshot:
         if (id(function), id(owner)) in self._seen:
             return
         self._seen.add((id(function), id(owner)))
-        in_library = scope.get("__name__", "").partition(".")[0] in _LIBRARIES
+        in_library = _in_library(scope.get("__name__", ""))
         self._visit(owner, () if in_library else names)
         for cell in function.__closure__ or ():
             if cell != CellType():  # the variable has been assigned
@@ -106,7 +108,7 @@ class Snapshot:
         table = getattr(value, "__dict__", {})
         if isinstance(value, type | ModuleType):
             package = value.__module__ if isinstance(value, type) else value.__name__
-            for name in () if package.partition(".")[0] in _LIBRARIES else names:
+            for name in () if _in_library(package) else names:
                 if name in table:
                     if not hasattr(table[name], "__get__"):  # a method or a property is no state
                         self._attributes.append((value, name, table[name]))
@@ -116,9 +118,7 @@ class Snapshot:
                         self._visit(table[name], names)
             return
 
-        classes = [
-            cls for cls in type(value).__mro__[:-1] if cls.__module__.partition(".")[0] not in _LIBRARIES
-        ]
+        classes = [cls for cls in type(value).__mro__[:-1] if not _in_library(cls.__module__)]
         tables, called = (
             torch_compat.module_contents(value) if isinstance(value, nn.Module) else ([table], [])
         )
@@ -159,19 +159,25 @@ class Snapshot:
         for get, _, before in self._generators:
             if not _equal(get(), before):
                 raise Unsupported("it draws a random number in Python or NumPy; use torch.rand")
-        changed = (
-            any(_dict_changed(table, before, read_tensors) for table, before in self._dicts)
-            or any(
-                len(now) != size or not all(map(operator.is_, now, old)) for now, size, old in self._sequences
-            )
-            or any(getattr(owner, name, None) is not old for owner, name, old in self._attributes)
-            or any(scope.get(name) is not old for scope, name, old in self._globals)
-            or any(len(table) != size for table, size in self._long_dicts)
-            or any(now != old for now, old in self._sets)
-            or any(now.tobytes() != old.tobytes() for now, old in self._arrays)
-        )
-        if changed:
+        if any(self._changes(read_tensors)):
             raise Unsupported("it changes a Python object, which is a side effect")
+
+    def _changes(self, read_tensors: Container[int]) -> Iterator[bool]:
+        """For each thing that is watched, whether it has changed."""
+        for table, before in self._dicts:
+            yield _dict_changed(table, before, read_tensors)
+        for items, size, old in self._sequences:
+            yield len(items) != size or not all(map(operator.is_, items, old))
+        for table, size in self._long_dicts:
+            yield len(table) != size
+        for members, old_members in self._sets:
+            yield members != old_members
+        for array, old_array in self._arrays:
+            yield array.tobytes() != old_array.tobytes()
+        for owner, name, old in self._attributes:
+            yield getattr(owner, name, None) is not old
+        for scope, name, old in self._globals:
+            yield scope.get(name) is not old
 
     def restore(self) -> None:
         for table, before in self._dicts:
@@ -200,6 +206,11 @@ class Snapshot:
             scope[name] = old
         for _, put, before in self._generators:
             put(before)
+
+
+@functools.cache
+def _in_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
 
 
 @functools.lru_cache(maxsize=4096)

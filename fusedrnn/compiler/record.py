@@ -5,6 +5,8 @@ reads from Python, be it a flag, a number or a hook, acts at once, and no kernel
 """
 
 import contextlib
+import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,7 +34,8 @@ def record(
     `users_step` is the function or the module behind `step`. If this raises `Unsupported`, all that it has
     changed in Python is undone.
     """
-    if torch.compiler.is_exporting() and not torch.is_grad_enabled():
+    exporting = torch.compiler.is_exporting()
+    if exporting and not torch.is_grad_enabled():
         # The program may later be run with gradients. Unlike `enable_grad`, this leaves no node in it.
         with torch.inference_mode(False):
             return record(step, states, inputs, autocast, users_step)
@@ -42,10 +45,10 @@ def record(
             raise Unsupported("it uses an iterator, whose items may differ from step to step")
         results = _run(recorder, step, states, inputs)
         snapshot.check(recorder.read)
-        survivors = [weakref.ref(placeholder) for placeholder in recorder.placeholders]
+        survivors = [*map(weakref.ref, recorder.placeholders)]
         closed_over = [recorder.read[key] for key in recorder.closed_over]
         recorder.placeholders, recorder.replaced, recorder.read = [], {}, {}
-        if any(survivor() is not None for survivor in survivors):
+        if [survivor for survivor in survivors if survivor() is not None]:
             raise Unsupported("it keeps one of its tensors, which is a side effect")
     except Exception as error:
         snapshot.restore()
@@ -55,9 +58,8 @@ def record(
     numbers = tuple(recorder.closed_over.values())
     given = [*enumerate((*states, *inputs)), *zip(numbers, closed_over, strict=True)]
     # An exported program may later get inputs that require a gradient.
-    everything = torch.compiler.is_exporting()
-    requires_grad = tuple(k for k, x in given if x.requires_grad or (everything and x.is_floating_point()))
-    requires_grad = requires_grad if torch.is_grad_enabled() else ()
+    wanting = [k for k, x in given if x.requires_grad or (exporting and x.is_floating_point())]
+    requires_grad = tuple(wanting) if recorder.differentiable else ()
     specs, calls = tuple(recorder.specs), tuple(recorder.calls)
     return Record(specs, len(states), len(inputs), numbers, requires_grad, calls, results), closed_over
 
@@ -66,10 +68,7 @@ def _run(
     recorder: Recorder, step: Any, states: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> tuple[int, ...]:
     def placeholder(tensor: Tensor, shape: Sequence[int]) -> Placeholder:
-        sizes, strides = tuple(map(int, shape)), [1] * len(shape)
-        for axis in reversed(range(1, len(sizes))):
-            strides[axis - 1] = strides[axis] * sizes[axis]
-        return recorder.placeholder(Spec(sizes, tuple(strides), recorder.dtype_of(tensor)))
+        return recorder.placeholder(_contiguous(tuple(map(int, shape)), recorder.dtype_of(tensor)))
 
     arguments = [placeholder(x, x.shape) for x in states], [placeholder(x, x.shape[1:]) for x in inputs]
     # Activation checkpointing must not see the placeholders that a custom Function saves.
@@ -79,10 +78,16 @@ def _run(
     with hooks:
         with recorder:
             results = step(*arguments)
-        recorder.note_functions()
+        if recorder.inside_functions:
+            recorder.note_functions()
     if recorder.failure is not None:
         raise recorder.failure
     return tuple(map(recorder.number_of, results))
+
+
+@functools.lru_cache(maxsize=1024)
+def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Spec:
+    return Spec(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
 
 
 def _last_line(recorder: Recorder) -> Line:

@@ -5,9 +5,11 @@ autograd, and its result is one more tensor that the step closes over. Any other
 returns placeholders.
 """
 
+import operator
 import os
 import sys
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +22,6 @@ from fusedrnn.compiler.calls import Call, Line, per_step_copy
 from fusedrnn.compiler.custom_functions import function_calls
 from fusedrnn.compiler.errors import TracingError, Unsupported
 from fusedrnn.compiler.signatures import (
-    PRODUCTS,
     Signature,
     Spec,
     filled,
@@ -54,17 +55,25 @@ _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backw
     torch.autograd.grad,
     torch.autograd.backward,
 }
-_NARROWED_BY_AUTOCAST = PRODUCTS | {"convolution"}
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, torch_compat.__file__))
+# No line in these folders is blamed for a call. The ready-made cells are not among them: they are steps too.
+_PACKAGE = os.path.dirname(torch_compat.__file__)
+_LIBRARY_FOLDERS = (
+    os.path.join(os.path.dirname(torch.__file__), ""),
+    *(os.path.join(_PACKAGE, name) for name in ("compiler", "nn", "ops", "reference", "torch_compat")),
+)
 
 
 class Placeholder(Tensor):
     """A tensor of the step that has no values: the state, an input, a draw, or what comes from them."""
 
+    __slots__ = ("number", "recorder", "spec")
     number: int
     spec: Spec
     recorder: "weakref.ref[Recorder]"
     __torch_function__ = torch_compat.no_torch_function
+    # Steps read these two often, and the tensor's own would each take a trip through the recorder.
+    shape = property(lambda self: torch.Size(self.spec.shape))  # type: ignore[assignment]
+    dtype = property(operator.attrgetter("spec.dtype"))  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -87,6 +96,7 @@ class Recorder(TorchFunctionMode):
         self.specs: list[Spec] = []
         self.calls: list[Any] = []
         self.failure: Unsupported | None = None  # kept here too, in case the step catches the exception
+        self.line: Line = None  # of the call that is being taken
         self.placeholders: list[Placeholder] = []
         self.inside_functions: list[tuple[Tensor, Line]] = []  # results of calls inside custom Functions
         # Real tensors go by their `id`, which stays theirs because `read` keeps them alive.
@@ -97,7 +107,7 @@ class Recorder(TorchFunctionMode):
         self.outdated: set[int] = set()  # these and their views, whose memory lacks that change
 
     def refuse(self, reason: str) -> None:
-        self.failure = self.failure or Unsupported(reason).at(_users_line())
+        self.failure = self.failure or Unsupported(reason).at(_users_line(sys._getframe()))
         raise self.failure
 
     def placeholder(self, spec: Spec, number: int | None = None) -> Placeholder:
@@ -106,14 +116,10 @@ class Recorder(TorchFunctionMode):
         A new one requires a gradient even under the step's own `no_grad`, since a change in place may give it
         one later. Autograd would otherwise make no node for a custom Function of it.
         """
-        requires_grad = spec.dtype.is_floating_point and number is None and self.differentiable
+        shape, strides, dtype = spec
+        requires_grad = self.differentiable and number is None and dtype.is_floating_point
         tensor = torch_compat.tensor_without_data(
-            Placeholder,
-            spec.shape,
-            spec.strides,
-            dtype=spec.dtype,
-            device=self.device,
-            requires_grad=requires_grad,
+            Placeholder, shape, strides, dtype=dtype, device=self.device, requires_grad=requires_grad
         )
         torch_compat.forbid_data_pointer(tensor)
         if number is None:
@@ -128,38 +134,49 @@ class Recorder(TorchFunctionMode):
             return tensor.spec
         if id(tensor) in self.outdated:
             self.refuse("it fills a new tensor through a view: join the parts with torch.cat instead")
-        if tensor.layout != torch.strided or tensor.is_nested:
+        if tensor.layout is not torch.strided or tensor.is_nested:
             self.refuse("it uses a sparse or nested tensor")
         return Spec(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), self.dtype_of(tensor))
 
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
         """Under autocast, a step is traced in float32."""
-        half = tensor.dtype in (torch.float16, torch.bfloat16)
-        return torch.float32 if self.autocast and half else tensor.dtype
+        dtype = tensor.dtype
+        return torch.float32 if self.autocast and dtype in (torch.float16, torch.bfloat16) else dtype
 
     def number_of(self, tensor: Tensor) -> int:
         if type(tensor) is Placeholder:
             return tensor.number
         if id(tensor) in self.replaced:
             return self.replaced[id(tensor)].number
-        spec = self.spec_of(tensor)
-        if id(tensor) not in self.closed_over:
-            self.read[id(tensor)], self.closed_over[id(tensor)] = tensor, len(self.specs)
+        return self.close_over(tensor, self.spec_of(tensor))
+
+    def close_over(self, tensor: Tensor, spec: Spec) -> int:
+        """The number of a real tensor."""
+        key = id(tensor)
+        if key not in self.closed_over:
+            self.read[key], self.closed_over[key] = tensor, len(self.specs)
             self.specs.append(spec)
-        return self.closed_over[id(tensor)]
+        return self.closed_over[key]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _METADATA:
             return function(*args, **(kwargs or {}))
+        line = _users_line(sys._getframe(1))
         try:
-            return self.call(function, args, kwargs or {})
+            in_function = torch_compat.inside_custom_function()
+            if self.inside_functions and not in_function:
+                self.note_functions()
+            self.line = line
+            result = self.call(function, args, kwargs or {})
         except Unsupported as failure:
-            self.failure = self.failure or failure.at(_users_line())
+            self.failure = self.failure or failure.at(line)
             raise
+        if in_function:
+            # A call such as `x.float()` may return the result of an earlier Function, which has its node.
+            self.inside_functions += [(x, line) for x in tensors_in(result) if x.grad_fn is None]
+        return result
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.inside_functions and not torch_compat.inside_custom_function():
-            self.note_functions()
         if self.replaced:
             args, kwargs = mapped((args, kwargs), lambda leaf: self.replaced.get(id(leaf), leaf))
         if function in _FORBIDDEN:
@@ -175,13 +192,8 @@ class Recorder(TorchFunctionMode):
 
         signature, tensors = signature_of(function, args, kwargs, self.spec_of)
         if signature.random or Placeholder in map(type, tensors):
-            result = self.note(signature, tensors)
-        else:
-            result = self.run(signature, tensors)
-        if torch_compat.inside_custom_function():
-            # A call such as `x.float()` may return the result of an earlier Function, which has its node.
-            self.inside_functions += [(x, _users_line()) for x in tensors_in(result) if x.grad_fn is None]
-        return result
+            return self.note(signature, tensors)
+        return self.run(signature, tensors)
 
     def like(self, placeholder: Placeholder) -> Tensor:
         return torch.empty(placeholder.spec.shape, dtype=placeholder.spec.dtype, device=self.device)
@@ -227,21 +239,19 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"{signature.name} reads a tensor's values into Python, as a branch on data does")
         if signature.error:
             raise TracingError(signature.error)
-        if (
-            signature.ops & _NARROWED_BY_AUTOCAST
-            and torch.is_autocast_enabled(self.device.type) != self.autocast
-        ):
+        if signature.multiplies and torch.is_autocast_enabled(self.device.type) != self.autocast:
             self.refuse(f"it switches autocast for {signature.name}, and a scan's products share one dtype")
         for index in signature.mutated:
             if type(target := tensors[index]) is not Placeholder:
                 tensors[index] = self.replace(target, self.owner_of(signature, target))
-        inputs = tuple(map(self.number_of, tensors))
-        results = [
-            tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]
-            for spec, aliases, is_argument in signature.outputs
-        ]
-        outputs = tuple(map(self.number_of, results))
-        self.calls.append(Call(signature, inputs, outputs, torch.is_grad_enabled(), _users_line()))
+        inputs, outputs, results = [], [], []
+        for tensor, spec in zip(tensors, signature.inputs, strict=True):
+            inputs.append(tensor.number if type(tensor) is Placeholder else self.close_over(tensor, spec))
+        for spec, aliases, is_argument in signature.outputs:
+            result: Any = tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]
+            results.append(result)
+            outputs.append(inputs[aliases] if is_argument else result.number)  # type: ignore[index]
+        self.calls.append(Call(signature, tuple(inputs), tuple(outputs), torch.is_grad_enabled(), self.line))
         return filled(signature.result, iter(results))
 
     def replace(self, target: Tensor, owner: int) -> Placeholder:
@@ -264,9 +274,10 @@ class Recorder(TorchFunctionMode):
             return self.placeholder(args[0].spec, args[0].number)
         if op is not torch.ops.aten.view.default:
             self.refuse(f"{op} is called from TorchScript or from an extension, which cannot be traced")
+        self.line = _users_line(sys._getframe())
         with torch_compat.without_torch_function():
             result = self.note(*signature_of(Tensor.clone, args[:1], {}, self.spec_of))
-        self.inside_functions.append((result, _users_line()))
+        self.inside_functions.append((result, self.line))
         return result
 
     def note_functions(self) -> None:
@@ -276,8 +287,8 @@ class Recorder(TorchFunctionMode):
         self.calls += calls
 
 
-def _users_line() -> Line:
-    frame: Any = sys._getframe(1)
+def _users_line(frame: FrameType | None) -> Line:
+    """The nearest line outside the libraries, from this frame outwards."""
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)

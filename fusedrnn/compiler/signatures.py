@@ -1,5 +1,7 @@
 """What one PyTorch call does, found by trying it once on dummy tensors."""
 
+import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -17,6 +19,7 @@ PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm", "mv", "addmv"])  # of ATe
 
 _MOST_SIGNATURES = 20_000  # a number that changes at every call makes a new one each time
 _FILLER = 0.5  # inside the domain of nearly every function
+_PLAIN = frozenset([int, float, bool, str, type(None)])
 _TENSOR = object()  # stands for a tensor in a call's arguments or in its result
 
 
@@ -46,6 +49,7 @@ class Signature:
 
     function: Callable[..., Any]
     arguments: Any  # (args, kwargs)
+    inputs: list[Spec]  # one for each tensor among the arguments
     result: Any = None
     outputs: list[Output] = field(default_factory=list)  # one for each tensor in the result
     ops: set[str] = field(default_factory=set)  # the ATen ops that it runs
@@ -54,9 +58,14 @@ class Signature:
     reads_values: bool = False  # a Python object or a shape that it returns depends on a tensor's values
     error: str | None = None
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return name_of(self.function)
+
+    @functools.cached_property
+    def multiplies(self) -> bool:
+        """Whether it runs one of the ops that autocast narrows."""
+        return bool(self.ops & (PRODUCTS | {"convolution"}))
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         args, kwargs = filled(self.arguments, iter(tensors))
@@ -94,6 +103,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 def filled(template: Any, tensors: Iterator[Tensor]) -> Any:
     if template is _TENSOR:
         return next(tensors)
+    if type(template) is tuple and template.count(_TENSOR) == len(template):  # as `chunk` returns
+        return tuple(itertools.islice(tensors, len(template)))
     return mapped(template, lambda leaf: next(tensors) if leaf is _TENSOR else leaf)
 
 
@@ -116,7 +127,7 @@ def signature_of(
     """The call's signature, and its tensor arguments in order."""
     tensors: list[Tensor] = []
     key = [function, *kwargs]
-    _describe((*args, *kwargs.values()), spec_of, key, tensors)
+    _describe((*args, *kwargs.values()) if kwargs else args, spec_of, key, tensors)
     try:
         signature = _signatures.get(frozen := tuple(key))
     except TypeError as error:
@@ -124,8 +135,8 @@ def signature_of(
     if signature is None:
         if len(_signatures) >= _MOST_SIGNATURES:
             _signatures.clear()
-        signature, specs = Signature(function, _template((args, kwargs))), [spec_of(x) for x in tensors]
-        isolated(lambda: _try_on_dummies(signature, specs))
+        signature = Signature(function, _template((args, kwargs)), [*map(spec_of, tensors)])
+        isolated(functools.partial(_try_on_dummies, signature))
         signature = _signatures.setdefault(frozen, signature)  # another thread may have been first
     return signature, tensors
 
@@ -133,10 +144,12 @@ def signature_of(
 def _describe(values: Any, spec_of: Callable[[Tensor], Spec], key: list[Any], tensors: list[Tensor]) -> None:
     """Extend `key` with the values. Their types go in too, because 1, 1.0 and True are equal."""
     for value in values:
-        if isinstance(value, Tensor):
+        if type(value) in _PLAIN:
+            key += type(value), value
+        elif isinstance(value, Tensor):
             tensors.append(value)
             key.append(spec_of(value))
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, (tuple, list)):
             key += type(value), len(value)
             _describe(value, spec_of, key, tensors)
         elif isinstance(value, slice):
@@ -183,7 +196,8 @@ class _Watcher(torch_compat.DispatchMode):
             return op(*args, **kwargs)
 
 
-def _try_on_dummies(signature: Signature, specs: list[Spec]) -> None:
+def _try_on_dummies(signature: Signature) -> None:
+    specs = signature.inputs
     dummies, watcher, result = [spec.dummy() for spec in specs], _Watcher(signature), None
     try:
         with watcher:

@@ -32,9 +32,12 @@ class Form(NamedTuple):
         )
 
 
+_ALONE, _NOTHING = Form(Tensor, 1), Form(None, 0)
+
+
 def flatten(name: str, value: Any) -> tuple[Sequence[Tensor], Form]:
     if isinstance(value, Tensor):
-        return (value,), Form(Tensor, 1)
+        return (value,), _ALONE
     if not isinstance(value, tuple | list) or not all(isinstance(item, Tensor) for item in value):
         kinds = (
             [type(item).__name__ for item in value]
@@ -54,7 +57,7 @@ class Step:
 
     def __init__(self, function: Callable[..., Any], state: Form, inputs: Form, autocast: bool) -> None:
         self.function, self.state, self.inputs, self.autocast = function, state, inputs, autocast
-        self.outputs = Form(None, 0)  # as the last call returned them
+        self.outputs = _NOTHING  # as the last call returned them
 
     def __call__(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         before = [(x.shape, x.dtype) for x in states]
@@ -68,7 +71,7 @@ class Step:
             )
         new, form = flatten("the state that the step returns", result[0])
         outputs, self.outputs = (
-            ((), Form(None, 0)) if result[1] is None else flatten("the step's output", result[1])
+            ((), _NOTHING) if result[1] is None else flatten("the step's output", result[1])
         )
         if self.autocast:
             new, outputs = [*map(widened, new)], [*map(widened, outputs)]

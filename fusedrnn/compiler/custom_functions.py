@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.calls import FunctionCall, Line
@@ -24,16 +25,26 @@ def function_calls(recorder: Recorder, made: list[tuple[Tensor, Line]]) -> list[
     """One for each Function that has returned some of the tensors `made`."""
     by_node: dict[Any, tuple[dict[int, Tensor], Line]] = {}
     for tensor, line in made:
-        if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
+        if isinstance(tensor.grad_fn, BackwardCFunction):
             outputs, _ = by_node.setdefault(tensor.grad_fn, ({}, line))
             outputs[tensor.output_nr] = tensor
     calls = []
     for node, (outputs, line) in by_node.items():
+        recorder.noted_nodes.add(id(node))
         try:
             calls.append(_function_call(recorder, node, outputs, line))
         except Unsupported as failure:
             raise failure.at(line) from None
     return calls
+
+
+def check_all_noted(recorder: Recorder) -> None:
+    """A Function is missed if `forward` did not make its result, or made it under `enable_grad`."""
+    for placeholder in recorder.placeholders:
+        node = placeholder.grad_fn
+        if isinstance(node, BackwardCFunction) and id(node) not in recorder.noted_nodes:
+            name = type(node).__name__.removesuffix("Backward")
+            raise Unsupported(f"{name} returns a tensor that its forward did not make without gradients")
 
 
 def _function_call(recorder: Recorder, node: Any, outputs: dict[int, Tensor], line: Line) -> FunctionCall:

@@ -68,7 +68,7 @@ class Elements:
         """The labels of a tensor that an op is about to read."""
         if tensor.numel() and memory_of(tensor) not in self._twins:
             if tensor.dim():
-                raise Unsupported("reads a further result of an op, of which only the first compiles")
+                raise Unsupported("reads a tensor that cannot be followed, such as an op's second result")
             return self.constant(tensor.item())  # PyTorch has wrapped a number
         differentiable = tensor.requires_grad and torch.is_grad_enabled()
         return self.twin(tensor) if differentiable else self.twin(tensor) | DETACHED

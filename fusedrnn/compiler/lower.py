@@ -181,6 +181,8 @@ class Lowering(torch_compat.DispatchMode):
             raise Unsupported(f"uses aten.{name}, which is not among the ops that compile")
         if output.dtype == torch.float64 and output.dim():
             raise Unsupported("computes in float64")
+        if _rounds(name, args, output.dtype):
+            raise Unsupported(f"rounds a value to {output.dtype}")
         given = mapped(args, lambda x: self.elements.labels(x) if isinstance(x, Tensor) else x)
         if name in FILLS:
             value = FILLS[name](*given)
@@ -208,3 +210,15 @@ class Lowering(torch_compat.DispatchMode):
         if source in (target, torch.bool) or (target.is_floating_point and target in (torch.float32, *own)):
             return labels
         raise Unsupported(f"casts to {target}")
+
+
+def _rounds(name: str, args: Any, dtype: torch.dtype) -> bool:
+    """Whether an op may force a value into integers or bools, which the kernels hold as floats."""
+    if dtype.is_floating_point:
+        return False
+    if name == "sum":
+        return dtype == torch.bool or args[0].is_floating_point()
+    if name not in ("fill", "masked_fill", "index_put", "constant_pad_nd"):
+        return False
+    value = args[1] if name == "fill" else args[2] if len(args) > 2 else 0
+    return value.dtype != dtype if isinstance(value, Tensor) else value not in (0, 1)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.calls import Line, Record
+from fusedrnn.compiler.custom_functions import check_all_noted
 from fusedrnn.compiler.errors import TracingError, Unsupported
 from fusedrnn.compiler.python_state import Snapshot
 from fusedrnn.compiler.recorder import Placeholder, Recorder
@@ -82,6 +83,7 @@ def _run(
             recorder.note_functions()
     if recorder.failure is not None:
         raise recorder.failure
+    check_all_noted(recorder)
     return tuple(map(recorder.number_of, results))
 
 

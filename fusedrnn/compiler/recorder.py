@@ -48,6 +48,7 @@ _LIKE_ARGUMENT = {
     **dict.fromkeys(_attributes("new new_empty new_zeros new_ones new_full new_tensor"), 0),
     **dict.fromkeys(_attributes("to type_as expand_as view_as reshape_as"), 1),
 }
+_DROPOUTS = frozenset([F.dropout, torch.dropout])
 # These reach into autograd or into memory, so a record of the calls would not show their effect.
 _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backward grad_fn data_ptr") | {
     *_attributes("untyped_storage as_strided"),
@@ -72,15 +73,15 @@ class Placeholder(Tensor):
     recorder: "weakref.ref[Recorder]"
     __torch_function__ = torch_compat.no_torch_function
     # Steps read these two often, and the tensor's own would each take a trip through the recorder.
-    shape = property(lambda self: torch.Size(self.spec.shape))  # type: ignore[assignment]
-    dtype = property(operator.attrgetter("spec.dtype"))  # type: ignore[assignment]
+    shape = property(lambda self: torch.Size(self.spec.shape))
+    dtype = property(operator.attrgetter("spec.dtype"))
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         recorder = next(x for x in tensors_in((args, kwargs)) if isinstance(x, cls)).recorder()
         if recorder is None:
             raise RuntimeError("this tensor has no values: a step kept it while fusedrnn traced that step")
-        return recorder.below_python(op, args)
+        return recorder.below_python(op, args, sys._getframe(1))
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         if recorder := self.recorder():
@@ -99,6 +100,7 @@ class Recorder(TorchFunctionMode):
         self.line: Line = None  # of the call that is being taken
         self.placeholders: list[Placeholder] = []
         self.inside_functions: list[tuple[Tensor, Line]] = []  # results of calls inside custom Functions
+        self.noted_nodes: set[int] = set()  # the `id` of each noted Function's `grad_fn`
         # Real tensors go by their `id`, which stays theirs because `read` keeps them alive.
         self.read: dict[int, Tensor] = {}  # all that the step has used or made
         self.closed_over: dict[int, int] = {}  # the numbers of those that recorded calls take
@@ -181,7 +183,7 @@ class Recorder(TorchFunctionMode):
             args, kwargs = mapped((args, kwargs), lambda leaf: self.replaced.get(id(leaf), leaf))
         if function in _FORBIDDEN:
             self.refuse(f"it uses {name_of(function)}")
-        if function is F.dropout or function is torch.dropout:
+        if function in _DROPOUTS:
             return self.dropout(function, args, kwargs)
         return self.run_or_note(function, args, kwargs)
 
@@ -245,8 +247,8 @@ class Recorder(TorchFunctionMode):
             if type(target := tensors[index]) is not Placeholder:
                 tensors[index] = self.replace(target, self.owner_of(signature, target))
         inputs, outputs, results = [], [], []
-        for tensor, spec in zip(tensors, signature.inputs, strict=True):
-            inputs.append(tensor.number if type(tensor) is Placeholder else self.close_over(tensor, spec))
+        for k, x in enumerate(tensors):
+            inputs.append(x.number if type(x) is Placeholder else self.close_over(x, signature.inputs[k]))
         for spec, aliases, is_argument in signature.outputs:
             result: Any = tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]
             results.append(result)
@@ -265,16 +267,20 @@ class Recorder(TorchFunctionMode):
             target.requires_grad_()
         return copy
 
-    def below_python(self, op: Any, args: Any) -> Tensor:
+    def below_python(self, op: Any, args: Any, caller: FrameType) -> Tensor:
         """Take an op that reached a placeholder without passing through Python.
 
         Autograd makes two: it detaches what it saves, and it views an input that a Function returns as it is.
+        The step's own `Variable(x)` makes a third, a detach that does stop the gradient.
         """
+        self.line = _users_line(caller)
         if op is torch.ops.aten.detach.default:
-            return self.placeholder(args[0].spec, args[0].number)
+            if not torch.is_grad_enabled() or caller.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+                return self.placeholder(args[0].spec, args[0].number)
+            with torch_compat.without_torch_function():
+                return self.note(*signature_of(Tensor.detach, args[:1], {}, self.spec_of))
         if op is not torch.ops.aten.view.default:
             self.refuse(f"{op} is called from TorchScript or from an extension, which cannot be traced")
-        self.line = _users_line(sys._getframe())
         with torch_compat.without_torch_function():
             result = self.note(*signature_of(Tensor.clone, args[:1], {}, self.spec_of))
         self.inside_functions.append((result, self.line))

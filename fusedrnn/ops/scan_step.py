@@ -38,10 +38,10 @@ _ALONE, _NOTHING = Form(Tensor, 1), Form(None, 0)
 def flatten(name: str, value: Any) -> tuple[Sequence[Tensor], Form]:
     if isinstance(value, Tensor):
         return (value,), _ALONE
-    if not isinstance(value, tuple | list) or not all(isinstance(item, Tensor) for item in value):
+    if not isinstance(value, (tuple, list)) or not all(isinstance(item, Tensor) for item in value):
         kinds = (
             [type(item).__name__ for item in value]
-            if isinstance(value, tuple | list)
+            if isinstance(value, (tuple, list))
             else type(value).__name__
         )
         raise TypeError(f"{name} must be a tensor or a tuple of tensors, got {kinds}")
@@ -62,9 +62,9 @@ class Step:
     def __call__(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         before = [(x.shape, x.dtype) for x in states]
         result = self.function(self.state.holding(states), self.inputs.holding(inputs))
-        if not isinstance(result, tuple | list) or len(result) != 2:
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
             got = (
-                f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+                f"{len(result)} values" if isinstance(result, (tuple, list)) else f"a {type(result).__name__}"
             )
             raise TypeError(
                 f"the step must return (state, output), got {got.replace('Placeholder', 'Tensor')}"

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fusedrnn
 from fusedrnn.compiler import expressions, graph, signatures
@@ -15,7 +16,7 @@ from fusedrnn.compiler.step import compile_step
 from tests.helpers.backends import running_on
 from tests.scan import oracle
 from tests.scan.checks import falling_back, problem_of, scan
-from tests.scan.test_unusual_steps import ClipsItsGradient, N, assigned_by_a_mask
+from tests.scan.test_unusual_steps import ClipsItsGradient, InPlace, N, assigned_by_a_mask
 
 
 class SpikeByMask(torch.autograd.Function):
@@ -36,6 +37,20 @@ class SpikeByMask(torch.autograd.Function):
 class CastsItsInput(torch.autograd.Function):
     forward = staticmethod(lambda ctx, v: 2 * v.float())
     backward = staticmethod(lambda ctx, gradient: 3 * gradient)
+
+
+class EnablesGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        with torch.enable_grad():
+            return v.detach().sin()
+
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+class ReturnsFromAList(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, v, values: values[0])
+    backward = staticmethod(lambda ctx, gradient: (gradient, None))
 
 
 def function_of_a_tensor_made_under_no_grad(h, x, w):
@@ -63,6 +78,7 @@ def shape_changed_in_place(h, x, w):
 
 
 COMPILES = {
+    "variable_detaches": lambda h, x, w: torch.autograd.Variable(h) * x + h,
     "spike_by_mask": lambda h, x, w: SpikeByMask.apply(h + x) + h,
     "assigned_by_a_mask": assigned_by_a_mask,
     "function_casts_the_result_of_another": function_casts_the_result_of_another,
@@ -72,6 +88,13 @@ COMPILES = {
     "norm_with_a_dtype": lambda h, x, w: x * torch.linalg.vector_norm(h, 2, 1, True, dtype=torch.float32),
 }
 FALLS_BACK = {
+    "function_enables_grad": lambda h, x, w: EnablesGrad.apply(h + x),
+    "function_returns_what_it_did_not_make": lambda h, x, w: ReturnsFromAList.apply(h, [(h * x).detach()]),
+    "function_in_place_on_another": lambda h, x, w: InPlace.apply(ClipsItsGradient.apply(h + x)),
+    "sum_as_a_bool": lambda h, x, w: h + x * (h > 0).sum(1, True, dtype=torch.bool),
+    "bools_filled_with_two": lambda h, x, w: h * (h > 0).masked_fill(x > 0, 2) + x,
+    "bools_padded_with_two": lambda h, x, w: h * F.pad(h[:, 1:] > 0, (0, 1), value=2) + x,
+    "integers_filled_with_a_float": lambda h, x, w: h * (h > 0).long().fill_(torch.tensor(1.5)) + x,
     "shape_changed_in_place": shape_changed_in_place,
     "second_result_of_an_op": lambda h, x, w: x + torch.native_layer_norm(h, [N], None, None, 0.1)[1],
     "bytes_that_wrap_around": lambda h, x, w: h + 0.01 * ((h > 0).byte() - (x > 0).byte()),

@@ -25,6 +25,7 @@ from fusedrnn.compiler.signatures import mapped, memory_of, on_cpu, tensors_in
 
 # These only copy elements, so they do to the labels what they do to the tensors.
 _COPIES = frozenset(["cat", "stack", "clone", "flip", "roll", "repeat"])
+_COMPILED = _COPIES.union(["_to_copy", "copy"], FILLS, ELEMENTWISE, RULES)
 
 
 @dataclass(eq=False)
@@ -46,6 +47,7 @@ class Lowering(torch_compat.DispatchMode):
         self.rules = Rules(self.elements, self.inputs)
         self.lines: dict[str, Line] = {}  # where each ATen op was first called
         self.line: Line = None
+        self.changes_in_place = any(isinstance(call, Call) and call.signature.mutated for call in split.core)
 
         for number in range(record.states):
             self._add_tensor(number, "state", has_rows=True)
@@ -98,9 +100,22 @@ class Lowering(torch_compat.DispatchMode):
             else:
                 with self:
                     run_call(call, self.tensors, on_cpu)
+                self._check_sharing(call)
         except Unsupported as failure:
             name = call.signature.name if isinstance(call, Call) else "a custom Function"
             raise (failure if failure.line else Unsupported(f"{name} {failure}").at(call.line)) from None
+
+    def _check_sharing(self, call: Call) -> None:
+        """The dummies are contiguous, so `reshape` may give a view of one where the step gets a copy."""
+        if not self.changes_in_place:
+            return
+        given = {memory_of(self.tensors[number]) for number in call.inputs}
+        for number, output in zip(call.outputs, call.signature.outputs, strict=True):
+            tensor = self.tensors[number]
+            if tensor.numel() and (memory_of(tensor) in given) != (output.aliases is not None):
+                raise Unsupported(
+                    "gives a view or a copy, depending on strides, in a step that works in place"
+                )
 
     def _custom_function(self, call: FunctionCall) -> None:
         shapes = [self.record.specs[number].shape for number in call.grad_inputs]
@@ -157,13 +172,17 @@ class Lowering(torch_compat.DispatchMode):
         return result
 
     def _lower(self, op: Any, args: Any, kwargs: dict[str, Any], output: Tensor | None) -> Tensor:
-        """The labels of an op's first result. No other result of the ops that compile reaches a step."""
+        """The labels of an op's first result."""
         name = op.overloadpacket.__name__.removesuffix("_")
-        unknown = Unsupported(f"uses aten.{name}, which is not among the ops that compile")
-        if output is None or tensors_in(kwargs):
-            raise unknown
+        if output is not None and output.dtype == torch.bool:
+            name = ON_BOOLS.get(name, name)
+        by_mask = name == "index_put" and [getattr(x, "dtype", None) for x in args[1]] == [torch.bool]
+        if output is None or tensors_in(kwargs) or not (by_mask or name in _COMPILED):
+            raise Unsupported(f"uses aten.{name}, which is not among the ops that compile")
         if output.dtype == torch.float64 and output.dim():
             raise Unsupported("computes in float64")
+        if _rounds(name, args, output.dtype):
+            raise Unsupported(f"rounds a value to {output.dtype}")
         given = mapped(args, lambda x: self.elements.labels(x) if isinstance(x, Tensor) else x)
         if name in FILLS:
             value = FILLS[name](*given)
@@ -175,12 +194,13 @@ class Lowering(torch_compat.DispatchMode):
         if name in ("_to_copy", "copy"):
             source = 0 if name == "_to_copy" else 1
             return self._cast(given[source], args[source].dtype, output.dtype)
-        name = ON_BOOLS.get(name, name) if output.dtype == torch.bool else name
+        if by_mask:
+            return self.rules.assign_by_mask(*given, **kwargs)
+        if output.dtype in (torch.uint8, torch.int8, torch.int16):
+            raise Unsupported(f"computes in {output.dtype}, which wraps around")
         if name in ELEMENTWISE:
             return self.rules.map(name, *given, **kwargs)
-        if name in RULES:
-            return RULES[name](self.rules, *given, **kwargs).reshape(output.shape)
-        raise unknown
+        return RULES[name](self.rules, *given, **kwargs).reshape(output.shape)
 
     def _cast(self, labels: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
         """The kernels compute in float32, so a cast to one of the step's own float dtypes does nothing."""
@@ -190,3 +210,15 @@ class Lowering(torch_compat.DispatchMode):
         if source in (target, torch.bool) or (target.is_floating_point and target in (torch.float32, *own)):
             return labels
         raise Unsupported(f"casts to {target}")
+
+
+def _rounds(name: str, args: Any, dtype: torch.dtype) -> bool:
+    """Whether an op may force a value into integers or bools, which the kernels hold as floats."""
+    if dtype.is_floating_point:
+        return False
+    if name == "sum":
+        return dtype == torch.bool or args[0].is_floating_point()
+    if name not in ("fill", "masked_fill", "index_put", "constant_pad_nd"):
+        return False
+    value = args[1] if name == "fill" else args[2] if len(args) > 2 else 0
+    return value.dtype != dtype if isinstance(value, Tensor) else value not in (0, 1)

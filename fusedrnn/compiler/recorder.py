@@ -5,9 +5,11 @@ autograd, and its result is one more tensor that the step closes over. Any other
 returns placeholders.
 """
 
+import operator
 import os
 import sys
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,7 +21,15 @@ from fusedrnn import torch_compat
 from fusedrnn.compiler.calls import Call, Line, per_step_copy
 from fusedrnn.compiler.custom_functions import function_calls
 from fusedrnn.compiler.errors import TracingError, Unsupported
-from fusedrnn.compiler.signatures import Signature, Spec, filled, mapped, name_of, signature_of, tensors_in
+from fusedrnn.compiler.signatures import (
+    Signature,
+    Spec,
+    filled,
+    mapped,
+    name_of,
+    signature_of,
+    tensors_in,
+)
 
 
 def _attributes(names: str) -> frozenset[Any]:
@@ -38,6 +48,7 @@ _LIKE_ARGUMENT = {
     **dict.fromkeys(_attributes("new new_empty new_zeros new_ones new_full new_tensor"), 0),
     **dict.fromkeys(_attributes("to type_as expand_as view_as reshape_as"), 1),
 }
+_DROPOUTS = frozenset([F.dropout, torch.dropout])
 # These reach into autograd or into memory, so a record of the calls would not show their effect.
 _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backward grad_fn data_ptr") | {
     *_attributes("untyped_storage as_strided"),
@@ -45,23 +56,32 @@ _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backw
     torch.autograd.grad,
     torch.autograd.backward,
 }
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, torch_compat.__file__))
+# No line in these folders is blamed for a call. The ready-made cells are not among them: they are steps too.
+_PACKAGE = os.path.dirname(torch_compat.__file__)
+_LIBRARY_FOLDERS = (
+    os.path.join(os.path.dirname(torch.__file__), ""),
+    *(os.path.join(_PACKAGE, name) for name in ("compiler", "nn", "ops", "reference", "torch_compat")),
+)
 
 
 class Placeholder(Tensor):
     """A tensor of the step that has no values: the state, an input, a draw, or what comes from them."""
 
+    __slots__ = ("number", "recorder", "spec")
     number: int
     spec: Spec
     recorder: "weakref.ref[Recorder]"
     __torch_function__ = torch_compat.no_torch_function
+    # Steps read these two often, and the tensor's own would each take a trip through the recorder.
+    shape = property(lambda self: torch.Size(self.spec.shape))
+    dtype = property(operator.attrgetter("spec.dtype"))
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         recorder = next(x for x in tensors_in((args, kwargs)) if isinstance(x, cls)).recorder()
         if recorder is None:
             raise RuntimeError("this tensor has no values: a step kept it while fusedrnn traced that step")
-        return recorder.below_python(op, args)
+        return recorder.below_python(op, args, sys._getframe(1))
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         if recorder := self.recorder():
@@ -73,31 +93,35 @@ class Recorder(TorchFunctionMode):
     def __init__(self, device: torch.device, autocast: bool) -> None:
         super().__init__()
         self.device, self.autocast, self.reference = device, autocast, weakref.ref(self)
+        self.differentiable = torch.is_grad_enabled()
         self.specs: list[Spec] = []
         self.calls: list[Any] = []
         self.failure: Unsupported | None = None  # kept here too, in case the step catches the exception
+        self.line: Line = None  # of the call that is being taken
         self.placeholders: list[Placeholder] = []
-        self.inside_functions: list[tuple[Tensor, Line]] = []  # what custom Functions made, yet to be seen to
-        # Real tensors go by their `id`, and these dicts keep them alive.
-        self.read: dict[int, Tensor] = {}
+        self.inside_functions: list[tuple[Tensor, Line]] = []  # results of calls inside custom Functions
+        self.noted_nodes: set[int] = set()  # the `id` of each noted Function's `grad_fn`
+        # Real tensors go by their `id`, which stays theirs because `read` keeps them alive.
+        self.read: dict[int, Tensor] = {}  # all that the step has used or made
         self.closed_over: dict[int, int] = {}  # the numbers of those that recorded calls take
         self.owners: dict[int, int] = {}  # for those that the step made: the one whose memory they share
         self.replaced: dict[int, Placeholder] = {}  # changed in place by a recorded call
         self.outdated: set[int] = set()  # these and their views, whose memory lacks that change
 
     def refuse(self, reason: str) -> None:
-        self.failure = self.failure or Unsupported(reason).at(_users_line())
+        self.failure = self.failure or Unsupported(reason).at(_users_line(sys._getframe()))
         raise self.failure
 
     def placeholder(self, spec: Spec, number: int | None = None) -> Placeholder:
-        requires_grad = spec.dtype.is_floating_point and number is None and torch.is_grad_enabled()
+        """A new tensor of the step or, given its `number`, a detached alias of one.
+
+        A new one requires a gradient even under the step's own `no_grad`, since a change in place may give it
+        one later. Autograd would otherwise make no node for a custom Function of it.
+        """
+        shape, strides, dtype = spec
+        requires_grad = self.differentiable and number is None and dtype.is_floating_point
         tensor = torch_compat.tensor_without_data(
-            Placeholder,
-            spec.shape,
-            spec.strides,
-            dtype=spec.dtype,
-            device=self.device,
-            requires_grad=requires_grad,
+            Placeholder, shape, strides, dtype=dtype, device=self.device, requires_grad=requires_grad
         )
         torch_compat.forbid_data_pointer(tensor)
         if number is None:
@@ -112,43 +136,54 @@ class Recorder(TorchFunctionMode):
             return tensor.spec
         if id(tensor) in self.outdated:
             self.refuse("it fills a new tensor through a view: join the parts with torch.cat instead")
-        if tensor.layout != torch.strided or tensor.is_nested:
+        if tensor.layout is not torch.strided or tensor.is_nested:
             self.refuse("it uses a sparse or nested tensor")
         return Spec(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), self.dtype_of(tensor))
 
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
         """Under autocast, a step is traced in float32."""
-        half = tensor.dtype in (torch.float16, torch.bfloat16)
-        return torch.float32 if self.autocast and half else tensor.dtype
+        dtype = tensor.dtype
+        return torch.float32 if self.autocast and dtype in (torch.float16, torch.bfloat16) else dtype
 
     def number_of(self, tensor: Tensor) -> int:
         if type(tensor) is Placeholder:
             return tensor.number
         if id(tensor) in self.replaced:
             return self.replaced[id(tensor)].number
-        spec = self.spec_of(tensor)
-        if id(tensor) not in self.closed_over:
-            self.read[id(tensor)], self.closed_over[id(tensor)] = tensor, len(self.specs)
+        return self.close_over(tensor, self.spec_of(tensor))
+
+    def close_over(self, tensor: Tensor, spec: Spec) -> int:
+        """The number of a real tensor."""
+        key = id(tensor)
+        if key not in self.closed_over:
+            self.read[key], self.closed_over[key] = tensor, len(self.specs)
             self.specs.append(spec)
-        return self.closed_over[id(tensor)]
+        return self.closed_over[key]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _METADATA:
             return function(*args, **(kwargs or {}))
+        line = _users_line(sys._getframe(1))
         try:
-            return self.call(function, args, kwargs or {})
+            in_function = torch_compat.inside_custom_function()
+            if self.inside_functions and not in_function:
+                self.note_functions()
+            self.line = line
+            result = self.call(function, args, kwargs or {})
         except Unsupported as failure:
-            self.failure = self.failure or failure.at(_users_line())
+            self.failure = self.failure or failure.at(line)
             raise
+        if in_function:
+            # A call such as `x.float()` may return the result of an earlier Function, which has its node.
+            self.inside_functions += [(x, line) for x in tensors_in(result) if x.grad_fn is None]
+        return result
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.inside_functions and not torch_compat.inside_custom_function():
-            self.note_functions()
         if self.replaced:
             args, kwargs = mapped((args, kwargs), lambda leaf: self.replaced.get(id(leaf), leaf))
         if function in _FORBIDDEN:
             self.refuse(f"it uses {name_of(function)}")
-        if function is F.dropout or function is torch.dropout:
+        if function in _DROPOUTS:
             return self.dropout(function, args, kwargs)
         return self.run_or_note(function, args, kwargs)
 
@@ -159,12 +194,8 @@ class Recorder(TorchFunctionMode):
 
         signature, tensors = signature_of(function, args, kwargs, self.spec_of)
         if signature.random or Placeholder in map(type, tensors):
-            result = self.note(signature, tensors)
-        else:
-            result = self.run(signature, tensors)
-        if torch_compat.inside_custom_function():
-            self.inside_functions += [(tensor, _users_line()) for tensor in tensors_in(result)]
-        return result
+            return self.note(signature, tensors)
+        return self.run(signature, tensors)
 
     def like(self, placeholder: Placeholder) -> Tensor:
         return torch.empty(placeholder.spec.shape, dtype=placeholder.spec.dtype, device=self.device)
@@ -210,33 +241,49 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"{signature.name} reads a tensor's values into Python, as a branch on data does")
         if signature.error:
             raise TracingError(signature.error)
+        if signature.multiplies and torch.is_autocast_enabled(self.device.type) != self.autocast:
+            self.refuse(f"it switches autocast for {signature.name}, and a scan's products share one dtype")
         for index in signature.mutated:
             if type(target := tensors[index]) is not Placeholder:
-                owner = self.owner_of(signature, target)
-                copy = self.note(*signature_of(per_step_copy, (target,), {}, self.spec_of))
-                tensors[index] = self.replaced[id(target)] = copy
-                self.outdated.update(key for key, other in self.owners.items() if other == owner)
-        inputs = tuple(map(self.number_of, tensors))
-        results = [
-            tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]
-            for spec, aliases, is_argument in signature.outputs
-        ]
-        outputs = tuple(map(self.number_of, results))
-        self.calls.append(Call(signature, inputs, outputs, torch.is_grad_enabled(), _users_line()))
+                tensors[index] = self.replace(target, self.owner_of(signature, target))
+        inputs, outputs, results = [], [], []
+        for k, x in enumerate(tensors):
+            inputs.append(x.number if type(x) is Placeholder else self.close_over(x, signature.inputs[k]))
+        for spec, aliases, is_argument in signature.outputs:
+            result: Any = tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]
+            results.append(result)
+            outputs.append(inputs[aliases] if is_argument else result.number)  # type: ignore[index]
+        self.calls.append(Call(signature, tuple(inputs), tuple(outputs), torch.is_grad_enabled(), self.line))
         return filled(signature.result, iter(results))
 
-    def below_python(self, op: Any, args: Any) -> Tensor:
+    def replace(self, target: Tensor, owner: int) -> Placeholder:
+        """From now on, a placeholder stands for this real tensor, which a noted call is about to change."""
+        original = target if target.requires_grad else target.detach()
+        copy = self.replaced[id(target)] = self.note(
+            *signature_of(per_step_copy, (original,), {}, self.spec_of)
+        )
+        self.outdated.update(key for key, other in self.owners.items() if other == owner)
+        if copy.requires_grad:  # the step still holds `target`, and may pass it to a custom Function
+            target.requires_grad_()
+        return copy
+
+    def below_python(self, op: Any, args: Any, caller: FrameType) -> Tensor:
         """Take an op that reached a placeholder without passing through Python.
 
         Autograd makes two: it detaches what it saves, and it views an input that a Function returns as it is.
+        The step's own `Variable(x)` makes a third, a detach that does stop the gradient.
         """
+        self.line = _users_line(caller)
         if op is torch.ops.aten.detach.default:
-            return self.placeholder(args[0].spec, args[0].number)
+            if not torch.is_grad_enabled() or caller.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+                return self.placeholder(args[0].spec, args[0].number)
+            with torch_compat.without_torch_function():
+                return self.note(*signature_of(Tensor.detach, args[:1], {}, self.spec_of))
         if op is not torch.ops.aten.view.default:
             self.refuse(f"{op} is called from TorchScript or from an extension, which cannot be traced")
         with torch_compat.without_torch_function():
             result = self.note(*signature_of(Tensor.clone, args[:1], {}, self.spec_of))
-        self.inside_functions.append((result, _users_line()))
+        self.inside_functions.append((result, self.line))
         return result
 
     def note_functions(self) -> None:
@@ -246,8 +293,8 @@ class Recorder(TorchFunctionMode):
         self.calls += calls
 
 
-def _users_line() -> Line:
-    frame: Any = sys._getframe(1)
+def _users_line(frame: FrameType | None) -> Line:
+    """The nearest line outside the libraries, from this frame outwards."""
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)

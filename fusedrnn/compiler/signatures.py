@@ -1,5 +1,7 @@
 """What one PyTorch call does, found by trying it once on dummy tensors."""
 
+import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,8 +15,11 @@ from fusedrnn.compiler.errors import Unsupported
 
 Result = TypeVar("Result")
 
+PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm", "mv", "addmv"])  # of ATen
+
 _MOST_SIGNATURES = 20_000  # a number that changes at every call makes a new one each time
 _FILLER = 0.5  # inside the domain of nearly every function
+_PLAIN = frozenset([int, float, bool, str, type(None)])
 _TENSOR = object()  # stands for a tensor in a call's arguments or in its result
 
 
@@ -44,6 +49,7 @@ class Signature:
 
     function: Callable[..., Any]
     arguments: Any  # (args, kwargs)
+    inputs: list[Spec]  # one for each tensor among the arguments
     result: Any = None
     outputs: list[Output] = field(default_factory=list)  # one for each tensor in the result
     ops: set[str] = field(default_factory=set)  # the ATen ops that it runs
@@ -52,9 +58,14 @@ class Signature:
     reads_values: bool = False  # a Python object or a shape that it returns depends on a tensor's values
     error: str | None = None
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return name_of(self.function)
+
+    @functools.cached_property
+    def multiplies(self) -> bool:
+        """Whether it runs one of the ops that autocast narrows."""
+        return bool(self.ops & (PRODUCTS | {"convolution"}))
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         args, kwargs = filled(self.arguments, iter(tensors))
@@ -92,6 +103,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 def filled(template: Any, tensors: Iterator[Tensor]) -> Any:
     if template is _TENSOR:
         return next(tensors)
+    if type(template) is tuple and template.count(_TENSOR) == len(template):  # as `chunk` returns
+        return tuple(itertools.islice(tensors, len(template)))
     return mapped(template, lambda leaf: next(tensors) if leaf is _TENSOR else leaf)
 
 
@@ -114,7 +127,7 @@ def signature_of(
     """The call's signature, and its tensor arguments in order."""
     tensors: list[Tensor] = []
     key = [function, *kwargs]
-    _describe((*args, *kwargs.values()), spec_of, key, tensors)
+    _describe((*args, *kwargs.values()) if kwargs else args, spec_of, key, tensors)
     try:
         signature = _signatures.get(frozen := tuple(key))
     except TypeError as error:
@@ -122,19 +135,21 @@ def signature_of(
     if signature is None:
         if len(_signatures) >= _MOST_SIGNATURES:
             _signatures.clear()
-        signature, specs = Signature(function, _template((args, kwargs))), [spec_of(x) for x in tensors]
-        isolated(lambda: _try_on_dummies(signature, specs))
-        _signatures[frozen] = signature
+        signature = Signature(function, _template((args, kwargs)), [*map(spec_of, tensors)])
+        isolated(functools.partial(_try_on_dummies, signature))
+        signature = _signatures.setdefault(frozen, signature)  # another thread may have been first
     return signature, tensors
 
 
 def _describe(values: Any, spec_of: Callable[[Tensor], Spec], key: list[Any], tensors: list[Tensor]) -> None:
     """Extend `key` with the values. Their types go in too, because 1, 1.0 and True are equal."""
     for value in values:
-        if isinstance(value, Tensor):
+        if type(value) in _PLAIN:
+            key += type(value), value
+        elif isinstance(value, Tensor):
             tensors.append(value)
             key.append(spec_of(value))
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, (tuple, list)):
             key += type(value), len(value)
             _describe(value, spec_of, key, tensors)
         elif isinstance(value, slice):
@@ -147,7 +162,10 @@ def _describe(values: Any, spec_of: Callable[[Tensor], Spec], key: list[Any], te
 def on_cpu(signature: Signature, tensors: Sequence[Tensor]) -> Any:
     """Run a call on dummies. It is kept away from the user's device and generator."""
     args, kwargs = filled(signature.arguments, iter(tensors))
-    args = [torch.device("cpu") if isinstance(arg, torch.device) else arg for arg in args]
+    if signature.function is Tensor.cuda:
+        return args[0]
+    devices = torch.device | str | int if signature.function is Tensor.to else torch.device
+    args = ["cpu" if isinstance(arg, devices) and type(arg) is not bool else arg for arg in args]
     harmless = {"device": "cpu", "generator": None}
     return signature.function(*args, **{key: harmless.get(key, value) for key, value in kwargs.items()})
 
@@ -178,14 +196,17 @@ class _Watcher(torch_compat.DispatchMode):
             return op(*args, **kwargs)
 
 
-def _try_on_dummies(signature: Signature, specs: list[Spec]) -> None:
+def _try_on_dummies(signature: Signature) -> None:
+    specs = signature.inputs
     dummies, watcher, result = [spec.dummy() for spec in specs], _Watcher(signature), None
     try:
         with watcher:
             result = on_cpu(signature, dummies)
     except Exception as error:  # the user's mistake, or a call that refuses the dummies' values
         signature.error = f"{signature.name} raised {type(error).__name__} when it was traced"
-    for index, dummy in enumerate(dummies):
+    for index, (dummy, spec) in enumerate(zip(dummies, specs, strict=True)):
+        if (dummy.shape, dummy.stride()) != spec[:2]:  # a placeholder would go on showing its old shape
+            signature.error = f"{signature.name} changes the shape of a tensor in place"
         # Batch norm changes its running statistics without declaring it.
         undeclared = dummy.is_floating_point() and bool((dummy != _FILLER).any())
         if undeclared or (dummy.numel() and memory_of(dummy) in watcher.written):
@@ -194,6 +215,8 @@ def _try_on_dummies(signature: Signature, specs: list[Spec]) -> None:
     signature.result = _template(result)
     if any(leaf is not _TENSOR and leaf is not None for leaf in leaves(signature.result)):
         signature.reads_values = True
+    elif signature.name == "tensor_split":  # it reads a tensor of indices without calling an op
+        signature.reads_values = len(specs) > 1
     elif signature.name == "one_hot":  # it reads its input to check it, or to count the classes
         signature.reads_values = all(
             type(leaf) is not int or leaf < 0 for leaf in leaves(signature.arguments)

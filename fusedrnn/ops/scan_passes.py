@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedrnn.compiler.loops import NUMBERS, BoundLoop
 from fusedrnn.compiler.schedule import CLIPPED, LIMIT, Schedule
+from fusedrnn.ops import scan_trials
 from fusedrnn.ops.scan_buffers import (
     Buffers,
     GraphCall,
@@ -21,6 +22,7 @@ from fusedrnn.ops.scan_buffers import (
     parse,
 )
 from fusedrnn.ops.scan_gradients import input_gradients, matrix_gradients
+from fusedrnn.reference import scan_loop
 from fusedrnn.scan import JOINT, NO_CLIP, SKIP
 
 _INFERENCE_FLOATS = 1 << 21  # on a CPU, what the products of the inputs may take at once where none is kept
@@ -64,6 +66,8 @@ def backward(
     # A state also gets a gradient from the next step, unless that step does not read it.
     unused = tuple(k for k, grad in enumerate(grads) if grad is None and not graph.passes_gradient_to(k))
     schedule = call.schedule(keep=True, unused=unused)
+    if unused and not scan_trials.backward_passes(call, schedule):
+        backend = scan_loop
     tensors = _backward_buffers(call, schedule, grads[count:], saved)
 
     early, late = (0, start), (stop, call.steps)

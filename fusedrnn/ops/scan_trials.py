@@ -49,6 +49,7 @@ class _Kernel(NamedTuple):
 
 _ready: set[tuple[Any, ...]] = set()
 _faults: dict[tuple[Any, ...], str | None] = {}  # of each plan that has been tried
+_checked: set[tuple[str, torch.device]] = set()  # the graphs whose kernels `auto` has compared
 _obstacles: dict[tuple[str, torch.device], str] = {}  # for a graph, why `auto` has given up on its kernels
 
 
@@ -77,8 +78,21 @@ def passes(call: GraphCall) -> bool:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
 
+    _checked.add((call.graph, device))
+    return _are_sound(call, kernels)
+
+
+def backward_passes(call: GraphCall, schedule: Schedule) -> bool:
+    """The same for a backward loop that leaves out the results with no gradient, unknown to forward."""
+    device, bound = call.inputs[0].device, schedule.backward
+    if bound is None or (call.graph, device) not in _checked or gpu.capturing(device):
+        return True
+    return _are_sound(call, [(bound, _kernel(call, schedule, bound))])
+
+
+def _are_sound(call: GraphCall, kernels: Sequence[tuple[BoundLoop, _Kernel]]) -> bool:
+    device, fatal = call.inputs[0].device, None
     faults: list[str] = []
-    fatal = None
     for bound, kernel in kernels:
         if (kernel, call.rows, _plan_choice().revision()) in _ready:
             continue

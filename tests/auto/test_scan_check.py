@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error:fusedrnn")
 @pytest.fixture(autouse=True)
 def trials(monkeypatch):
     """`auto` has checked no cell yet. This records each trial."""
-    for name, empty in (("_ready", set()), ("_faults", {}), ("_obstacles", {})):
+    for name, empty in (("_ready", set()), ("_checked", set()), ("_faults", {}), ("_obstacles", {})):
         monkeypatch.setattr(scan_trials, name, empty)
     monkeypatch.setattr(scan_trials, "_fault", mock.Mock(wraps=scan_trials._fault))
     return scan_trials._fault
@@ -68,6 +68,17 @@ def test_triton_checks_the_binaries_that_the_call_runs_once(trials, own_cell):
     assert trials.call_count == 2  # forward, then backward
     assert len({(call.args[0].digest, *call.args[1]) for call in problem_of.call_args_list}) == 2
     assert len({(call.args[0], call.args[3]) for call in workspace.call_args_list}) == 2, "a layout differs"
+
+
+def test_triton_checks_the_backward_kernel_of_a_loss_on_the_last_state():
+    module, input = fusedrnn.Recurrent(nn.RNNCell(3, 8)), torch.randn(2, 3, 3)
+    weights = list(module.parameters())
+    with fusedrnn.use_backend("reference"):
+        expected = torch.autograd.grad(module(input)[1].sum(), weights)
+    loss = module(input)[1].sum()
+    with spoiling(lambda x: x.mul_(1.05)), pytest.warns(RuntimeWarning, match="failed its check"):
+        got = torch.autograd.grad(loss, weights)
+    assert_matches(dict(enumerate(got)), dict(enumerate(expected)))
 
 
 def test_triton_is_not_checked_when_it_was_named(trials):

@@ -36,7 +36,7 @@ def host_ms(layer):
     """The forward call, and forward with backward, with kernels that return at once."""
     input, step = torch.randn(4, 8, 80), training(layer, 4, 8)
     step()
-    with mock.patch.object(Kernel, "launch_batch", lambda *_: None):
+    with mock.patch.object(Kernel, "start", lambda *_: None):
         return median_ms(lambda: layer(input), 500), median_ms(step, 500)
 
 

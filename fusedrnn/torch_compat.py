@@ -118,6 +118,11 @@ def under_transform() -> bool:
     return transforms_active() or forward_ad._current_level >= 0
 
 
+def runs_eagerly() -> bool:
+    """Whether no transform, dispatch mode or `torch.jit.trace` stands between a call and its result."""
+    return not (under_transform() or dispatch_modes() or torch.jit.is_tracing())
+
+
 def extension_path() -> str:
     """PyTorch's extension module, through which its OpenMP runtime can be loaded."""
     return str(torch._C.__file__)

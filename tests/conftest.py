@@ -4,11 +4,15 @@ import os
 import pytest
 import torch
 
+from fusedrnn.cache_folder import cache_folder
+
 # Triton reads this as each kernel is defined, so it must be set before any is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("FUSEDRNN_BACKEND", None)
 os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # the same code, compiled sooner
+# Tests that get a cache folder of their own still share the CPU kernels.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder()))
 
 # Parallel workers already fill the cores, and OpenMP threads that spin would starve one another.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -31,6 +35,7 @@ SLOW = (
     "test_bare_machine.py",
     "test_benchmark_record.py",
     "test_cards.py",
+    "test_cpu_cache.py",
     "test_docs.py",
     "trainer/",
 )

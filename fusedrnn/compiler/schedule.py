@@ -68,6 +68,7 @@ class Variant(NamedTuple):
     clip_mode: int
     keep: bool  # whether there is a backward pass
     unused: tuple[int, ...] = ()  # the results that get no gradient. They do not change what forward saves
+    hoist: bool = True  # whether a product of an input is computed for all steps at once, before the loop
 
 
 class Schedule:
@@ -140,7 +141,7 @@ class Schedule:
     def _before(self, expr: Expr) -> Expr | None:
         """A slice of a product of an input is a load of what was computed before the loop."""
         columns = self._input_columns(expr.operands[0].operands) if expr.op == "slice" else None
-        if columns is None:
+        if columns is None or not self._variant.hoist:
             return None
         matrix = expr.operands[0].data
         if (columns, matrix) not in self.before:

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,7 @@ from fusedrnn.dispatch import gpu
 BACKENDS = ("auto", "triton", "cpu", "reference", "native")
 _PACKAGES = {"triton": "fusedrnn.kernels", "cpu": "fusedrnn.cpu"}
 _TOOLCHAINS = {"triton": "fusedrnn.kernels.runtime.device", "cpu": "fusedrnn.cpu.runtime.threads"}
+_CPU_IN_BFLOAT16 = "cpu_bfloat16"  # exported programs hold this name
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -134,9 +135,23 @@ def choose(
     return choice
 
 
+def with_products_in(dtype: torch.dtype, backend: str) -> str:
+    """The name that a recurrent op passes to `launchers`. The CPU's tensors are float32 in either case."""
+    return _CPU_IN_BFLOAT16 if backend == "cpu" and dtype == torch.bfloat16 else backend
+
+
+class _InBfloat16(ModuleType):
+    """A module of CPU launchers, each of which is called with `bfloat16=True`."""
+
+    def __getattr__(self, launcher: str) -> Any:
+        return functools.partial(getattr(launchers("cpu", self.__name__), launcher), bfloat16=True)
+
+
 @functools.cache
 def launchers(backend: str, op: str) -> ModuleType:
     """The module with `op`'s launchers for "triton" or "cpu". Triton and Numba load on first use."""
+    if backend == _CPU_IN_BFLOAT16:
+        return _InBfloat16(op)
     return importlib.import_module(f"{_PACKAGES[backend]}.{op}")
 
 

@@ -1,9 +1,10 @@
-"""Remembers which plain CPU calls `choose` gave to PyTorch's own op, so that a repeat need not ask again.
+"""Remembers how each plain CPU call was run, so that a repeat need not be described, checked and chosen for.
 
-Describing and checking a call would add a third to the time of a single step. Nothing is decided here.
+All that would take longer than a single step does. Nothing is decided here.
 """
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,36 +13,41 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.dispatch.backend import requested
 
+# Takes the module and its input, state and reset. It returns the results, or None if the weights do not fit.
+Route = Callable[[Any, Any, Any, Any], Any]
+
 _MOST_KEYS = 4096
-_native_keys: set[Hashable] = set()
+_routes: dict[Hashable, Route] = {}
 
 
-def key_of(module: Any, input: Any, hx: Any) -> Hashable | None:
+def key_of(module: Any, input: Any, hx: Any, reset: Any = None) -> Hashable | None:
     """All that a call's checks and its back end depend on, or None unless it is plain float32 on a CPU.
 
     `module._short_call_settings` gets the module's sizes and options.
     """
     if torch.compiler.is_compiling() or type(input) is not Tensor or input.dtype is not torch.float32:
         return None
-    if not input.is_cpu or torch.is_autocast_enabled("cpu") or torch_compat.transforms_active():
+    if not input.is_cpu or torch.is_autocast_enabled("cpu") or not torch_compat.runs_eagerly():
         return None
-    if requested() != "auto":
+    if reset is not None and type(reset) is not Tensor:
         return None
-    settings = module._short_call_settings(module)
+    resets = None if reset is None else (reset.shape, reset.dtype)
+    key = requested(), torch.is_grad_enabled(), module._short_call_settings(module), input.shape, resets
     if hx is None:
-        return input.shape, settings
+        return key
     if len(hx) not in (1, 2) or not hx[0].dtype is hx[-1].dtype is torch.float32:
         return None
-    return input.shape, len(hx), hx[0].shape, hx[-1].shape, settings
+    return key, len(hx), hx[0].shape, hx[-1].shape
 
 
-def went_native(key: Hashable | None) -> bool:
+def recall(key: Hashable | None) -> Route | None:
     try:
-        return key is not None and key in _native_keys
+        return None if key is None else _routes.get(key)
     except TypeError:  # an option such as `grad_scale` may be any callable, even one with no hash
-        return False
+        return None
 
 
-def remember(key: Hashable | None) -> None:
-    if key is not None and len(_native_keys) < _MOST_KEYS and not torch.jit.is_tracing():
-        _native_keys.add(key)
+def remember(key: Hashable | None, route: Route) -> None:
+    if key is not None and len(_routes) < _MOST_KEYS:
+        with contextlib.suppress(TypeError):
+            _routes[key] = route

@@ -37,7 +37,7 @@ def explain(
     """
     if isinstance(lstm, Recurrent):
         return _explanation(
-            (scan_choice.choose(lstm._describe(input, hx, lengths, reset, grad_window)[1]).choice,)
+            (scan_choice.choose(lstm._describe(input, hx, lengths, reset, grad_window)).choice,)
         )
     if isinstance(lstm, Stack):
         call = lstm._describe(input, None, lengths, reset, grad_window)

@@ -9,7 +9,7 @@ from torch.types import Device
 
 from fusedrnn.dispatch import short_calls
 from fusedrnn.lstm_types import GradientRule, State
-from fusedrnn.ops import options, stack_choice, stack_native, stack_run
+from fusedrnn.ops import options, stack_choice, stack_native, stack_run, stack_short
 from fusedrnn.ops.layout import Layout
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.stack_call import Parameters, StackCall, result_dtypes
@@ -20,7 +20,7 @@ class LSTMCell(nn.LSTMCell):
 
     peephole: Tensor | None
     _option_names = ("peephole",)
-    _short_call_settings = operator.attrgetter("input_size", "hidden_size", *_option_names)
+    _short_call_settings = operator.attrgetter("input_size", "hidden_size", "_parameters_in_use")
     _rules: list[GradientRule] | None = None  # NaturalGradient sets this
 
     def __init__(
@@ -47,9 +47,8 @@ class LSTMCell(nn.LSTMCell):
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         key = None if self._rules else short_calls.key_of(self, input, hx)
-        if short_calls.went_native(key):
-            hx = (input.new_zeros(input.shape[0], self.hidden_size),) * 2 if hx is None else hx
-            return torch.lstm_cell(input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        if (route := short_calls.recall(key)) and (results := route(self, input, hx, None)):
+            return results[1]
         if input.dim() != 2 or (hx is not None and not hx[0].dim() == hx[1].dim() == 2):
             tensors = (input,) if hx is None else (input, *hx)
             for name, x in zip(("input", "hx[0]", "hx[1]"), tensors, strict=False):
@@ -61,16 +60,28 @@ class LSTMCell(nn.LSTMCell):
                 return state[0], cell[0]
         call = self._describe(input, hx)
         backend = stack_choice.choose(call, cell=True).name
-        if hx is None:
-            zeros = input.new_zeros(input.shape[0], self.hidden_size, dtype=result_dtypes(input, None, ())[1])
-            hx = zeros, zeros
         if backend == "native":
-            short_calls.remember(key)  # PyTorch's cell checks its arguments itself
+            short_calls.remember(key, LSTMCell._repeat_native)  # PyTorch's cell checks its arguments itself
+            if hx is None:
+                dtype = result_dtypes(input, None, ())[1]
+                hx = (input.new_zeros(input.shape[0], self.hidden_size, dtype=dtype),) * 2
             return stack_native.lstm_cell(input, hx, call.layers[0][0])
         self._check_sizes(input, hx)
-        one_step = call._replace(layout=Layout(input[None], 1, input.shape[0]), hx=(hx[0][None], hx[1][None]))
-        _, (state, cell) = stack_run.run(backend, one_step)
-        return state[0], cell[0]
+        layout = Layout(input[None], 1, input.shape[0])
+        call = call._replace(layout=layout, hx=None if hx is None else (hx[0][None], hx[1][None]))
+        _, (state, cell) = stack_run.run(backend, call)
+        hx = state[0], cell[0]
+        if backend == "cpu" and key is not None and stack_short.applies(call):
+            short_calls.remember(key, stack_short.route(call, [""], state, hx))
+        return hx
+
+    @property
+    def _parameters_in_use(self) -> tuple[bool, ...]:
+        return self.bias_ih is None, self.bias_hh is None, self.peephole is None
+
+    def _repeat_native(self, input: Tensor, hx: State | None, reset: None) -> tuple[None, State]:
+        hx = (input.new_zeros(input.shape[0], self.hidden_size),) * 2 if hx is None else hx
+        return None, torch.lstm_cell(input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
 
     def _describe(self, input: Tensor, hx: State | None) -> StackCall:
         """The call without a time axis, which the choice of back end and PyTorch's own cell do not need."""
@@ -78,11 +89,11 @@ class LSTMCell(nn.LSTMCell):
         used = options.in_use({"peephole": given.peephole, "natural_gradient": self._rules})
         return StackCall(Layout(input, 1, input.shape[0]), hx, [[given]], used)
 
-    def _check_sizes(self, input: Tensor, hx: State) -> None:
+    def _check_sizes(self, input: Tensor, hx: State | None) -> None:
         rows, width = input.shape
         if width != self.input_size:
             raise RuntimeError(f"input has inconsistent input_size: got {width} expected {self.input_size}")
-        for k, x in enumerate(hx):
+        for k, x in enumerate(hx or ()):
             if x.shape[0] != rows:
                 raise RuntimeError(f"Input batch size {rows} doesn't match hidden{k} batch size {x.shape[0]}")
             if x.shape[1:] != (self.hidden_size,):

@@ -1,7 +1,6 @@
 """`Recurrent`, which runs any cell over a sequence in a fused loop."""
 
 import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,22 +9,16 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import torch_compat
-from fusedrnn.compiler.errors import Unsupported
-from fusedrnn.compiler.python_state import Snapshot
-from fusedrnn.compiler.record import record
 from fusedrnn.nn.clip_counts import CountsClipping
-from fusedrnn.ops import options, scan_call
+from fusedrnn.nn.zero_state import zero_state
+from fusedrnn.ops import options, scan_call, scan_choice
+from fusedrnn.ops.buckets import Bucket, buckets_of, run_buckets
 from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.layout import Layout, layout_of
-from fusedrnn.ops.limits import GradScale, autocast_dtype
+from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
-from fusedrnn.ops.scan_step import Form, StepCall, flatten
-
-_StateShapes = tuple[Form, list[tuple[tuple[int, ...], torch.dtype]]]  # without the batch axis
-
-# For each cell, what `cell(x, None)` returned, and the description of the call for which it did.
-_state_shapes: weakref.WeakKeyDictionary[nn.Module, tuple[Any, _StateShapes]] = weakref.WeakKeyDictionary()
+from fusedrnn.ops.scan_step import StepCall, flatten
 
 
 class Recurrent(CountsClipping):
@@ -85,38 +78,95 @@ class Recurrent(CountsClipping):
             lengths, reset, grad_window: as for `fusedrnn.LSTM`.
             all_states: the output is the whole state at every step, in the state's form.
         """
-        layout, call = self._describe(input, hx, lengths, reset, grad_window, all_states)
-        counts = None if self.clip_threshold is None else self._counts_for(0, layout.data)[0, 0]
-        state, output = scan_call.run(call, counts)
+        layout = self._layout(input, lengths, reset)
+        hx = None if hx is None else _batched_state(hx, layout)
+        buckets = buckets_of(layout)
+        if buckets and self._treats_rows_alike(layout, hx, all_states):
+            output, state = self._run_buckets(buckets, layout, hx, grad_window, all_states)
+        else:
+            output, state = self._run(layout, hx, lengths, reset, grad_window, all_states)
 
-        outputs, output_form = flatten("the output", output)
-        outputs = [layout.results(layout.from_time_major(each), ())[0] for each in outputs]
-        states = flatten("the state", state)[0]
+        (outputs, output_form), (states, state_form) = (
+            flatten("the output", output),
+            flatten("the state", state),
+        )
         if layout.unbatched:
             states = [each.squeeze(0) for each in states]
         elif layout.packed is not None and layout.packed.unsorted_indices is not None:
             states = [each.index_select(0, layout.packed.unsorted_indices) for each in states]
-        return output_form.holding(outputs), call.step.state.holding(states)
+        return output_form.holding([layout.results(each, ())[0] for each in outputs]), state_form.holding(
+            states
+        )
 
-    def _describe(
-        self,
-        input: Tensor | PackedSequence,
-        hx: Any,
-        lengths: Lengths,
-        reset: Tensor | None,
-        grad_window: GradWindow,
-        all_states: bool = False,
-    ) -> tuple[Layout, StepCall]:
+    def _layout(self, input: Tensor | PackedSequence, lengths: Lengths, reset: Tensor | None) -> Layout:
         layout = layout_of(input, self.batch_first, "Recurrent")
         if layout.packed is not None and (lengths is not None or reset is not None):
             raise ValueError("lengths and reset cannot go with packed input: pad it instead")
         if layout.steps == 0:
             raise ValueError(f"Recurrent needs at least one step, got an input of {list(layout.data.shape)}")
+        return layout
+
+    def _run(self, layout: Layout, *arguments: Any) -> tuple[Any, Any]:
+        """Takes the arguments of `_call`. The output is laid out as `layout.data` is."""
+        counts = None if self.clip_threshold is None else self._counts_for(0, layout.data)[0, 0]
+        state, output = scan_call.run(self._call(layout, *arguments), counts)
+        outputs, form = flatten("the output", output)
+        return form.holding([*map(layout.from_time_major, outputs)]), state
+
+    def _run_buckets(
+        self, buckets: list[Bucket], layout: Layout, hx: Any, grad_window: GradWindow, all_states: bool
+    ) -> tuple[Any, Any]:
+        forms = {}
+
+        def run(part: Layout, states: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+            initial = None if hx is None else flatten("hx", hx)[1].holding(states)
+            output, state = self._run(part, initial, None, None, grad_window, all_states)
+            outputs, forms["output"] = flatten("the output", output)
+            states, forms["state"] = flatten("the state", state)
+            return outputs, states
+
+        initial = None if hx is None else tuple(flatten("hx", hx)[0])
+        outputs, states = run_buckets(run, buckets, layout, initial, batch_axis=0)
+        return forms["output"].holding(outputs), forms["state"].holding(states)
+
+    def _treats_rows_alike(self, layout: Layout, hx: Any, all_states: bool) -> bool:
+        def one_step(rows: int) -> StepCall:
+            def first_row(x: Tensor) -> Tensor:
+                return x[:1].repeat_interleave(rows, 0)
+
+            state = None
+            if hx is not None:
+                states, form = flatten("hx", hx)
+                state = form.holding([*map(first_row, states)])
+            return self._call(
+                Layout(first_row(layout.data)[None], 1, rows), state, None, None, None, all_states
+            )
+
+        return scan_choice.treats_rows_alike(one_step(layout.rows), one_step(layout.rows + 1))
+
+    def _describe(
+        self, input: Any, hx: Any, lengths: Lengths, reset: Tensor | None, grad_window: GradWindow
+    ) -> StepCall:
+        layout = self._layout(input, lengths, reset)
+        return self._call(
+            layout, None if hx is None else _batched_state(hx, layout), lengths, reset, grad_window
+        )
+
+    def _call(
+        self,
+        layout: Layout,
+        hx: Any,
+        lengths: Lengths,
+        reset: Tensor | None,
+        grad_window: GradWindow,
+        all_states: bool = False,
+    ) -> StepCall:
+        """`hx` is from `_batched_state`."""
         sequence, lengths, reset = layout.time_major(lengths, reset)
-        state = _zero_state(self.cell, sequence) if hx is None else _batched_state(hx, layout)
+        state = zero_state(self.cell, sequence) if hx is None else hx
         given = options.of(self, lengths=lengths, reset=reset, grad_window=grad_window)
         step = functools.partial(_step, self.cell, all_states)
-        return layout, scan_call.describe(step, state, sequence, self.reverse, given, owner=self)
+        return scan_call.describe(step, state, sequence, self.reverse, given, owner=self)
 
     def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
         """The clip's counts since the last reset, under the key "state"."""
@@ -146,52 +196,3 @@ def _batched_state(hx: Any, layout: Layout) -> Any:
     if layout.packed is None or layout.packed.sorted_indices is None:
         return hx
     return form.holding([state.index_select(0, layout.packed.sorted_indices) for state in states])
-
-
-def _zero_state(cell: nn.Module, sequence: Tensor) -> Any:
-    description = sequence.shape[2:], sequence.dtype, autocast_dtype(sequence.device), _sizes(cell)
-    known = _state_shapes.get(cell)
-    if known is None or known[0] != description:
-        known = _state_shapes[cell] = description, _find_state_shapes(cell, sequence)
-    form, shapes = known[1]
-    return form.holding(
-        [sequence.new_zeros(sequence.shape[1], *shape, dtype=dtype) for shape, dtype in shapes]
-    )
-
-
-def _sizes(module: nn.Module) -> list[Any]:
-    """All that may decide the shape of a module's state: its integers, and the shapes of its tensors."""
-    sizes: list[Any] = []
-    tables, called = torch_compat.module_contents(module)
-    for table in tables:
-        sizes += [value for value in table.values() if type(value) is int]
-        sizes += [value.shape for value in table.values() if type(value) in (Tensor, nn.Parameter)]
-    return sizes + [_sizes(child) for child in called if isinstance(child, nn.Module)]
-
-
-def _find_state_shapes(cell: nn.Module, sequence: Tensor) -> _StateShapes:
-    """Call `cell(x, None)` and leave no trace: on placeholders or else on copies of its buffers."""
-    forms = []
-
-    def first_step(_: Any, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        states, form = flatten("the state that the cell returns", cell(inputs[0], None))
-        forms.append(form)
-        return states
-
-    try:
-        traced, _ = record(first_step, (), (sequence,), autocast_dtype(sequence.device) is not None, cell)
-        specs = (traced.specs[number] for number in traced.results)
-        return forms[0], [(spec.shape[1:], spec.dtype) for spec in specs]
-    except Unsupported:
-        pass
-
-    snapshot, buffers = Snapshot(cell), {name: buffer.clone() for name, buffer in cell.named_buffers()}
-    try:
-        with torch.random.fork_rng([sequence.device] if sequence.is_cuda else []):
-            state = torch.func.functional_call(cell, buffers, (sequence[0].clone(), None))
-    except (TypeError, AttributeError) as error:
-        raise TypeError(f"pass hx: {type(cell).__name__} cannot take None for its state ({error})") from error
-    finally:
-        snapshot.restore()
-    states, form = flatten("the state that the cell returns", state)
-    return form, [(tuple(each.shape[1:]), each.dtype) for each in states]

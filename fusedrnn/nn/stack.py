@@ -14,7 +14,7 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch import short_calls
 from fusedrnn.lstm_types import GradientRule
 from fusedrnn.nn.clip_counts import CountsClipping
-from fusedrnn.ops import options, stack_choice, stack_native, stack_run
+from fusedrnn.ops import options, stack_choice, stack_native, stack_run, stack_short
 from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.layout import States, layout_of
 from fusedrnn.ops.stack_call import Parameters, StackCall, check_input, layer_name
@@ -53,14 +53,10 @@ class Stack(CountsClipping, nn.RNNBase):
         self, input: Any, hx: States | None, lengths: Lengths, reset: Tensor | None, grad_window: GradWindow
     ) -> tuple[Any, Any]:
         key = None
-        if lengths is None and reset is None and grad_window is None and self._rules is None:
-            key = short_calls.key_of(self, input, hx)
-        if short_calls.went_native(key):
-            weight_ih, weight_hh, *_ = weights = torch_compat.rnn_weights(self)
-            # The key says nothing of the weights, and any of them may have been replaced or set to None.
-            complete = NoneType not in map(type, weights)
-            if complete and weight_ih.dtype is torch.float32 and weight_hh.shape[-1] == self.hidden_size:
-                return self._repeat_native(input, hx, weights)
+        if lengths is None and grad_window is None and self._rules is None:
+            key = short_calls.key_of(self, input, hx, reset)
+        if (route := short_calls.recall(key)) and (results := route(self, input, hx, reset)):
+            return results
 
         call = self._describe(input, hx, lengths, reset, grad_window)
         data, dtype = call.layout.data, call.layers[0][0].weight_ih.dtype
@@ -76,11 +72,20 @@ class Stack(CountsClipping, nn.RNNBase):
         results = stack_run.run(backend, call)
         # `_repeat_native` handles no option, and only a batch of states whose tensors all have one shape.
         if backend == "native" and not (call.options or call.layout.unbatched or self.proj_size):
-            short_calls.remember(key)
+            short_calls.remember(key, Stack._repeat_native)
+        elif backend == "cpu" and key is not None and stack_short.applies(call):
+            suffixes = [suffix for (suffix,) in self._suffixes()]
+            short_calls.remember(key, stack_short.route(call, suffixes, *results))
         return results
 
-    def _repeat_native(self, input: Any, hx: States | None, weights: list[Tensor]) -> tuple[Any, Any]:
+    def _repeat_native(self, input: Any, hx: States | None, reset: None) -> tuple[Any, Any] | None:
         """A call just like one that has passed the checks and gone to PyTorch's own op."""
+        weight_ih, weight_hh, *_ = weights = torch_compat.rnn_weights(self)
+        # The key says nothing of the weights, and any of them may have been replaced or set to None.
+        if NoneType in map(type, weights):
+            return None
+        if weight_ih.dtype is not torch.float32 or weight_hh.shape[-1] != self.hidden_size:
+            return None
         if hx is None:
             zeros = input.new_zeros(self.get_expected_hidden_size(input, None))
             hx = (zeros, zeros) if self.mode == "LSTM" else (zeros,)

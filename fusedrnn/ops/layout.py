@@ -35,6 +35,13 @@ class Layout(NamedTuple):
         check_state(hx, shapes)
         return hx if self.packed is None else _permuted(hx, self.packed.sorted_indices)
 
+    def checked_reset(self, reset: Tensor | None) -> Tensor | None:
+        """With the two leading axes of `data`."""
+        if reset is None:
+            return None
+        flags.check_reset(reset, (self.steps,) if self.unbatched else self.data.shape[:2])
+        return reset.unsqueeze(0 if self.batch_first else 1) if self.unbatched else reset
+
     def time_major(
         self, lengths: flags.Lengths, reset: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -44,13 +51,9 @@ class Layout(NamedTuple):
             input = padded.index_copy_(0, self._places(), self.data).unflatten(0, (self.steps, self.rows))
             filled = torch.arange(self.rows, device="cpu") < self.packed.batch_sizes.unsqueeze(1)
             return input, flags.checked_lengths(filled.sum(0), input), None
-        input = self.data.transpose(0, 1) if self.batch_first else self.data
-        if reset is not None:
-            flags.check_reset(reset, (self.steps,) if self.unbatched else self.data.shape[:2])
-            if self.unbatched:
-                reset = reset.unsqueeze(1)
-            elif self.batch_first:
-                reset = reset.T
+        input, reset = self.data, self.checked_reset(reset)
+        if self.batch_first:
+            input, reset = input.transpose(0, 1), None if reset is None else reset.T
         return input, None if lengths is None else flags.checked_lengths(lengths, input), reset
 
     def from_time_major(self, output: Tensor) -> Tensor:

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.dispatch.backend import launchers
 from fusedrnn.lstm_types import GradientRule, LayerCall, Saved, Weights
-from fusedrnn.ops.flags import active_rows
 from fusedrnn.ops.library import register, without_autograd
+from fusedrnn.ops.lstm_forward import run_forward
 from fusedrnn.ops.lstm_gradients import DIFFERENTIABLE, gradients, ordinary_gradients
 from fusedrnn.reference import lstm as reference
 from fusedrnn.reference import lstm_rows
-from fusedrnn.scan import NO_CLIP, SKIP, ScanOptions
+from fusedrnn.scan import NO_CLIP, ScanOptions
 
 _OPTIONS_SCHEMA = (
     "SymInt start, SymInt stop, bool reverse, SymInt bptt_steps, "
@@ -85,28 +84,6 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     call = _unflatten(*flat)
     _check_shapes(call)
     return run_forward(call, backend, keep)
-
-
-def run_forward(call: LayerCall, backend: str, keep: bool) -> tuple[Tensor, ...]:
-    run = launchers(backend, "lstm")
-    (T, B, inputs), (D, _, R), weights = call.input.shape, call.state.shape, call.weights
-
-    filled = None if call.flags is None else active_rows(call.flags, SKIP)
-    rows = call.input.reshape(T * B, inputs).expand(D, -1, -1)
-    gates = run.matmul(rows, weights.input.mT, filled).view(D, T, B, weights.input.shape[1])
-    options = call.options if keep else call.options.within(0)
-    result = run.forward_scan(gates, call.state, call.cell, weights, call.flags, call.state_mask, options)
-
-    output = result.output
-    if result.hidden is not None:  # the projection's last P rows do not recur, so they run outside the scan
-        assert weights.projection is not None and D == 1
-        rest = run.matmul(result.hidden.flatten(1, 2), weights.projection[:, R:].mT, filled)[0]
-        if weights.projection_bias is not None:
-            rest += weights.projection_bias[0, R:]
-        if filled is not None:
-            rest.masked_fill_(~filled.unsqueeze(1), 0)
-        output = torch.cat([output, rest.unflatten(0, (T, B))], -1)
-    return output, result.state, result.cell, result.saved.gates, result.saved.cell, result.saved.state
 
 
 def _forward_fake(*arguments: Any) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import LayerCall, Saved, Weights
 from fusedrnn.ops import lstm
+from fusedrnn.ops.lstm_forward import run_forward
 from fusedrnn.ops.lstm_gradients import ordinary_gradients
 from fusedrnn.ops.stack_call import Parameters
 
@@ -45,7 +46,7 @@ class EagerLayer(torch.autograd.Function):
     def forward(ctx: Any, assemble: Callable[..., LayerCall], *sources: Any) -> tuple[Tensor, Tensor, Tensor]:
         with torch_compat.below_autograd():
             call = assemble(*sources)
-            output, state, cell, *saved = lstm.run_forward(call, "triton", keep=True)
+            output, state, cell, *saved = run_forward(call, "triton", keep=True)
         ctx.assemble, ctx.output_shape = assemble, output.shape
         ctx.settings = call.options, call.flags, call.state_mask, call.counts
         ctx.save_for_backward(*saved, *call.weights, *sources)

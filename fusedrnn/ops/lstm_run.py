@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
+from fusedrnn.dispatch.backend import with_products_in
 from fusedrnn.lstm_types import LayerCall, State, Weights
 from fusedrnn.ops import lstm, lstm_eager
 from fusedrnn.ops.stack_call import (
@@ -32,8 +33,8 @@ def run_layer(
     state, cell = hx
     for parameters in call.layers[layer]:
         check_parameters(parameters, input.shape[-1], cell.shape[-1], state.shape[-1])
-    # The weights will take the input's dtype, and the peepholes the cell's. Only tensor cores gain from
-    # 16 bits, so the other back ends get everything in float32.
+    # The weights will take the input's dtype, and the peepholes the cell's. The back ends other than
+    # Triton get everything in float32.
     wide = torch.promote_types(dtype, torch.float32)
     input_dtype, state_dtype = (dtype, cell.dtype) if backend == "triton" else (wide, wide)
     sources = [cast(input, input_dtype), cast(state, state_dtype), cast(cell, state_dtype)]
@@ -46,6 +47,7 @@ def run_layer(
     if backend == "triton" and keep and not dropouts and rule is None and lstm_eager.applies(sources):
         output, last_state, last_cell = lstm_eager.EagerLayer.apply(assemble, *sources)
     else:
+        backend = with_products_in(dtype, backend)
         output, last_state, last_cell, *_ = lstm.apply(backend, assemble(*sources, **dropouts), keep, rule)
     return cast(output, dtype), (cast(last_state, dtype), cast(last_cell, cell.dtype))
 

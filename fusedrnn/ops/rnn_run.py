@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from fusedrnn.dispatch.backend import with_products_in
 from fusedrnn.ops import rnn_graph, scan_trials
 from fusedrnn.ops.layout import States
 from fusedrnn.ops.scan import run_graph
@@ -66,10 +67,10 @@ def _run_direction(
     """The last state [B, H] and the output [T, B, H]."""
     if backend == "reference" or given.input.shape[1] == 0:  # the kernels need at least one row
         return reference.rnn(mode, given, flags, options, counts)
-    # Only tensor cores gain from 16 bits, so the CPU multiplies in float32.
-    products = dtype if backend == "triton" else torch.float32
-    call, places = rnn_graph.graph_call(mode, given, flags, options, products)
-    return list(run_graph(call, backend, counts, functools.partial(rnn_graph.as_reference, mode, places)))
+    operands = dtype if backend == "triton" else torch.float32  # the CPU rounds them as it packs them
+    call, places = rnn_graph.graph_call(mode, given, flags, options, operands)
+    recompute = functools.partial(rnn_graph.as_reference, mode, places)
+    return list(run_graph(call, with_products_in(dtype, backend), counts, recompute))
 
 
 def passes(call: StackCall, backward: bool) -> bool:

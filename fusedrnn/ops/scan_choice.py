@@ -19,6 +19,8 @@ from fusedrnn.ops.scan_step import StepCall
 
 _NO_NATIVE = "PyTorch has no op for a custom cell"
 
+_FEWEST_STEPS = 4  # on a CPU, recording the step to see whether it has changed costs as much as a few steps
+
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
@@ -45,6 +47,9 @@ def choose(call: StepCall) -> ScanChoice:
         return ScanChoice(choice, warns=dtype == torch.float64 and backend.requested() == "auto")
     if not call.inputs[0].shape[1]:
         return ScanChoice(backend.Choice("reference", "the batch is empty"))
+    if choice.name == "cpu" and backend.requested() == "auto" and not torch.compiler.is_compiling():
+        if call.inputs[0].shape[0] < _FEWEST_STEPS:
+            return ScanChoice(backend.Choice("reference", f"a loop is faster below {_FEWEST_STEPS} steps"))
     try:
         compiled = _compile(call)
     except Unsupported as failure:
@@ -56,6 +61,16 @@ def choose(call: StepCall) -> ScanChoice:
     if reason := scan_trials.obstacle(compiled.step.graph, device):
         return ScanChoice(backend.Choice("reference", reason))
     return ScanChoice(backend.Choice(choice.name, "the step compiled"), compiled)
+
+
+def treats_rows_alike(call: StepCall, with_another_batch: StepCall) -> bool:
+    """Whether a batch may be divided: the step keeps rows apart, and closes over nothing that has rows."""
+    try:
+        both = _compile(call), _compile(with_another_batch)
+    except Unsupported:
+        return False
+    first, second = ((each.step.graph, [x.shape for x in each.closed_over]) for each in both)
+    return first == second
 
 
 def _compile(call: StepCall) -> Compiled:

@@ -38,9 +38,10 @@ def run_compiled(
         if form == "repeated for each row":
             tensor = tensor.unsqueeze(1).expand(T, B, *tensor.shape[1:])
         arguments.append(tensor.T if form == "transposed" else tensor)
-    dtype = torch.float32  # only tensor cores gain from 16 bits
-    if backend_name == "triton":
-        dtype = autocast_dtype(device) or _product_dtype(step, arguments)
+    dtype = autocast_dtype(device) or _product_dtype(step, arguments)
+    backend_name = backend.with_products_in(dtype, backend_name)
+    if backend_name != "triton":
+        dtype = torch.float32  # the CPU rounds the operands as it packs them
     recompute = functools.partial(_as_loop, record, step, call.owner, backend.requested())
     graph_call = GraphCall(step.graph, arguments, call.flags, T, B, call.options, dtype)
     if backend_name == "triton" and not scan_trials.passes(graph_call):

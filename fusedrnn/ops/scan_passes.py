@@ -11,6 +11,7 @@ from torch import Tensor
 from fusedrnn.compiler.loops import NUMBERS, BoundLoop
 from fusedrnn.compiler.schedule import CLIPPED, LIMIT, Schedule
 from fusedrnn.ops import scan_trials
+from fusedrnn.ops.pieces import piece_steps
 from fusedrnn.ops.scan_buffers import (
     Buffers,
     GraphCall,
@@ -25,9 +26,6 @@ from fusedrnn.ops.scan_gradients import input_gradients, matrix_gradients
 from fusedrnn.reference import scan_loop
 from fusedrnn.scan import JOINT, NO_CLIP, SKIP
 
-_INFERENCE_FLOATS = 1 << 21  # on a CPU, what the products of the inputs may take at once where none is kept
-_LEAST_INFERENCE_STEPS = 32  # each stretch of steps packs the weights again
-
 
 def forward(call: GraphCall, backend: ModuleType, keep: bool) -> list[Tensor]:
     """The last states [B, width] and the outputs [T, B, width], in float32; then what backward needs."""
@@ -39,9 +37,10 @@ def forward(call: GraphCall, backend: ModuleType, keep: bool) -> list[Tensor]:
             tensors[source] = call.empty(schedule, source, T)
 
     stretch = T
-    if not keep and schedule.before and call.inputs[0].is_cpu:
+    if not keep and schedule.before:
         floats_per_step = call.rows * sum(matrix.width for _, matrix in schedule.before)
-        stretch = max(_LEAST_INFERENCE_STEPS, _INFERENCE_FLOATS // floats_per_step)
+        weights = sum(input.width for input in schedule.graph.inputs if input.kind.endswith("matrix"))
+        stretch = piece_steps(call.inputs[0].device, T, floats_per_step, weights)
     states = [tensors["input", index] for index in range(count)]
     for start in range(0, T, stretch)[:: -1 if call.options.reverse else 1]:
         steps = min(stretch, T - start)

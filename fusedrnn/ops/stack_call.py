@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
+from fusedrnn.ops.buckets import Bucket, buckets_of
 from fusedrnn.ops.flags import window_bounds
 from fusedrnn.ops.layout import Layout, States
 from fusedrnn.ops.limits import autocast_dtype, threshold_scale
@@ -57,6 +58,21 @@ class StackCall(NamedTuple):
         H = first.weight_hh.shape[0] // GATES[self.mode]
         R = H if first.weight_hr is None else first.weight_hh.shape[1]
         return ((*leading, R), (*leading, H)) if self.mode == "LSTM" else ((*leading, H),)
+
+    def with_weights_dropped(self) -> "StackCall":
+        """The call with `weight_dropout` already applied to its parameters."""
+        options = dict(self.options)
+        if not (p := options.pop("weight_dropout", None)):
+            return self
+        layers = [
+            [each._replace(weight_hh=torch.dropout(each.weight_hh, p, True)) for each in layer]
+            for layer in self.layers
+        ]
+        return self._replace(layers=layers, options=options)
+
+    def buckets(self) -> list[Bucket]:
+        """Natural gradient learns from the rows of a whole call, so it keeps them together."""
+        return [] if "natural_gradient" in self.options else buckets_of(self.layout)
 
     def counts(self, layer: int, input: Tensor) -> Tensor | None:
         """The layer's clip counts [D, 2, 3], if this call adds to them."""

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import autotune, backend, gpu
-from fusedrnn.ops import lstm_trials, rnn_run
+from fusedrnn.ops import lstm_trials, rnn_run, stack_short
 from fusedrnn.ops.layout import layout_of
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.options import OPTIONS
@@ -22,19 +22,20 @@ _FEWEST_RNN_STEPS = 16
 
 
 def choose(call: StackCall, *, cell: bool = False) -> backend.Choice:
-    """With `cell` the call is `LSTMCell`'s, which PyTorch's own cell op keeps wherever it can run."""
+    """With `cell` the call is `LSTMCell`'s, which PyTorch's own cell op keeps but for short inference."""
     input, obstacle = call.layout.data, call.native_obstacle
     if call.options and (lacking := [name for name in call.options if not OPTIONS[name].native]):
         kind = "cell" if cell else layer_name(call.mode)
         obstacle = obstacle or f"PyTorch's own {kind} has no {' or '.join(lacking)}"
     device = input.device
     on_gpu = device.type == gpu.DEVICE_TYPE
+    short = not on_gpu and stack_short.applies(call)
     return backend.choose(
         device,
         input.dtype,
         native_obstacle=obstacle,
         transformed=torch_compat.under_transform(),
-        prefer_native=cell or _native_is_as_fast(call, on_gpu),
+        prefer_native=not short and (cell or _native_is_as_fast(call, on_gpu)),
         timed_winner=functools.partial(_timed_winner, call) if on_gpu and not cell else None,
         # Activation checkpointing's two passes differ in grad mode, and must draw the same dropout masks.
         # So where PyTorch's op could take over, a faulty backward kernel must rule out our forward in both.
@@ -43,7 +44,10 @@ def choose(call: StackCall, *, cell: bool = False) -> backend.Choice:
 
 
 def _passes_check(call: StackCall, backward: bool) -> bool:
-    return lstm_trials.passes(call, backward) if call.mode == "LSTM" else rnn_run.passes(call, backward)
+    """A check reads only the sizes of a call's layout. Each bucket may get tiles of its own."""
+    passes, whole = lstm_trials.passes if call.mode == "LSTM" else rnn_run.passes, call.layout
+    parts = [whole._replace(steps=steps, rows=rows.stop - rows.start) for rows, steps in call.buckets()]
+    return all(passes(call._replace(layout=part), backward) for part in parts or [whole])
 
 
 def _native_is_as_fast(call: StackCall, on_gpu: bool) -> bool:

@@ -40,10 +40,8 @@ def torch_op(
 def run(call: StackCall, hx: States, weights: list[Tensor]) -> tuple[Tensor, States]:
     """PyTorch's op, with our dtypes for the results. `weights` is `call.parameters()`."""
     layout, first = call.layout, call.layers[0][0]
-    if dropout := call.options.get("weight_dropout"):
-        directions = (direction for layer in call.layers for direction in layer)
-        dropped = (x._replace(weight_hh=torch.dropout(x.weight_hh, dropout, True)) for x in directions)
-        weights = [weight for direction in dropped for weight in direction if weight is not None]
+    if "weight_dropout" in call.options:
+        weights = call.with_weights_dropped().parameters()
     if first.bias_ih is not None and first.bias_hh is None:  # `functional.lstm` has one layer and one bias
         weights = [x for x in first._replace(bias_hh=torch.zeros_like(first.bias_ih)) if x is not None]
     stack = first.bias_ih is not None, len(call.layers), call.dropout, call.training, len(call.layers[0]) == 2

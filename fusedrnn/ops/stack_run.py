@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from fusedrnn.ops import lstm, lstm_run, lstm_trials, rnn_run, stack_native
+from fusedrnn.ops import lstm, lstm_run, lstm_trials, rnn_run, stack_native, stack_short
+from fusedrnn.ops.buckets import Bucket, run_buckets
 from fusedrnn.ops.flags import step_flags
-from fusedrnn.ops.layout import States, run_stack
+from fusedrnn.ops.layout import Layout, States, run_stack
 from fusedrnn.ops.stack_call import StackCall, cast, differentiable, result_dtypes
 
 
@@ -20,6 +21,14 @@ def run(backend: str, call: StackCall) -> tuple[Any, Any]:
         return layout.results(*stack_native.run(call, hx, parameters))
 
     dtype, cell_dtype = result_dtypes(layout.data, hx, parameters)
+    if backend == "cpu" and stack_short.applies(call):
+        reset = layout.checked_reset(call.options.get("reset"))
+        call.scan_options(False)  # this raises for a bad `grad_window`
+        if results := stack_short.prepare(call)(layout.data, hx, reset, parameters):
+            return layout.results(*results)
+    if buckets := call.buckets():
+        return layout.results(*_in_buckets(backend, call.with_weights_dropped(), hx, buckets))
+
     hx = _zero_state(call, cell_dtype) if hx is None else hx
     if call.mode == "LSTM":
         hx = hx[0], cast(hx[1], cell_dtype)
@@ -33,6 +42,17 @@ def run(backend: str, call: StackCall) -> tuple[Any, Any]:
     run_layer = functools.partial(layers.run_layer, backend, call, options, flags, dtype)
     output, state = run_stack(run_layer, len(call.layers), input, hx, call.dropout)
     return layout.results(layout.from_time_major(output), state)
+
+
+def _in_buckets(
+    backend: str, call: StackCall, hx: States | None, buckets: list[Bucket]
+) -> tuple[Any, States]:
+    def run_bucket(layout: Layout, hx: States | None) -> tuple[list[Any], States]:
+        output, state = run(backend, call._replace(layout=layout, hx=hx))
+        return [output.data], state
+
+    (output,), state = run_buckets(run_bucket, buckets, call.layout, hx, batch_axis=1)
+    return output, state
 
 
 def _zero_state(call: StackCall, dtype: torch.dtype) -> States:

@@ -20,7 +20,7 @@ def new_process(monkeypatch):
 
     def forget():
         monkeypatch.setattr(self_check, "_verdicts", {})
-        monkeypatch.setattr(short_calls, "_native_keys", set())
+        monkeypatch.setattr(short_calls, "_routes", {})
         monkeypatch.setattr(autotune, "_winners", {})
         monkeypatch.setattr(lstm_trials, "_ready", {})
         monkeypatch.setattr(plan_choice, "_set_aside", set())

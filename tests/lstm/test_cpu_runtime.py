@@ -1,9 +1,8 @@
 """The CPU kernels on groups of threads, with each processor's tile, and beside the user's own program."""
 
 import copy
+import ctypes
 import multiprocessing
-import os
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 
 import fusedrnn
 from fusedrnn.cpu.runtime import tiles
-from tests.helpers.child import in_child, result_of, start_child
+from tests.helpers.child import in_child
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import assert_like_reference, random_case, results
 
@@ -40,15 +39,19 @@ def test_thread_groups_of_several_sizes():
 
 
 def random_cases_with_tile(name):
-    tiles.TILE = tiles.TILES[name]
+    """With bfloat16 too, whose instruction is spelt out where the processor lacks it."""
+    tiles.TILE = tiles.TILES[name]._replace(bfloat16=True)
     from fusedrnn.cpu.runtime.product import PANEL
+    from tests.lstm import test_bfloat16
 
     random_cases_on_threads([1, 2], 24)
+    test_bfloat16.test_products_round_their_operands_and_nothing_else((131, 75, 70))
+    test_bfloat16.test_a_step_rounds_the_state_and_the_weights("LSTM", 45, 9)
     return PANEL
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in ("avx512", "avx2", "neon") if tiles.TILES[name] != tiles.TILE]
+    "name", [name for name in ("avx512", "avx2", "neon") if tiles.TILES[name].lanes != tiles.TILE.lanes]
 )
 def test_the_tile_of_another_processor(name):
     """LLVM splits or joins the vectors to suit this one, so the values can be checked anywhere."""
@@ -57,8 +60,10 @@ def test_the_tile_of_another_processor(name):
 
 
 def test_tile_follows_the_processors_features():
-    found = [tiles.tile_for(x) for x in ("+avx,+avx512f", "+avx,+avx2,-avx512f", "+neon", "+sse2,-avx", "")]
-    assert found == [tiles.TILES[name] for name in ("avx512", "avx2", "neon", "sse", "sse")]
+    found = [tiles.tile_for("x86_64", x) for x in ("+avx,+avx512f", "+avx,+avx2,-avx512f", "+sse2,-avx", "")]
+    assert found == [tiles.TILES[name] for name in ("avx512", "avx2", "sse", "sse")]
+    assert tiles.tile_for("x86_64", "+avx512bf16,+avx512f").bfloat16
+    assert tiles.tile_for("aarch64", "+neon") == tiles.tile_for("arm64", "") == tiles.TILES["neon"]
 
 
 def layer_and_input():
@@ -95,43 +100,21 @@ def test_threads_workers_and_process_settings():
     assert in_child(beside_a_users_program, env=PASSIVE) == [3, None]
 
 
-def small_product():
-    from fusedrnn.cpu.runtime.matmul import _matmul, matmul
+def threads_of_a_kernel():
+    """Whether kernels use the runtime that the dynamic linker gives PyTorch."""
+    from fusedrnn.cpu.runtime.threads import openmp
 
-    assert matmul(torch.ones(1, 3, 5), torch.ones(1, 5, 2)).tolist() == [[[5, 5]] * 3]
-    return _matmul.compiled.cache_hits
-
-
-def test_two_processes_that_start_cold_compile_once(tmp_path):
-    children = [start_child(small_product, env={"NUMBA_CACHE_DIR": str(tmp_path)}) for _ in range(2)]
-    assert sorted(result_of(child) for child in children) == [0, 1]
-
-
-def test_the_cache_key_follows_every_source_of_a_kernel(tmp_path, monkeypatch):
-    from fusedrnn.cpu.runtime import compilation  # not at the top, since it binds the tile on import
-
-    package = shutil.copytree(
-        Path(fusedrnn.__file__).parent, tmp_path / "fusedrnn", ignore=lambda *_: ["__pycache__"]
-    )
-    monkeypatch.setattr(compilation, "__file__", str(package / "cpu" / "runtime" / "compilation.py"))
-    cache_key = compilation._cache_key.__wrapped__
-    for source in [*(package / "cpu").rglob("*.py"), package / "optimizer_table.py"]:
-        before = cache_key()
-        source.write_text(source.read_text() + "\n")
-        assert cache_key() != before, source
+    in_process = ctypes.cast(ctypes.CDLL(None).omp_get_num_threads, ctypes.c_void_p).value
+    torch.set_num_threads(2)
+    module, input = layer_and_input()
+    assert_like_reference("cpu", module, input)
+    return openmp().addresses[1] == in_process
 
 
-def small_product_from(folder):
-    """Import the CPU kernels from a copy of the package."""
-    with mock.patch.object(fusedrnn.cpu.runtime, "__path__", [os.path.join(folder, "runtime")]):
-        return small_product(), sys.modules["fusedrnn.cpu.runtime.kernel"].__file__
-
-
-def test_an_install_where_nothing_can_be_written(tmp_path):
-    """A file where each cache folder would go stops even root."""
-    folder = shutil.copytree(
-        Path(tiles.__file__).parents[1], tmp_path / "cpu", ignore=lambda *_: ["__pycache__"]
-    )
-    (folder / "runtime" / "__pycache__").touch()
-    homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), os.devnull)
-    assert in_child(small_product_from, str(folder), env=homes) == [0, str(folder / "runtime" / "kernel.py")]
+@pytest.mark.skipif(sys.platform != "linux", reason="kernels have threads only on Linux")
+def test_a_preloaded_openmp_runtime_is_the_one_that_runs(tmp_path):
+    """A copy of PyTorch's runtime under another name stands in for Intel's or LLVM's."""
+    loaded = next(x for x in Path("/proc/self/maps").read_text().split() if "libgomp" in x)
+    other = tmp_path / "libother.so"
+    other.write_bytes(Path(loaded).read_bytes().replace(b"libgomp", b"libgemp"))
+    assert in_child(threads_of_a_kernel, env=PASSIVE | {"LD_PRELOAD": str(other)})

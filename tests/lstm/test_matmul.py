@@ -24,7 +24,16 @@ def operands(M, K, N, device="cpu"):
 
 
 # Sizes of one, ragged edges, few rows and many, and more than one block of each axis.
-SHAPES = [(1, 1, 1), (9, 1, 1), (1, 40, 70), (7, 1, 17), (103, 300, 1), (205, 1100, 41), (13, 870, 600)]
+SHAPES = [
+    (1, 1, 1),
+    (9, 1, 1),
+    (1, 40, 70),
+    (7, 1, 17),
+    (103, 300, 1),
+    (205, 1100, 41),
+    (13, 870, 600),
+    (21, 870, 300),
+]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -38,7 +47,7 @@ def test_cpu_with_a_right_matrix_of_several_parts(monkeypatch):
     monkeypatch.setattr(cpu, "_PART_FLOATS", 80_000)
     monkeypatch.setattr(cpu, "_plan", cpu._plan.__wrapped__)
     for left, right in operands(131, 1700, 150):
-        plan = cpu._plan(131, 1700, 150, left.stride(2) != 1, 1)
+        plan = cpu._plan(131, 1700, 150, left.stride(2) != 1, 1, False)
         assert plan.slabs * plan.slab < 1700 and plan.panels * cpu.PANEL < 150
         with poisoned_memory():
             assert_matches(matmul(left, right), left.double() @ right.double())

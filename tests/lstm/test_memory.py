@@ -43,7 +43,7 @@ def test_no_grad_keeps_nothing(backend, monkeypatch):
     forward_scan = run.forward_scan
     monkeypatch.setattr(run, "forward_scan", lambda *args: scans.append(forward_scan(*args)) or scans[-1])
     with torch.no_grad():
-        assert kept_floats(fusedrnn.LSTM(3, H), backend) == 0
+        assert kept_floats(fusedrnn.LSTM(3, H, bidirectional=True), backend) == 0
     assert [x.numel() for x in scans[0].saved[:3]] == [0, 0, 0]
 
 

@@ -1,6 +1,7 @@
 """The LSTM's launchers on a CPU. Everything is float32; `fusedrnn.lstm_types` gives the shapes.
 
 One launch runs all D directions. An integer that is passed for a buffer asks for that much scratch.
+With `bfloat16`, the products may round their operands to that.
 """
 
 from typing import Any
@@ -13,12 +14,11 @@ from fusedrnn.cpu.lstm.forward import ForwardArgs, forward
 from fusedrnn.cpu.lstm.layout import GATES, PEEPHOLES
 from fusedrnn.cpu.runtime.memory import floats
 from fusedrnn.cpu.runtime.packing import Matrix
-from fusedrnn.cpu.runtime.recurrence import packed_size, row_stride, whole_lines
+from fusedrnn.cpu.runtime.recurrence import packed_size, packing_for, row_stride, whole_lines
 from fusedrnn.lstm_types import BackwardResult, ForwardResult, Saved, Weights
 from fusedrnn.scan import ScanOptions
 
 _WORK_PER_THREAD = 50_000  # multiply-adds in a step that repay one more thread at the barriers
-_UNPACKED_STEPS = 2  # with no more steps than this, packing all the weights first costs more than it saves
 
 
 def forward_scan(
@@ -29,6 +29,7 @@ def forward_scan(
     flags: Tensor | None,
     state_mask: Tensor | None,
     options: ScanOptions,
+    bfloat16: bool = False,
 ) -> ForwardResult:
     """`gates` [D, T, B, 4H] is `input @ weight_ih.T`, and may be overwritten."""
     (D, T, B, _), R, H = gates.shape, state.shape[-1], cell.shape[-1]
@@ -47,7 +48,7 @@ def forward_scan(
 
     gates_width, state_stride, hidden_stride = GATES * whole_lines(H), row_stride(R), row_stride(H)
     product_stride = row_stride(gates_width + whole_lines(R))
-    threads, packed = _threads(D, B, H, R), T > _UNPACKED_STEPS
+    threads, (packed, paired) = _threads(D, B, H, R), packing_for(T, bfloat16)
     w_hh, bias, w_hr, b_hr, peephole, flags, state_mask = _contiguous(
         weights.recurrent,
         weights.bias,
@@ -91,8 +92,10 @@ def forward_scan(
         decay=options.decay,
     )
     if B:
-        recurrent = Matrix(w_hh, depth=R, width=H, chunks=GATES, depth_stride=1, width_stride=R)
-        projection = Matrix(w_hr, depth=H, width=R, chunks=1, depth_stride=1, width_stride=H)
+        recurrent = Matrix(
+            w_hh, depth=R, width=H, chunks=GATES, depth_stride=1, width_stride=R, paired=paired
+        )
+        projection = Matrix(w_hr, depth=H, width=R, chunks=1, depth_stride=1, width_stride=H, paired=paired)
         forward.launch_batch(D, (args, recurrent, projection), threads)
     return ForwardResult(output, state, cell, hidden, saved)
 
@@ -107,6 +110,7 @@ def backward_scan(
     flags: Tensor | None,
     state_mask: Tensor | None,
     options: ScanOptions,
+    bfloat16: bool = False,
 ) -> BackwardResult:
     """`grad_output` is [steps, B, D * R]; `grad_state` and `grad_cell` enter each window's last step."""
     (D, steps, B, H), (_, N, R) = saved.cell.shape, grad_state.shape
@@ -120,7 +124,8 @@ def backward_scan(
     grad_vectors = grad_gates.new_zeros(D, threads, (GATES + PEEPHOLES) * H)
     counts = grad_gates.new_zeros(D, threads, CLIPPERS, COUNTS_PER_CLIPPER, dtype=torch.int64)
 
-    stride, gates_stride, packed = row_stride(max(H, R)), row_stride(GATES * H), length > _UNPACKED_STEPS
+    stride, gates_stride = row_stride(max(H, R)), row_stride(GATES * H)
+    packed, paired = packing_for(length, bfloat16)
     w_hh, w_hr, peephole, flags, state_mask = _contiguous(
         weights.recurrent, weights.projection, weights.peephole, flags, state_mask
     )
@@ -165,8 +170,10 @@ def backward_scan(
         zeroing_threshold=options.zeroing_threshold,
     )
     if B:
-        recurrent = Matrix(w_hh, depth=GATES * H, width=R, chunks=1, depth_stride=R, width_stride=1)
-        projection = Matrix(w_hr, depth=R, width=H, chunks=1, depth_stride=H, width_stride=1)
+        recurrent = Matrix(
+            w_hh, depth=GATES * H, width=R, chunks=1, depth_stride=R, width_stride=1, paired=paired
+        )
+        projection = Matrix(w_hr, depth=R, width=H, chunks=1, depth_stride=H, width_stride=1, paired=paired)
         backward.launch_batch(D, (args, recurrent, projection), threads)
 
     # Each thread has kept its own sums and counts.

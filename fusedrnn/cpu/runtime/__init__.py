@@ -2,8 +2,9 @@
 
 - `kernel`: the `@Kernel` decorator, which packs a call's arguments and starts the threads.
 - `threads`: a kernel's group of threads, with its barrier and its ways to divide work.
-- `compilation`: Numba's options, and the cache of compiled kernels.
+- `compilation`, `machine_code`, `code_cache`: from Python to LLVM's IR, from that to code, and its cache.
 - `pointers`, `vectors`, `memory`: raw pointers, SIMD registers and large buffers.
-- `tiles`, `product`, `packing`: a matrix product's microkernel, and the layout of its operands.
+- `tiles`, `microkernels`, `product`: the innermost loops of a matrix product, and how kernels call them.
+- `packing`, `bfloat16`: the layout of their operands.
 - `matmul`: the large products outside a time loop. `recurrence`: the product inside one.
 """

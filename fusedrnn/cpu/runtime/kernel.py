@@ -16,9 +16,10 @@ import numba
 import torch
 from numba import types
 
-from fusedrnn.cpu.runtime.compilation import compile_c_function, device_function
+from fusedrnn.cpu.runtime.compilation import CFunction, compile_c_function, device_function
 from fusedrnn.cpu.runtime.memory import LINE, floats
 from fusedrnn.cpu.runtime.pointers import at
+from fusedrnn.cpu.runtime.product import load_microkernels
 from fusedrnn.cpu.runtime.threads import COUNTERS, ThreadGroup, call_address, openmp
 
 
@@ -43,7 +44,6 @@ _HEADER_TYPE = types.Tuple([types.int64, types.int64, types.int64, types.int64, 
 _NO_OPENMP_ADDRESSES = (0, 0, 0)
 
 _FLOAT_BYTES = 4
-_C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
 def _thread_main(calls: Any) -> None:
@@ -93,11 +93,12 @@ class Kernel:
         return types.BaseTuple.from_types([self._declare(field) for field in fields], record)
 
     @functools.cached_property
-    def compiled(self) -> Any:
+    def compiled(self) -> CFunction:
+        load_microkernels()
         main = FunctionType(_thread_main.__code__, globals() | {"_body": device_function(self._body)})
         name = f"{self._body.__module__.removeprefix('fusedrnn.cpu.')}.{self._body.__name__}"
         signature = types.void(types.CPointer(types.Tuple([_HEADER_TYPE, self._arguments_type])))
-        return compile_c_function(main, name.replace(".", "_"), signature)
+        return compile_c_function(main, name, signature)
 
     def __call__(self, *args: Any, threads: int) -> None:
         self.launch_batch(1, args, threads)
@@ -133,7 +134,12 @@ class Kernel:
             for index, offset in scratch_offsets.items():
                 values[index] = scratch.data_ptr() + _FLOAT_BYTES * offset
                 batch_strides[index] = _FLOAT_BYTES * scratch_size
+        self.start(values, threads, calls, batch_strides)
 
+    def start(
+        self, values: list[Any], threads: int, calls: int = 1, batch_strides: dict[int, int] | None = None
+    ) -> None:
+        """Run on flat arguments, with addresses for pointers. Nothing is checked."""
         threads = min(threads, torch.get_num_threads())
         runtime = openmp() if threads > 1 else None
         counters = (ctypes.c_int64 * (COUNTERS * calls))()
@@ -142,12 +148,12 @@ class Kernel:
             calls,
             ctypes.addressof(counters),
         )
-        packed = b""
-        for _ in range(calls):
-            packed += self._struct.pack(*header, *values)
-            for index, stride in batch_strides.items():
+        packed = self._struct.pack(*header, *values)
+        for _ in range(1, calls):
+            for index, stride in (batch_strides or {}).items():
                 values[index] += stride
+            packed += self._struct.pack(*header, *values)
         if runtime:
             runtime.parallel(self.compiled.address, packed, threads, 0)
         else:
-            _C_FUNCTION(self.compiled.address)(packed)
+            self.compiled.call(packed)

@@ -2,20 +2,32 @@
 
 As in BLIS, a right operand becomes panels of [depth, PANEL], where depth is the axis that the product sums
 over. A left operand is read in place, unless it is transposed: then it becomes strips of [depth, STRIP].
+For a product in bfloat16, each two rows of a panel or a strip become one row of pairs.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from fusedrnn.cpu.runtime.bfloat16 import pair
 from fusedrnn.cpu.runtime.compilation import device_function
 from fusedrnn.cpu.runtime.memory import LINE
 from fusedrnn.cpu.runtime.pointers import Floats, Longs, at, given
 from fusedrnn.cpu.runtime.product import PANEL, STRIP, VECTORS
-from fusedrnn.cpu.runtime.vectors import LANES, load, prefetch, stack_longs, store, transpose_block
+from fusedrnn.cpu.runtime.vectors import (
+    LANES,
+    load,
+    prefetch,
+    stack_floats,
+    stack_longs,
+    store,
+    transpose_block,
+)
 
 _ROWS_AHEAD = 16  # how far ahead a copy prefetches, since the hardware does not follow so long a stride
 _VECTORS_PER_LINE = LINE // LANES
+_STAGED_ROWS = 64  # rows of a panel that are packed as float32 at a time, on their way to pairs
+_STAGED_FLOATS = _STAGED_ROWS * PANEL
 
 
 class Matrix(NamedTuple):
@@ -33,6 +45,7 @@ class Matrix(NamedTuple):
     depth_stride: int
     width_stride: int
     depth_indices: Longs = None  # [depth]  the rows of `data` to use, or None for the first `depth` of them
+    paired: int = 0  # whether it is packed as pairs of bfloat16
 
 
 @device_function
@@ -46,6 +59,24 @@ def _row_offset(matrix: Matrix, k: int) -> int:
 @device_function
 def pack_panel(matrix: Matrix, column: int, first: int, depth: int, target: Floats) -> None:
     """Write `depth` rows, from row `first` on, of the panel that starts at `column` in packed order."""
+    staged, rows = stack_floats(_STAGED_FLOATS), _STAGED_ROWS if matrix.paired else depth
+    for start in range(0, depth, max(rows, 1)):
+        count = min(rows, depth - start)
+        _pack_floats(matrix, column, first + start, count, staged if matrix.paired else target)
+        if not matrix.paired:
+            return
+        for k in range(0, count, 2):
+            second_row_lanes = LANES if k + 1 < count else 0
+            for j in range(0, PANEL, LANES):
+                low, high = (
+                    load(staged, k * PANEL + j, LANES),
+                    load(staged, (k + 1) * PANEL + j, second_row_lanes),
+                )
+                store(target, (start + k) // 2 * PANEL + j, LANES, pair(low, high))
+
+
+@device_function
+def _pack_floats(matrix: Matrix, column: int, first: int, depth: int, target: Floats) -> None:
     # For each vector across the panel: its offset in a row of the matrix, and the columns left in its chunk.
     starts, counts, stride = stack_longs(VECTORS), stack_longs(VECTORS), matrix.width_stride
     for v in range(VECTORS):
@@ -83,13 +114,20 @@ def pack_strips(
 
     `matrix` is the transpose of `left`, and its rows are contiguous.
     """
-    for k in range(depth):
-        source = _row_offset(matrix, first + k) + top
-        later = _row_offset(matrix, first + k + _ROWS_AHEAD // 2) + top
-        for row in range(0, rows + LINE, LINE):
-            prefetch(matrix.data, later + row)
+    together = 2 if matrix.paired else 1
+    for k in range(0, depth, together):
+        source, following = _row_offset(matrix, first + k) + top, _row_offset(matrix, first + k + 1) + top
+        for ahead in range(_ROWS_AHEAD // 2, _ROWS_AHEAD // 2 + together):
+            later = _row_offset(matrix, first + k + ahead) + top
+            for row in range(0, rows + LINE, LINE):
+                prefetch(matrix.data, later + row)
+        out = at(target, k // together * STRIP)
         for strip in range((rows + STRIP - 1) // STRIP):
             for r in range(0, STRIP, LANES):
                 row = strip * STRIP + r
                 values = load(matrix.data, source + row, rows - row)
-                store(target, strip * stride + k * STRIP + r, LANES, values)
+                if matrix.paired:
+                    values = pair(
+                        values, load(matrix.data, following + row, rows - row if k + 1 < depth else 0)
+                    )
+                store(out, strip * stride + r, LANES, values)

@@ -7,19 +7,23 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fusedrnn.cpu.runtime.bfloat16 import pair_row, pairs_in
 from fusedrnn.cpu.runtime.compilation import device_function
 from fusedrnn.cpu.runtime.memory import LINE
 from fusedrnn.cpu.runtime.packing import Matrix, pack_panel
 from fusedrnn.cpu.runtime.pointers import Floats, at, given
-from fusedrnn.cpu.runtime.product import DEPTH, PANEL, ROWS, multiply_tile
+from fusedrnn.cpu.runtime.product import DEPTH, PANEL, ROWS, dot_products, multiply_tile
 from fusedrnn.cpu.runtime.threads import ThreadGroup, barrier
+from fusedrnn.cpu.runtime.tiles import TILE
 from fusedrnn.cpu.runtime.vectors import LANES, stack_floats
 
 _WEIGHTS_PER_ROW = 200_000  # a thread that reads all the weights needs a row of work for each this many
 _UNCACHED_WEIGHTS = 1 << 20  # above this, a thread's weights may not stay in cache, and it prefetches them
 _ROW_BLOCK = 144 // ROWS * ROWS  # rows that one pass over the weights serves
 _L2_FLOATS = 1 << 16  # what a block of rows and one panel may take of the second-level cache
-_PANEL_FLOATS = DEPTH * PANEL
+_SPARE_FLOATS = _L2_FLOATS + _ROW_BLOCK * LINE
+_COLUMNS_IN_ORDER = 64  # a run of weights that is long enough for the processor to prefetch
+_UNPACKED_STEPS = 2  # with no more steps than this, packing all the weights first costs more than it saves
 
 
 class Partition(NamedTuple):
@@ -70,7 +74,7 @@ class WeightSlice(NamedTuple):
     """A thread's columns of a weight matrix. `start` and `stop` count columns in packed order."""
 
     matrix: Matrix
-    packed: Floats  # or None, to pack each panel when it is needed, which suits a call of a step or two
+    packed: Floats  # or None, to read the matrix as it lies, or else to pack each panel when it is needed
     start: int
     stop: int
 
@@ -85,9 +89,24 @@ def row_stride(width: int) -> int:
     return whole_lines(width) | LINE
 
 
+class Packing(NamedTuple):
+    ahead: bool  # whether the weights are packed before the first step
+    paired: bool  # whether they are packed as bfloat16
+
+
+def packing_for(steps: int, bfloat16: bool) -> Packing:
+    ahead = steps > _UNPACKED_STEPS
+    return Packing(ahead, ahead and bfloat16 and TILE.bfloat16)
+
+
 def packed_size(depth: int, width: int, threads: int) -> int:
     """The floats that `pack_weights` needs. Each thread's slice may end in a panel that it does not fill."""
     return depth * (whole_lines(width) + threads * PANEL)
+
+
+@device_function
+def _packed_depth(matrix: Matrix) -> int:
+    return pairs_in(matrix.depth) if matrix.paired else matrix.depth
 
 
 @device_function
@@ -96,7 +115,7 @@ def weight_slice(own: Partition, matrix: Matrix, columns: tuple[int, int], packe
     start = columns[0] * matrix.chunks
     stop = (columns[1] + LANES - 1) // LANES * LANES * matrix.chunks
     if given(packed):
-        packed = at(packed, (start + own.slice_index * PANEL) * matrix.depth)
+        packed = at(packed, (start + own.slice_index * PANEL) * _packed_depth(matrix))
     return WeightSlice(matrix, packed, start, stop)
 
 
@@ -112,9 +131,8 @@ def pack_weights(
     if given(packed):
         row_range, num_ranges = group.rank // own.num_slices, group.size // own.num_slices
         for column in range(row_range * PANEL, weights.stop - weights.start, num_ranges * PANEL):
-            pack_panel(
-                matrix, weights.start + column, 0, matrix.depth, at(weights.packed, column * matrix.depth)
-            )
+            target = at(weights.packed, column * _packed_depth(matrix))
+            pack_panel(matrix, weights.start + column, 0, matrix.depth, target)
     return weights
 
 
@@ -128,50 +146,89 @@ def step_product(
     out_stride: int,
     step: int,
 ) -> None:
-    """`out[rows, weights.start : weights.stop] = left[rows] @ weights`, with the columns in packed order.
-
-    The depth K is cut into slabs that fit the cache, and a block of rows into tiles of even height, since a
-    thin last tile would be slow.
-    """
-    spare_panel, K, packed = stack_floats(_PANEL_FLOATS), weights.matrix.depth, given(weights.packed)
-    panels = (weights.stop - weights.start + PANEL - 1) // PANEL
-    uncached = packed and panels * PANEL * K > _UNCACHED_WEIGHTS
+    """`out[rows, weights.start : weights.stop] = left[rows] @ weights`, with the columns in packed order."""
     for top in range(rows[0], rows[1], _ROW_BLOCK):
         height = min(_ROW_BLOCK, rows[1] - top)
-        tiles = (height + ROWS - 1) // ROWS
-        tile_height, taller_tiles = divmod(height, tiles)
-        max_depth = _L2_FLOATS // (height + PANEL) if packed else DEPTH
-        slabs = (K + max_depth - 1) // max_depth
-        # Between them, the tiles of one panel prefetch the whole of the next.
-        prefetch_stride = (PANEL + tiles - 1) // tiles if uncached else 0
-        # Odd steps take the panels in reverse, and so start on those that the last step left in the cache.
-        first_offset, advance = 0, PANEL
-        if step & 1 and slabs == 1:
-            first_offset, advance = (panels - 1) * PANEL, -PANEL
-        for slab in range(slabs):
-            k = K * slab // slabs
-            depth = K * (slab + 1) // slabs - k
-            for index in range(panels):
-                offset = first_offset + index * advance
-                column, panel = weights.start + offset, at(weights.packed, offset * K + k * PANEL)
-                if not packed:
-                    panel = spare_panel
-                    pack_panel(weights.matrix, column, k, depth, spare_panel)
-                row, upcoming, columns = top, at(panel, advance * K), weights.stop - column
-                for tile in range(tiles):
-                    count = tile_height + (tile < taller_tiles)
-                    source, target = at(left, row * left_stride + k), at(out, row * out_stride + column)
-                    multiply_tile(
-                        count,
-                        columns,
-                        source,
-                        left_stride,
-                        panel,
-                        depth,
-                        target,
-                        out_stride,
-                        k > 0,
-                        upcoming,
-                        prefetch_stride,
-                    )
-                    row, upcoming = row + count, at(upcoming, prefetch_stride * depth)
+        block, target = at(left, top * left_stride), at(out, top * out_stride)
+        if not given(weights.packed) and weights.matrix.depth_stride == 1:
+            _multiply_in_place(block, left_stride, height, weights, target, out_stride, step)
+        else:
+            _multiply_panels(block, left_stride, height, weights, target, out_stride, step)
+
+
+@device_function
+def _multiply_in_place(
+    left: Floats, left_stride: int, height: int, weights: WeightSlice, out: Floats, out_stride: int, step: int
+) -> None:
+    """Dot products with the weights as PyTorch stores them. Odd steps start on those still cached."""
+    matrix = weights.matrix
+    width = LANES if matrix.chunks > 1 else _COLUMNS_IN_ORDER
+    pieces = (weights.stop - weights.start + width - 1) // width
+    for index in range(pieces):
+        column = weights.start + width * (pieces - 1 - index if step & 1 else index)
+        vector, chunk = divmod(column // LANES, matrix.chunks)
+        count = min(width, weights.stop - column, matrix.width - vector * LANES)
+        source = at(matrix.data, (chunk * matrix.width + vector * LANES) * matrix.width_stride)
+        target = at(out, column)
+        dot_products(
+            height, count, left, left_stride, source, matrix.width_stride, matrix.depth, target, out_stride
+        )
+
+
+@device_function
+def _multiply_panels(
+    left: Floats, left_stride: int, height: int, weights: WeightSlice, out: Floats, out_stride: int, step: int
+) -> None:
+    """The depth is cut into slabs that fit the cache.
+
+    The rows are cut into tiles of even height, since a thin last tile would be slow.
+    """
+    spare = stack_floats(_SPARE_FLOATS)  # for a panel that is packed on demand, or for the left rows as pairs
+    matrix, packed = weights.matrix, given(weights.packed)
+    K, paired = _packed_depth(matrix), matrix.paired != 0
+    panels = (weights.stop - weights.start + PANEL - 1) // PANEL
+    tiles = (height + ROWS - 1) // ROWS
+    tile_height, taller_tiles = divmod(height, tiles)
+    max_depth = _L2_FLOATS // (height + PANEL) if packed else DEPTH
+    slabs = (K + max_depth - 1) // max_depth
+    # Between them, the tiles of one panel prefetch the whole of the next.
+    uncached = packed and panels * PANEL * K > _UNCACHED_WEIGHTS
+    prefetch_stride = (PANEL + tiles - 1) // tiles if uncached else 0
+    # Odd steps take the panels in reverse, and so start on those that the last step left in the cache.
+    first_offset, advance = 0, PANEL
+    if step & 1 and slabs == 1:
+        first_offset, advance = (panels - 1) * PANEL, -PANEL
+    for slab in range(slabs):
+        k = K * slab // slabs
+        depth = K * (slab + 1) // slabs - k
+        block, stride = at(left, k), left_stride
+        if paired:
+            block, stride = spare, depth + LINE
+            for row in range(height):
+                count = min(2 * depth, matrix.depth - 2 * k)
+                pair_row(at(left, row * left_stride + 2 * k), count, at(spare, row * stride))
+        for index in range(panels):
+            offset = first_offset + index * advance
+            column, panel = weights.start + offset, at(weights.packed, offset * K + k * PANEL)
+            if not packed:
+                panel = spare
+                pack_panel(matrix, column, k, depth, spare)
+            row, upcoming, columns = 0, at(panel, advance * K), weights.stop - column
+            for tile in range(tiles):
+                count = tile_height + (tile < taller_tiles)
+                source, target = at(block, row * stride), at(out, row * out_stride + column)
+                multiply_tile(
+                    paired,
+                    count,
+                    columns,
+                    source,
+                    stride,
+                    panel,
+                    depth,
+                    target,
+                    out_stride,
+                    k > 0,
+                    upcoming,
+                    prefetch_stride,
+                )
+                row, upcoming = row + count, at(upcoming, prefetch_stride * depth)

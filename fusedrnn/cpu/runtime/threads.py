@@ -54,7 +54,10 @@ def openmp() -> OpenMP | None:
     """None where PyTorch has no OpenMP runtime that we can reach. Kernels then run on one thread."""
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None
-    runtime = ctypes.CDLL(torch_compat.extension_path())
+    # The dynamic linker gives PyTorch a global runtime, such as a preloaded one, before the one it links.
+    runtime = ctypes.CDLL(None)
+    if not hasattr(runtime, "GOMP_parallel"):
+        runtime = ctypes.CDLL(torch_compat.extension_path())
     runtime.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
     functions = (runtime.omp_get_thread_num, runtime.omp_get_num_threads, runtime.sched_yield)
     return OpenMP(runtime.GOMP_parallel, tuple(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))

@@ -1,14 +1,16 @@
 """The size of the register tile: the block of a product that the microkernel keeps in registers."""
 
+import platform
 from typing import NamedTuple
 
-from numba.core import codegen, config
+from fusedrnn.cpu.runtime.machine_code import FEATURES
 
 
 class Tile(NamedTuple):
     lanes: int  # floats in a vector register
     vectors: int  # registers across a tile
     rows: int
+    bfloat16: bool = False  # whether the processor multiplies bfloat16, two numbers in each lane
 
 
 # A tile's accumulators take rows x vectors of the processor's registers, and its operands a few more.
@@ -20,13 +22,14 @@ TILES = {
 }
 
 
-def tile_for(features: str) -> Tile:
+def tile_for(architecture: str, features: str) -> Tile:
     """The tile for a processor with these features, in LLVM's notation, such as "+avx2,-avx512f"."""
+    if architecture.lower() in ("arm64", "aarch64"):  # all have NEON, and LLVM lists no features on Apple's
+        return TILES["neon"]
     present = features.split(",")
-    for feature, name in (("+avx512f", "avx512"), ("+avx", "avx2"), ("+neon", "neon")):
-        if feature in present:
-            return TILES[name]
-    return TILES["sse"]
+    if "+avx512f" in present:
+        return TILES["avx512"]._replace(bfloat16="+avx512bf16" in present)
+    return TILES["avx2" if "+avx" in present else "sse"]
 
 
-TILE = tile_for(codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
+TILE = tile_for(platform.machine(), FEATURES)

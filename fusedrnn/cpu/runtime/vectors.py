@@ -171,7 +171,7 @@ def _unary(emit: Callable[..., Any]) -> Any:
     return intrinsic(lambda _, x: (_vector(x), _lowering(emit)))
 
 
-def _binary(emit: Callable[..., Any]) -> Any:
+def binary(emit: Callable[..., Any]) -> Any:
     return intrinsic(lambda _, x, y: (_vector(x, y), _lowering(emit)))
 
 
@@ -194,8 +194,8 @@ exp = _unary(emit_exp)  # zero below -87.7, where it would be a denormal, and in
 sigmoid = _unary(emit_sigmoid)
 tanh = _unary(emit_tanh)
 flush_tiny = _unary(_emit_flush)  # zeroes values that are close to denormals, which are slow on many CPUs
-maximum = _binary(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))  # gives y if either is NaN
-clamp = _binary(_emit_clamp)  # clamp(x, limit) is within [-limit, limit], unless x is not finite
+maximum = binary(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))  # gives y if either is NaN
+clamp = binary(_emit_clamp)  # clamp(x, limit) is within [-limit, limit], unless x is not finite
 
 
 @intrinsic
@@ -278,10 +278,11 @@ def _stack(kind: Any) -> Any:
     @intrinsic(prefer_literal=True)
     def allocate(_: Any, count: Any) -> Any:
         def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-            element = context.get_value_type(kind)
-            pointer = cgutils.alloca_once(b, ir.ArrayType(element, count.literal_value))
+            # Numba's `alloca_once` would zero the array, and LLVM takes many seconds to optimise that away.
+            with b.goto_entry_block():
+                pointer = b.alloca(context.get_value_type(kind), size=I64(count.literal_value))
             pointer.align = 64
-            return b.bitcast(pointer, element.as_pointer())
+            return pointer
 
         return types.CPointer(kind)(count), emit
 

@@ -1,6 +1,7 @@
 """Runs a compiled cell's `Loop` on the engine."""
 
 import array
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,35 +9,128 @@ import torch
 from torch import Tensor
 
 from fusedrnn.cpu.runtime.memory import floats
-from fusedrnn.cpu.runtime.recurrence import packed_size, whole_lines
-from fusedrnn.cpu.scan.engine import engine
+from fusedrnn.cpu.runtime.recurrence import Packing, packed_size, packing_for, whole_lines
+from fusedrnn.cpu.scan.engine import EngineArgs, engine
 from fusedrnn.cpu.scan.row_work import RowWork, compile_row_work, stride_of
-from fusedrnn.loop_types import Loop, Product
+from fusedrnn.loop_types import Loop
 
 _WORK_PER_THREAD = 50_000  # multiply-adds in a step that repay one more thread
 _WORK_PER_VALUE = 2  # what a column of a pass's value costs, in a product's multiply-adds
-_UNPACKED_STEPS = 2  # with no more steps than this, packing all the weights first costs more than it saves
 _FLOAT_BYTES = 4
+_UNPACKED = Packing(ahead=False, paired=False)
+_ANY_THREADS = 1 << 10  # with nothing packed, the scratch memory does not depend on the threads
 
 
-class _Compiled(NamedTuple):
-    code: RowWork
-    stages: list[int]  # the first part of the engine's table
-    products: list[Product]
-    strides: list[int]  # of each buffer's rows
-    row_work: int  # for one row and step, in multiply-adds
+class Place(NamedTuple):
+    """A place in one of the tensors that a launch is given."""
+
+    tensor: int
+    offset: int = 0  # in floats
 
 
-_compiled: dict[str, _Compiled] = {}  # by the loop's digest
+class MatrixPlace(NamedTuple):
+    place: Place
+    depth: int
+    width: int
+    depth_stride: int
+    width_stride: int  # this or the last is 1
 
 
-def _compile(loop: Loop) -> _Compiled:
-    code, stages = compile_row_work(loop), list[int]()
-    for address, stage in zip(code.addresses, loop.stages, strict=True):
-        stages += address, len(stage.products)
-    values = sum(each.width * len(each.values) for stage in loop.stages for each in stage.passes)
-    products = [product for stage in loop.stages for product in stage.products]
-    return _Compiled(code, stages, products, [*map(stride_of, loop.buffers)], values * _WORK_PER_VALUE)
+class Ends(NamedTuple):
+    """The tensors [B, width] from which a carry in scratch memory is filled, and to which it is copied."""
+
+    buffer: int
+    initial: Place | None  # None for zeros
+    final: Place
+
+
+# A launch adds these two to the tensors that it is given.
+_SCRATCH, _NULL = -2, Place(-1)
+
+_row_work: dict[str, RowWork] = {}  # by the loop's digest
+
+
+class Launch:
+    """A call of the engine, with all but the tensors' addresses worked out. It keeps no tensor.
+
+    A buffer whose place is None gets scratch memory.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        buffers: Sequence[Place | None],
+        matrices: Sequence[MatrixPlace],
+        steps: int,
+        rows: int,
+        reverse: bool,
+        packing: Packing = _UNPACKED,
+        most_threads: int = _ANY_THREADS,
+        ends: Sequence[Ends] = (),
+    ) -> None:
+        products = [product for stage in loop.stages for product in stage.products]
+        weights = sum(matrices[each.matrix].depth * matrices[each.matrix].width for each in products)
+        values = sum(each.width * len(each.values) for stage in loop.stages for each in stage.passes)
+        # A step of fewer than four rows takes as long as one of four: its time goes in reading the weights.
+        work = max(rows, 4) * weights + rows * values * _WORK_PER_VALUE
+        self._threads = min(max(1, work // _WORK_PER_THREAD), most_threads)
+        self._scratch_floats = self._steps_taken = 0
+
+        strides, places = [*map(stride_of, loop.buffers)], list[Place]()
+        for place, buffer, stride in zip(buffers, loop.buffers, strides, strict=True):
+            copies = {"carry": 2, "step": steps}.get(buffer.kind, 1)
+            places.append(place or self._scratch(copies * rows * stride))
+
+        def index_of(place: Place | None) -> int:
+            places.append(place or _NULL)
+            return len(places) - 1
+
+        code = _row_work.get(loop.digest) or _row_work.setdefault(loop.digest, compile_row_work(loop))
+        self._table = array.array("q")
+        for address, stage in zip(code.addresses, loop.stages, strict=True):
+            self._table.extend((address, len(stage.products)))
+        for product in products:
+            place, depth, width, *matrix_strides = matrices[product.matrix]
+            packed = self._scratch(packed_size(depth, width, self._threads)) if packing.ahead else None
+            step_stride = rows * strides[product.result] if loop.buffers[product.result].kind == "step" else 0
+            self._table.extend((index_of(place), depth, width, *matrix_strides, index_of(packed)))
+            self._table.extend((product.operand, strides[product.operand]))
+            self._table.extend((product.result, strides[product.result], step_stride))
+        for carry, initial, final in ends:
+            self._table.extend((carry, index_of(initial), index_of(final), strides[carry]))
+
+        self._places = [(place.tensor, place.offset * _FLOAT_BYTES) for place in places]
+        self._arguments = EngineArgs(
+            addresses=0,
+            earlier_steps=0,
+            table=self._table.buffer_info()[0],
+            stages=len(loop.stages),
+            products=len(products),
+            carries=len(ends),
+            T=steps,
+            B=rows,
+            reverse=reverse,
+            widest=max((matrix.width for matrix in matrices), default=1),
+            weights=weights,
+            paired=packing.paired,
+            null=0,
+        )
+
+    def _scratch(self, size: int) -> Place:
+        place = Place(_SCRATCH, self._scratch_floats)
+        self._scratch_floats += whole_lines(size)
+        return place
+
+    def __call__(self, tensors: Sequence[Tensor]) -> None:
+        """The tensors must be float32 on the CPU, and hold all the places. Nothing is checked."""
+        scratch = floats(self._scratch_floats)
+        starts = [*map(Tensor.data_ptr, tensors), scratch.data_ptr(), 0]
+        addresses = array.array("q", [starts[tensor] + offset for tensor, offset in self._places])
+        engine.start([addresses.buffer_info()[0], self._steps_taken, *self._arguments[2:]], self._threads)
+        self._steps_taken += self._arguments.T
+
+
+_launch = functools.lru_cache(maxsize=256)(Launch)
 
 
 def run_loop(
@@ -47,40 +141,15 @@ def run_loop(
     rows: int,
     reverse: bool,
     dtype: torch.dtype,
+    bfloat16: bool = False,
 ) -> None:
-    """As `reference.scan_loop.run_loop`, in float32 only."""
-    compiled = _compiled.get(loop.digest) or _compiled.setdefault(loop.digest, _compile(loop))
-    if any(x is not None and (x.dtype != torch.float32 or not x.is_cpu) for x in (*tensors, *matrices)):
-        raise TypeError("the CPU's scan needs float32 tensors on the CPU")
+    """As `reference.scan_loop.run_loop`, on float32 tensors. With `bfloat16` products may round to that."""
     matrices = [matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in matrices]
-    weights = sum(matrices[product.matrix].numel() for product in compiled.products)
-    # A step of fewer than four rows takes as long as one of four, since its time goes in reading the weights.
-    work = max(rows, 4) * weights + rows * compiled.row_work
-    threads = min(max(1, work // _WORK_PER_THREAD), torch.get_num_threads())
-
-    # One allocation holds the scratch buffers, and then the packed copy of each product's matrix.
-    sizes = [rows * stride if x is None else 0 for x, stride in zip(tensors, compiled.strides, strict=True)]
-    for product in compiled.products:
-        depth, width = matrices[product.matrix].shape
-        sizes.append(whole_lines(packed_size(depth, width, threads)) if steps > _UNPACKED_STEPS else 0)
-    scratch = floats(sum(sizes))
-    addresses, free = [], scratch.data_ptr()
-    for size in sizes:
-        addresses.append(free if size else 0)
-        free += size * _FLOAT_BYTES
-    for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            addresses[index] = tensor.data_ptr()
-
-    table, widest = array.array("q", compiled.stages), 1
-    for product, packed in zip(compiled.products, addresses[len(tensors) :], strict=True):
-        matrix, stride = matrices[product.matrix], compiled.strides[product.result]
-        step_stride = rows * stride if loop.buffers[product.result].kind == "step" else 0
-        table.extend((matrix.data_ptr(), *matrix.shape, *matrix.stride(), packed))
-        table.extend((addresses[product.operand], compiled.strides[product.operand]))
-        table.extend((addresses[product.result], stride, step_stride))
-        widest = max(widest, matrix.shape[1])
-    table.extend(addresses)
-    counts = len(loop.stages), len(compiled.products)
-    table_tensor = torch.frombuffer(table, dtype=torch.int64)
-    engine(table_tensor, *counts, steps, rows, reverse, widest, weights, None, threads=threads)
+    given = [*matrices, *(tensor for tensor in tensors if tensor is not None)]
+    if any(tensor.dtype != torch.float32 or not tensor.is_cpu for tensor in given):
+        raise TypeError("the CPU's scan needs float32 tensors on the CPU")
+    layouts = tuple(MatrixPlace(Place(k), *x.shape, *x.stride()) for k, x in enumerate(matrices))
+    numbers = iter(range(len(matrices), len(given)))
+    places = tuple(None if tensor is None else Place(next(numbers)) for tensor in tensors)
+    settings = steps, rows, reverse, packing_for(steps, bfloat16), torch.get_num_threads()
+    _launch(loop, places, layouts, *settings)(given)

@@ -8,10 +8,10 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import cgutils, codegen, config
+from numba.core import cgutils
 
+from fusedrnn.cpu.runtime.machine_code import Library, object_file
 from fusedrnn.cpu.runtime.recurrence import row_stride
 from fusedrnn.cpu.runtime.vectors import (
     I64,
@@ -33,7 +33,7 @@ STAGE_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), *[I64] * 5])
 
 class RowWork(NamedTuple):
     addresses: list[int]  # of each stage's function
-    owner: Any  # the code lives as long as this does
+    library: Library
 
 
 def stride_of(buffer: Buffer) -> int:
@@ -57,17 +57,8 @@ def compile_row_work(loop: Loop) -> RowWork:
                 b.call(functions[key], [_emit_pointer(b, loop, row, *place) for place in places])
         b.ret_void()
 
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    processor = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
-    features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    machine = llvm.Target.from_default_triple().create_target_machine(processor, features, opt=2, jit=True)
-    parsed = llvm.parse_assembly(str(module))
-    builder = llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(speed_level=1))
-    builder.getModulePassManager().run(parsed, builder)
-    engine = llvm.create_mcjit_compiler(parsed, machine)
-    engine.finalize_object()
-    return RowWork([engine.get_function_address(f"stage{k}") for k in range(len(loop.stages))], engine)
+    library = Library(object_file(str(module), optimize=True))
+    return RowWork([library.address(f"stage{k}") for k in range(len(loop.stages))], library)
 
 
 def _relative(work: Pass, loop: Loop) -> tuple[Pass, list[tuple[int, bool, int]]]:

@@ -1,0 +1,62 @@
+"""Keeps the kernels' machine code on disk. A file is the SHA-256 of an object file, and then that file."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+import llvmlite
+import numba
+
+from fusedrnn.cache_folder import cache_folder
+from fusedrnn.cpu import sources
+from fusedrnn.cpu.runtime.machine_code import FEATURES, PROCESSOR
+from fusedrnn.cpu.runtime.tiles import TILE
+
+_DIGEST_BYTES = 32
+
+
+def _folder() -> Path:
+    """One for each combination of all that the code depends on."""
+    toolchain = sys.version, numba.__version__, llvmlite.__version__, numba.config.OPT
+    key = repr((sources.AT_IMPORT, toolchain, sys.platform, PROCESSOR, FEATURES, TILE))
+    root = Path(numba.config.CACHE_DIR) if numba.config.CACHE_DIR else cache_folder()
+    return root / "cpu_kernels" / hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _announce() -> None:
+    logging.getLogger("fusedrnn").warning(
+        "fusedrnn is compiling its CPU kernels for this processor, which takes some seconds on first use."
+    )
+
+
+def cached(name: str, compile: Callable[[], bytes]) -> bytes:
+    """The object file of this name. If its file is missing or damaged, `compile` makes it again."""
+    if sources.digest() != sources.AT_IMPORT:
+        return (
+            compile()
+        )  # the package was upgraded under this program, which may have modules of both versions
+    path = _folder() / name
+    with contextlib.ExitStack() as lock:
+        with contextlib.suppress(OSError):  # a folder that cannot be written may still be read
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(filelock.FileLock(f"{path}.lock"))  # torchrun's workers all start at once
+        with contextlib.suppress(OSError):
+            stored = path.read_bytes()
+            if stored[:_DIGEST_BYTES] == _digest(path, stored[_DIGEST_BYTES:]):
+                return stored[_DIGEST_BYTES:]
+        _announce()
+        code = compile()
+        with contextlib.suppress(OSError):
+            path.write_bytes(_digest(path, code) + code)
+        return code
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    """It covers the file's name too, so that one kernel's file cannot pass for another's."""
+    return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + code).digest()

@@ -1,0 +1,39 @@
+"""Turns LLVM's IR into machine code for the processor that Numba targets, and loads such code."""
+
+from typing import Any
+
+import llvmlite.binding as llvm
+from numba.core import codegen, config
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+
+PROCESSOR = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+
+def _target_machine() -> Any:
+    return llvm.Target.from_default_triple().create_target_machine(PROCESSOR, FEATURES, opt=2, jit=True)
+
+
+def object_file(source: str, optimize: bool) -> bytes:
+    """`optimize` runs LLVM's lightest pipeline first, which is all that IR written by hand needs."""
+    module, machine = llvm.parse_assembly(source), _target_machine()
+    if optimize:
+        options = llvm.PipelineTuningOptions(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+    return bytes(machine.emit_object(module))
+
+
+class Library:
+    """An object file that is ready to run. Its code lives as long as this does."""
+
+    def __init__(self, object_file: bytes) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return int(self._engine.get_function_address(function))

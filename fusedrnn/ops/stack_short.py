@@ -1,0 +1,191 @@
+"""Inference of a few steps on a CPU, as in streaming: the whole stack in one launch of the scan's engine.
+
+It reads the parameters where they lie, so no copy of them can go stale.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedrnn import torch_compat
+from fusedrnn.compiler.loops import NUMBERS, BoundLoop
+from fusedrnn.compiler.record import record
+from fusedrnn.compiler.schedule import Variant, best_schedule
+from fusedrnn.compiler.signatures import isolated
+from fusedrnn.compiler.step import compile_step
+from fusedrnn.dispatch.backend import launchers
+from fusedrnn.dispatch.short_calls import Route
+from fusedrnn.ops.layout import States
+from fusedrnn.ops.options import OPTIONS
+from fusedrnn.ops.scan_buffers import parse
+from fusedrnn.ops.stack_call import StackCall, check_parameters
+from fusedrnn.reference import stack_step
+from fusedrnn.scan import NO_CLIP
+
+# Beyond these, packing the weights and multiplying the inputs of all steps at once is faster.
+_MOST_STEPS, _MOST_TOKENS = 8, 64
+_MOST_LAYERS = 16  # a deeper stack would pass the compiler's limits
+_RECORDED_ROWS = 2  # with a single row, the compiler could not tell a state from a vector
+_CPU = torch.device("cpu")
+
+# A launch gets these tensors, then the parameters, then the final states, then the initial ones if any.
+_NUMBERS, _INPUT, _RESET, _OUTPUT, _PARAMETERS = range(5)
+
+
+def applies(call: StackCall) -> bool:
+    layout = call.layout
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not torch_compat.runs_eagerly():
+        return False
+    changes = {name for name in call.options if OPTIONS[name].changes_output != "never"}
+    return (
+        layout.data.is_cpu
+        and layout.data.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and layout.packed is None
+        and layout.steps <= _MOST_STEPS
+        and 0 < layout.steps * layout.rows <= _MOST_TOKENS
+        and len(call.layers) <= _MOST_LAYERS
+        and len(call.layers[0]) == 1
+        and changes <= {"peephole", "reset"}
+        and not (call.dropout or call.flags is not None)
+    )
+
+
+class ShortCall(NamedTuple):
+    """All that is the same for the calls of one shape."""
+
+    launch: Callable[[Sequence[Tensor]], None]
+    numbers: Tensor  # the constants of the equations
+    parameter_shapes: list[torch.Size]
+    output_shape: Sequence[int]  # as it lies in memory
+    state_shapes: Sequence[Sequence[int]]
+    transposes: bool  # between the caller's batch-first order and the launch's
+
+    def __call__(
+        self, input: Tensor, hx: States | None, reset: Tensor | None, parameters: Sequence[Any]
+    ) -> tuple[Tensor, States] | None:
+        """None if a tensor is unfit for the kernel. The caller checks all shapes but the parameters'."""
+        if self.transposes:
+            input, reset = input.transpose(0, 1), None if reset is None else reset.T
+        given = [input, input if reset is None else reset.to(_CPU, torch.float32), *parameters, *(hx or ())]
+        for x in given:
+            if type(x) is not Tensor and type(x) is not nn.Parameter:
+                return None
+            if x.dtype is not torch.float32 or not x.is_cpu or x.is_sparse or x.is_neg() or not x.data_ptr():
+                return None
+        if [x.shape for x in parameters] != self.parameter_shapes:
+            return None
+        given = [x.contiguous() for x in given]
+        output, states = input.new_empty(self.output_shape), tuple(map(input.new_empty, self.state_shapes))
+        count = 2 + len(parameters)
+        self.launch([self.numbers, *given[:2], output, *given[2:count], *states, *given[count:]])
+        return output.transpose(0, 1) if self.transposes else output, states
+
+
+class _Stack(NamedTuple):
+    """All that the compiled step depends on."""
+
+    mode: str
+    layers: tuple[tuple[torch.Size | None, ...], ...]  # the shapes of each layer's `Parameters`
+    state_widths: tuple[int, ...]
+    decay: float
+    resets: bool
+
+
+def prepare(call: StackCall) -> ShortCall:
+    layout, widths = call.layout, tuple(shape[-1] for shape in call.state_shapes())
+    inputs = layout.data.shape[-1]
+    for (layer,) in call.layers:
+        check_parameters(layer, inputs, widths[-1], widths[0], call.mode)
+        inputs = widths[0] if layer.weight_hr is None else len(layer.weight_hr)
+    shapes = tuple(tuple(None if x is None else x.shape for x in layer) for (layer,) in call.layers)
+    stack = _Stack(call.mode, shapes, widths, call.decay, "reset" in call.options)
+    return _prepare(stack, layout.steps, layout.rows, layout.batch_first, call.reverse, call.hx is not None)
+
+
+def route(call: StackCall, suffixes: Sequence[str], output: Tensor, states: States) -> Route:
+    """Repeats a module's call that gave these results, which may lack some axes of size one.
+
+    `suffixes` ends the names of each layer's parameters.
+    """
+    short = prepare(call)._replace(state_shapes=[tuple(state.shape) for state in states])
+    short = short if short.transposes else short._replace(output_shape=tuple(output.shape))
+    names = []
+    for suffix, (layer,) in zip(suffixes, call.layers, strict=True):
+        names += [name + suffix for name, tensor in layer._asdict().items() if tensor is not None]
+    parameters_of = operator.attrgetter(*names)
+    return lambda module, input, hx, reset: short(input, hx, reset, parameters_of(module))
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepare(stack: _Stack, T: int, B: int, batch_first: bool, reverse: bool, has_state: bool) -> ShortCall:
+    cpu, (bound, inputs), layers = launchers("cpu", "scan"), _compile(stack), len(stack.layers)
+    shapes = [shape for layer in stack.layers for shape in layer if shape is not None]
+    places = {NUMBERS: cpu.Place(_NUMBERS), ("output", 0): cpu.Place(_OUTPUT)}
+    places |= {("input", index): cpu.Place(*place) for index, place in inputs.items()}
+    matrices = []
+    for index, offset, *layout in bound.matrices:
+        tensor, start = inputs[index]
+        matrices.append(cpu.MatrixPlace(cpu.Place(tensor, start + offset), *layout))
+
+    # The step's states are the first tensor of each layer's state, and then the second of each.
+    ends, finals = [], _PARAMETERS + len(shapes)
+    for kind, width in enumerate(stack.state_widths):
+        for layer in range(layers):
+            initial = cpu.Place(finals + len(stack.state_widths) + kind, layer * B * width)
+            carry = bound.sources.index(("carry", kind * layers + layer))
+            ends.append(
+                cpu.Ends(carry, initial if has_state else None, initial._replace(tensor=finals + kind))
+            )
+
+    buffers = [None if source is None else places.get(source) for source in bound.sources]
+    launch = cpu.Launch(bound.loop, buffers, matrices, T, B, reverse, ends=ends)
+    outputs = bound.loop.buffers[bound.sources.index(("output", 0))].width
+    transposes = batch_first and T > 1 and B > 1
+    return ShortCall(
+        launch,
+        torch.tensor(bound.numbers, dtype=torch.float32, device=_CPU),
+        shapes,
+        (B, T, outputs) if batch_first and not transposes else (T, B, outputs),
+        [(layers, B, width) for width in stack.state_widths],
+        transposes,
+    )
+
+
+@functools.cache
+def _compile(stack: _Stack) -> tuple[BoundLoop, dict[int, tuple[int, int]]]:
+    """The loop; and for each input of its graph but the states, a launch's tensor and an offset into that."""
+
+    def empty(*shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=_CPU)
+
+    def work() -> tuple[BoundLoop, dict[int, tuple[int, int]]]:
+        layers: Any = [
+            [None if shape is None else empty(*shape) for shape in layer] for layer in stack.layers
+        ]
+        states = [empty(_RECORDED_ROWS, width) for width in stack.state_widths for _ in layers]
+        widths = [layers[0][0].shape[1], 1] if stack.resets else [layers[0][0].shape[1]]
+        step = functools.partial(stack_step.step, stack.mode, layers, stack.decay)
+        inputs = [empty(1, _RECORDED_ROWS, width) for width in widths]
+        recorded, closed_over = record(step, states, inputs, False, stack_step.step)
+        compiled = compile_step(recorded)
+
+        # A tensor that the step closes over is a parameter, or one row of the peepholes.
+        parameters = [x for layer in layers for x in layer if x is not None]
+        places = {len(states) + k: (_INPUT + k, 0) for k in range(len(inputs))}
+        for number, tensor in zip(recorded.closed_over, closed_over, strict=True):
+            (index,) = (k for k, x in enumerate(parameters) if _storage(x) == _storage(tensor))
+            places[number] = _PARAMETERS + index, int(tensor.storage_offset())
+        schedule = best_schedule(parse(compiled.graph), Variant(False, NO_CLIP, keep=False, hoist=False))
+        bindings = list(enumerate(compiled.bindings))[len(states) :]
+        return schedule.forward, {index: places[binding.tensor] for index, binding in bindings}
+
+    return isolated(work)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

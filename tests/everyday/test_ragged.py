@@ -39,7 +39,7 @@ def test_only_lengths_that_differ_widely_are_divided():
     assert found([1500] + [15] * 199) == [(0, 1500), (1, 15)]
     assert found([200, 185, 171, 157, 142, 128, 114, 100]) == found([50] * 300) == []
     with small_buckets():
-        assert found(LENGTHS) == [(0, 9), (1, 5), (3, 2)]
+        assert found(LENGTHS) == [(0, 9), (1, 5), (3, 2), (5, 1)]
 
 
 @pytest.mark.parametrize("grad_window", [None, (3, 7)])
@@ -74,7 +74,7 @@ def test_a_cell_of_the_users_own(kind, has_state):
         expected = results(copy.deepcopy(module), input, hx, pack=LENGTHS)
     with small_buckets(), running_on("cpu"), mock.patch.object(module, "_run", wraps=module._run) as run:
         assert_matches(results(module, input, hx, pack=LENGTHS), expected)
-    assert run.call_count == (1 if kind is WithAMaskForEachRow else 3)
+    assert run.call_count == (1 if kind is WithAMaskForEachRow else 4)
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])

@@ -1,11 +1,8 @@
 """`clip_gradient` and `max_change`, beside what one would write with PyTorch's hooks and utilities."""
 
-import pytest
 import torch
 
 import fusedrnn
-
-pytestmark = pytest.mark.auto  # neither op has a Triton kernel to force
 
 
 def test_clip_gradient(race, device):
@@ -21,7 +18,7 @@ def test_clip_gradient(race, device):
         return torch.autograd.grad(output, input, upstream)
 
     torch.testing.assert_close(ours(), hooked())
-    race("clip_gradient, 4,000 rows of 512", ours, {"a hook": hooked}, backend="reference")
+    race("clip_gradient, 4,000 rows of 512", ours, {"a hook": hooked})
 
 
 def test_max_change(race, device):
@@ -42,6 +39,4 @@ def test_max_change(race, device):
         return gradients
 
     torch.testing.assert_close(ours(), clipped())
-    race(
-        "max_change round a 1024 × 1024 layer, B 100", ours, {"clip_grad_norm_": clipped}, backend="reference"
-    )
+    race("max_change round a 1024 × 1024 layer, B 100", ours, {"clip_grad_norm_": clipped})

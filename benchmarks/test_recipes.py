@@ -101,5 +101,4 @@ def test_step(race, device, tmp_path, monkeypatch, name, preset):
     backend = "+".join(sorted({choice.name for choice in recipe.backends(batch).values()}))
     precision = "tf32" if device.type == "cuda" else "float32"
     work = f"a step of train {name}, preset {preset}"
-    peer = "stock PyTorch" + (", without our chunked decoder" if name == "lm" else "")
-    race(work, ours, {peer: stock}, backend=backend, precision=precision)
+    race(work, ours, {"stock PyTorch": stock}, backend=backend, precision=precision)

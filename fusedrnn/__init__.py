@@ -7,6 +7,7 @@ from fusedrnn.dispatch.backend import BackendError, use_backend
 from fusedrnn.nn.clip import ClipGradient
 from fusedrnn.nn.convert import convert, revert
 from fusedrnn.nn.embedding import Embedding
+from fusedrnn.nn.embedding_bag import EmbeddingBag
 from fusedrnn.nn.explain import explain
 from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstm_cell import LSTMCell
@@ -27,6 +28,7 @@ __all__ = [
     "BackendError",
     "ClipGradient",
     "Embedding",
+    "EmbeddingBag",
     "LSTMCell",
     "MaxChange",
     "RNNTLoss",
@@ -44,6 +46,6 @@ __all__ = [
 
 # So that a pickled model loads with weights_only=True.
 _torch.serialization.add_safe_globals(
-    [GRU, LSTM, LSTMP, RNN, ClipGradient, Embedding, LSTMCell, MaxChange, RNNTLoss, Recurrent]
+    [GRU, LSTM, LSTMP, RNN, ClipGradient, Embedding, EmbeddingBag, LSTMCell, MaxChange, RNNTLoss, Recurrent]
 )
 _torch.serialization.add_safe_globals([getattr(cells, _name) for _name in cells.__all__])

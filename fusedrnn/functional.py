@@ -1,10 +1,22 @@
 """The stable way to call the ops without a module."""
 
 from fusedrnn.ops.clip import clip_gradient
+from fusedrnn.ops.cross_entropy import linear_cross_entropy
 from fusedrnn.ops.embedding import embedding
+from fusedrnn.ops.embedding_bag import embedding_bag
 from fusedrnn.ops.lstm_layer import lstm
 from fusedrnn.ops.max_change import max_change
 from fusedrnn.ops.rnnt import rnnt_joint_loss, rnnt_loss
 from fusedrnn.ops.scan_call import scan
 
-__all__ = ["clip_gradient", "embedding", "lstm", "max_change", "rnnt_joint_loss", "rnnt_loss", "scan"]
+__all__ = [
+    "clip_gradient",
+    "embedding",
+    "embedding_bag",
+    "linear_cross_entropy",
+    "lstm",
+    "max_change",
+    "rnnt_joint_loss",
+    "rnnt_loss",
+    "scan",
+]

@@ -14,7 +14,7 @@ SKIPPED, GLOBAL_LIMITED, LIMITED = range(3)
 
 
 class UpdateRule(NamedTuple):
-    """A parameter group's hyperparameters, in one form for SGD and Adam."""
+    """A parameter group's hyperparameters, in one form for SGD, Adam and Adagrad."""
 
     lr: float
     sign: float  # a factor on the gradient: 1, or -1 to maximize
@@ -23,12 +23,16 @@ class UpdateRule(NamedTuple):
     momentum: float = 0.0  # also Adam's first beta
     dampening: float = 0.0
     nesterov: bool = False
-    beta2: float = 0.0
+    beta2: float = 0.0  # the weight of the old `square` in the new one, which is 1 for Adagrad
     eps: float = 0.0
+    lr_decay: float = 0.0  # after n steps the rate is lr / (1 + n * lr_decay)
+    # For the kernels' plain SGD alone: the parameter counts as zero and is not read. Then a step that is not
+    # finite is taken without a limit, rather than skipped. This is how `max_change` scales gradients.
+    from_zero: bool = False
 
 
 class Update(NamedTuple):
-    """One parameter in a step. Which of the state tensors it has decides between SGD, Adam and AMSGrad."""
+    """One parameter in a step. Its state tensors decide between SGD, Adam, AMSGrad and Adagrad."""
 
     rule: UpdateRule
     component: int  # the index of its first chunk's component; the other chunks' follow
@@ -38,7 +42,7 @@ class Update(NamedTuple):
     rows: Tensor | None  # the sorted, distinct rows of a sparse gradient
     steps: Tensor | None = None  # a float32 scalar: the steps taken so far
     average: Tensor | None = None  # the momentum buffer, or Adam's first moment
-    square: Tensor | None = None  # Adam's second moment
+    square: Tensor | None = None  # Adam's second moment or, with no average, Adagrad's sum of squares
     peak: Tensor | None = None  # AMSGrad's largest second moment
 
     def targets(self) -> list[Tensor]:

@@ -88,11 +88,11 @@ def _embedding(setting: Setting) -> Step:
     return _with_gradients(lambda: lookup(ids, weight), [weight], setting.normal(len(ids), weight.shape[1]))
 
 
-def _sparse_adam(setting: Setting) -> Step:
+def _sparse_step(setting: Setting, ours: Any, stock: Any) -> Step:
     weight = setting.normal(setting.size(50_000), setting.size(128), deviation=1e-3)
     ids = _skewed_ids(setting, len(weight))
     lookup = F.embedding if setting.stock else fusedrnn.functional.embedding
-    optimizer = (torch.optim.SparseAdam if setting.stock else fusedrnn.optim.Adam)([weight], eps=1e-2)
+    optimizer = (stock if setting.stock else ours)([weight], eps=1e-2)
     upstream = setting.normal(len(ids), weight.shape[1])
 
     def step() -> list[Tensor]:
@@ -102,6 +102,68 @@ def _sparse_adam(setting: Setting) -> Step:
         return [weight]
 
     return step
+
+
+def _bags(setting: Setting, mode: str) -> Step:
+    """A sum has a weight for each id."""
+    weight = setting.normal(setting.size(10_000), setting.size(128))
+    ids = _skewed_ids(setting, len(weight))
+    offsets = torch.arange(0, len(ids), setting.size(24), device=setting.device)
+    factors = setting.normal(len(ids)) if mode == "sum" else None
+    lookup = F.embedding_bag if setting.stock else fusedrnn.functional.embedding_bag
+    return _with_gradients(
+        lambda: lookup(ids, weight, offsets, mode=mode, per_sample_weights=factors),
+        [weight] if factors is None else [weight, factors],
+        setting.normal(len(offsets), weight.shape[1]),
+    )
+
+
+def _gradient_clip(setting: Setting, mode: str) -> Step:
+    input = setting.normal(setting.size(4000), setting.size(512))
+    limit = input.shape[1] ** 0.5 if mode == "norm" else 1.0
+
+    def hook(grad: Tensor) -> Tensor:
+        return grad.renorm(2, 0, limit) if mode == "norm" else grad.clamp(-limit, limit)
+
+    def forward() -> Tensor:
+        if not setting.stock:
+            return fusedrnn.functional.clip_gradient(input, limit, mode)
+        output = input.view_as(input)
+        output.register_hook(hook)
+        return output
+
+    return _with_gradients(forward, [input], setting.normal(*input.shape))
+
+
+def _max_change(setting: Setting) -> Step:
+    weights = [setting.normal(setting.size(rows), setting.size(1000)) for rows in (1000, 3)]
+    upstream = [setting.normal(*weight.shape) for weight in weights]
+
+    def step() -> list[Tensor]:
+        if setting.stock:
+            norm = nn.utils.get_total_norm(upstream)
+            return [grad.detach() * (7.5 / norm.detach()).clamp(max=1) for grad in upstream]
+        return list(
+            torch.autograd.grad(fusedrnn.functional.max_change(weights, 0.75, 0.1), weights, upstream)
+        )
+
+    return step
+
+
+def _decoder(setting: Setting) -> Step:
+    rows, width, classes = (setting.size(size) for size in (300, 64, 20_000))
+    input, bias = setting.normal(rows, width), setting.normal(classes)
+    weight, target = (
+        setting.normal(classes, width, deviation=0.1),
+        torch.randint(classes, (rows,)).to(setting.device),
+    )
+
+    def forward() -> Tensor:
+        if setting.stock:
+            return F.cross_entropy(F.linear(input, weight, bias), target)
+        return fusedrnn.functional.linear_cross_entropy(input, weight, target, linear_bias=bias)
+
+    return _with_gradients(forward, [input, weight, bias], None)
 
 
 def _limited_step(setting: Setting) -> Step:
@@ -175,7 +237,22 @@ CASES = {
         functools.partial(_compiled_cell, kind="Recurrent"), "nn.LSTM", ("float32",)
     ),
     "embedding": Case(_embedding, "nn.Embedding", ("float32",)),
-    "sparse Adam step": Case(_sparse_adam, "SparseAdam", ("float32",)),
+    "embedding bag, weighted": Case(functools.partial(_bags, mode="sum"), "nn.EmbeddingBag", ("float32",)),
+    "embedding bag, max": Case(functools.partial(_bags, mode="max"), "nn.EmbeddingBag", ("float32",)),
+    "sparse Adam step": Case(
+        functools.partial(_sparse_step, ours=fusedrnn.optim.Adam, stock=torch.optim.SparseAdam),
+        "SparseAdam",
+        ("float32",),
+    ),
+    "sparse Adagrad step": Case(
+        functools.partial(_sparse_step, ours=fusedrnn.optim.Adagrad, stock=torch.optim.Adagrad),
+        "Adagrad",
+        ("float32",),
+    ),
+    "gradient clip by norm": Case(functools.partial(_gradient_clip, mode="norm"), "a hook", ("float32",)),
+    "gradient clip by value": Case(functools.partial(_gradient_clip, mode="value"), "a hook", ("float32",)),
+    "max-change in the graph": Case(_max_change, "a norm and a product", ("float32",)),
+    "decoder and cross-entropy": Case(_decoder, "cross_entropy", ("float16", "float32")),
     "momentum step, max-change": Case(_limited_step, "clipped SGD", ("float32",)),
     "transducer loss": Case(functools.partial(_transducer, joint=False), "torchaudio", ("float32",)),
     "joiner and loss": Case(functools.partial(_transducer, joint=True), "torchaudio", ("float16", "float32")),

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fusedrnn.cpu.runtime.kernel import Kernel
-from fusedrnn.cpu.runtime.pointers import Floats, Longs, at
+from fusedrnn.cpu.runtime.pointers import Floats, Longs, at, given
 from fusedrnn.cpu.runtime.threads import ThreadGroup, own_range
-from fusedrnn.cpu.runtime.vectors import LANES, load, prefetch, stack_longs, store
+from fusedrnn.cpu.runtime.vectors import LANES, fill_zeros, load, prefetch, splat, stack_longs, store
 
-_ELEMENTS_PER_THREAD = 32768
+ELEMENTS_PER_THREAD = 32768
 _ROWS_AHEAD = 4  # how far ahead a sum prefetches, since the hardware cannot foresee the order of the rows
 _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS
@@ -61,6 +61,9 @@ def _sum_runs(
     grad: Floats,
     slots: Longs,
     order: Longs,
+    bags: Longs,
+    scales: Floats,
+    winners: Longs,
     count: int,
     width: int,
     skip: int,
@@ -79,11 +82,21 @@ def _sum_runs(
             continue
         target = at(sums, slot * width)
         for position in range(start, end):
-            source = at(grad, order[position] * width)
-            ahead = order[min(position + _ROWS_AHEAD, count - 1)] * width
+            use, later = order[position], order[min(position + _ROWS_AHEAD, count - 1)]
+            row, ahead = (bags[use], bags[later]) if given(bags) else (use, later)
+            source = at(grad, row * width)
+            if given(winners):
+                won = at(winners, row * width)
+                if position == start:
+                    fill_zeros(target, (0, width))
+                for column in range(width if row >= 0 else 0):
+                    if won[column] == use:
+                        target[column] += source[column]
+                continue
+            scale = splat(scales[use] if given(scales) else 1.0)
             for column in range(0, width, LANES):
-                prefetch(grad, ahead + column)
-                value = load(source, column, width - column)
+                prefetch(grad, ahead * width + column)
+                value = scale * load(source, column, width - column) if row >= 0 else splat(0.0)
                 if position > start:
                     value += load(target, column, width - column)
                 if mean and position == end - 1:
@@ -92,16 +105,29 @@ def _sum_runs(
         start = end
 
 
-def sum_runs(sums: Tensor, grad: Tensor, slots: Tensor, order: Tensor, skip: int, mean: bool) -> None:
+def sum_runs(
+    sums: Tensor,
+    grad: Tensor,
+    slots: Tensor,
+    order: Tensor,
+    skip: int,
+    mean: bool,
+    bags: Tensor | None = None,
+    scales: Tensor | None = None,
+    winners: Tensor | None = None,
+) -> None:
     """Set `sums[s]` to the sum, or the mean, of `grad[order[n]]` over the n with `slots[n] == s`.
 
     `slots` is sorted and within `sums`. Rows that it does not name, and row `skip`, are left alone.
+    With `bags`, the term of a use u = `order[n]` is `grad[bags[u]]`, or zero if its bag is -1. It is times
+    `scales[u]`, and with `winners`, which takes no mean, it has only the columns where that names u.
     """
     if sums.dtype != torch.float32:
         rows, slots = slots.unique_consecutive(return_inverse=True)
         wide = grad.new_empty(len(rows), grad.shape[1], dtype=torch.float32)
-        sum_runs(wide, grad.float(), slots, order, -1, mean)
+        sum_runs(wide, grad.float(), slots, order, -1, mean, bags, scales, winners)
         sums[rows[rows != skip]] = wide[rows != skip].to(sums.dtype)
         return
-    threads = 1 + grad.numel() // _ELEMENTS_PER_THREAD
-    _sum_runs(sums, grad, slots, order, len(slots), grad.shape[1], skip, mean, threads=threads)
+    count, width = len(slots), grad.shape[1]
+    threads = 1 + count * width // ELEMENTS_PER_THREAD
+    _sum_runs(sums, grad, slots, order, bags, scales, winners, count, width, skip, mean, threads=threads)

@@ -13,9 +13,9 @@ over fixed blocks, so the result does not depend on the number of threads.
 from __future__ import annotations
 
 import math
+from array import array
 from typing import Any, NamedTuple
 
-import torch
 from numba import float32, types
 from numba.extending import intrinsic
 
@@ -23,11 +23,14 @@ from fusedrnn import optimizer_table as table
 from fusedrnn.cpu.runtime.compilation import device_function
 from fusedrnn.cpu.runtime.kernel import Kernel
 from fusedrnn.cpu.runtime.pointers import Longs, at, given
-from fusedrnn.cpu.runtime.threads import ThreadGroup, barrier
+from fusedrnn.cpu.runtime.threads import ThreadGroup, barrier, next_task
 from fusedrnn.cpu.runtime.vectors import LANES, load, maximum, prefetch, splat, sqrt, store, sum_lanes
 from fusedrnn.optimizer_types import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update
 
-BLOCK = 16384  # elements of a gradient that a thread takes at a time
+BLOCK = 16384  # elements of a gradient that have one sum of squares
+# A thread takes a stretch of blocks at a time. Prefetching starts cold in each, and runs on into another
+# thread's, so they are as long as still lets the threads finish together.
+_LONGEST_STRETCH, _STRETCHES_PER_THREAD = 16, 8
 _MEASURE, _APPLY = range(2)  # the phases
 _ROWS_AHEAD, _FLOATS_AHEAD = 6, 512  # how far ahead a sparse and a dense step prefetch
 
@@ -56,19 +59,22 @@ class _Coefficients(NamedTuple):
     gain: Any  # the gradient's weight in the new average
     nesterov: Any
     beta2: Any
-    square_gain: Any  # 1 - beta2
+    square_gain: Any  # the squared gradient's weight in the new square
     rate: Any  # lr, with the first moment's bias correction
     correction: Any  # the second moment's bias correction, as a factor on its square root
     eps: Any
+    from_zero: Any
 
 
 @device_function
 def _coefficients(segment: Longs, rule: Any) -> _Coefficients:
     momentum, beta2, rate = rule[table.MOMENTUM], rule[table.BETA2], rule[table.LR]
-    gain = correction = 1.0
-    if segment[table.SQUARE]:
+    gain = square_gain = correction = 1.0
+    if segment[table.SQUARE] and not segment[table.AVERAGE]:
+        rate /= 1 + _floats(segment[table.STEPS])[0] * rule[table.LR_DECAY]
+    elif segment[table.SQUARE]:
         steps = _floats(segment[table.STEPS])[0] + 1.0
-        gain = 1 - momentum
+        gain, square_gain = 1 - momentum, 1 - beta2
         rate /= 1 - momentum**steps
         correction = 1 / math.sqrt(1 - beta2**steps)
     elif segment[table.AVERAGE] and _floats(segment[table.STEPS])[0] > 0:
@@ -81,17 +87,18 @@ def _coefficients(segment: Longs, rule: Any) -> _Coefficients:
         float32(gain),
         float32(rule[table.NESTEROV]),
         float32(beta2),
-        float32(1 - beta2),
+        float32(square_gain),
         float32(rate),
         float32(correction),
         float32(rule[table.EPS]),
+        float32(rule[table.FROM_ZERO]),
     )
 
 
-def _span_for(moments: int, commit: bool) -> Any:
-    """The inner loop for plain SGD (0 moments), momentum (1) or Adam (2).
+def _span_for(has_average: bool, has_square: bool, commit: bool) -> Any:
+    """The inner loop for plain SGD, momentum (an average), Adagrad (a square) or Adam (both).
 
-    The two arguments are compile-time constants, since a loop that tested them could not keep up with memory.
+    The arguments are compile-time constants, since a loop that tested them could not keep up with memory.
     """
 
     @device_function
@@ -118,14 +125,14 @@ def _span_for(moments: int, commit: bool) -> Any:
             if rule.weight_decay:
                 grad += load(params, j, n) * rule.weight_decay
             direction = grad
-            if moments > 0:
+            if has_average:
                 prefetch(averages, j + lead)
                 direction = load(averages, j, n) * rule.momentum + grad * rule.gain
                 if commit:
                     store(averages, j, n, direction)
-                if moments == 1 and rule.nesterov:
+                if not has_square and rule.nesterov:
                     direction = grad + direction * rule.momentum
-            if moments > 1:
+            if has_square:
                 prefetch(squares, j + lead)
                 square = load(squares, j, n) * rule.beta2 + grad * rule.square_gain * grad
                 if commit:
@@ -142,7 +149,7 @@ def _span_for(moments: int, commit: bool) -> Any:
                 change += load(params, j, n) * rule.shrinkage
             change *= scale
             if commit:
-                store(params, j, n, load(params, j, n) - change)
+                store(params, j, n, (splat(0.0) if rule.from_zero else load(params, j, n)) - change)
             else:
                 sums += change * change
         return sum_lanes(sums)
@@ -150,8 +157,10 @@ def _span_for(moments: int, commit: bool) -> Any:
     return span
 
 
-_measure_plain, _measure_momentum, _measure_adam = (_span_for(moments, False) for moments in range(3))
-_apply_plain, _apply_momentum, _apply_adam = (_span_for(moments, True) for moments in range(3))
+_measure_plain, _apply_plain = (_span_for(False, False, commit) for commit in (False, True))
+_measure_momentum, _apply_momentum = (_span_for(True, False, commit) for commit in (False, True))
+_measure_adagrad, _apply_adagrad = (_span_for(False, True, commit) for commit in (False, True))
+_measure_adam, _apply_adam = (_span_for(True, True, commit) for commit in (False, True))
 
 
 @device_function
@@ -169,8 +178,10 @@ def _block(segment: Longs, rule: _Coefficients, index: int, scale: float, commit
             if given(rows) and source + _ROWS_AHEAD * width < segment[table.SIZE]:
                 ahead = rows[slot + _ROWS_AHEAD] * width + column
             span = segment, rule, source, target, ahead, count, float32(scale)
-            if segment[table.SQUARE]:
+            if segment[table.SQUARE] and segment[table.AVERAGE]:
                 result += _apply_adam(*span) if commit else _measure_adam(*span)
+            elif segment[table.SQUARE]:
+                result += _apply_adagrad(*span) if commit else _measure_adagrad(*span)
             elif segment[table.AVERAGE]:
                 result += _apply_momentum(*span) if commit else _measure_momentum(*span)
             else:
@@ -180,44 +191,58 @@ def _block(segment: Longs, rule: _Coefficients, index: int, scale: float, commit
 
 
 class _StepArgs(NamedTuple):
-    segments: Longs
-    rules: int  # this and the next three are addresses of float64, for which `Kernel` has no pointer type
+    """The first six are addresses: of the table's arrays, and of two more that hold float64."""
+
+    segments: int
+    rules: int
+    block_starts: int
     bounds: int
     partials: int  # [blocks]  the sum of squares of each block's step
     factors: int  # [components + 1]  each component's factor, then the global factor, or NaN to skip the step
-    block_starts: Longs
     counts: Longs
     num_segments: int
     num_components: int
+    num_blocks: int
+
+
+@device_function
+def _segment(args: _StepArgs, index: int) -> Longs:
+    return at(_longs(args.segments), index * table.COLUMNS)
 
 
 @device_function
 def _sweep(group: ThreadGroup, args: _StepArgs, commit: bool) -> None:
-    """Measure or apply every block. Blocks are dealt round-robin, which evens out any mix of tensor sizes."""
+    """Measure or apply every block. Threads take stretches of blocks as they come free."""
     partials, factors = _doubles(args.partials), _doubles(args.factors)
-    for index in range(args.num_segments):
-        segment = at(args.segments, index * table.COLUMNS)
-        rule = _coefficients(segment, at(_doubles(args.rules), index * table.RULE_COLUMNS))
-        first, blocks = segment[table.FIRST_BLOCK], max(1, -(-segment[table.SIZE] // BLOCK))
-        scale = 1.0
-        if commit and args.num_components:
-            scale = factors[segment[table.COMPONENT]] * factors[args.num_components]
-        for block in range((group.rank - first) % group.size, blocks, group.size):
-            result = _block(segment, rule, block, scale, commit)
+    stretch = min(1 + args.num_blocks // (_STRETCHES_PER_THREAD * group.size), _LONGEST_STRETCH)
+    index = 0
+    while (start := next_task(group) * stretch) < args.num_blocks:
+        for block in range(start, min(start + stretch, args.num_blocks)):
+            while index + 1 < args.num_segments and _segment(args, index + 1)[table.FIRST_BLOCK] <= block:
+                index += 1
+            segment = _segment(args, index)
+            rule = _coefficients(segment, at(_doubles(args.rules), index * table.RULE_COLUMNS))
+            own_block, scale = block - segment[table.FIRST_BLOCK], 1.0
+            if commit and args.num_components:
+                if not math.isnan(factors[args.num_components]):
+                    scale = factors[segment[table.COMPONENT]] * factors[args.num_components]
+                elif not rule.from_zero:
+                    continue
+            result = _block(segment, rule, own_block, scale, commit)
             if result == math.inf:
-                result = _block(segment, rule, block, table.SHRINK, commit) / table.SHRINK**2
+                result = _block(segment, rule, own_block, table.SHRINK, commit) / table.SHRINK**2
             if not commit:
-                partials[first + block] = result
+                partials[block] = result
 
 
 @device_function
 def _find_factors(args: _StepArgs) -> None:
     """Turn the blocks' sums into `factors`, and count the limits that act."""
     bounds, partials, factors = _doubles(args.bounds), _doubles(args.partials), _doubles(args.factors)
-    last, overall = args.num_components, 0.0
+    block_starts, last, overall = _longs(args.block_starts), args.num_components, 0.0
     for component in range(last):
         square = 0.0
-        for block in range(args.block_starts[component], args.block_starts[component + 1]):
+        for block in range(block_starts[component], block_starts[component + 1]):
             square += partials[block]
         norm = math.sqrt(square)
         factors[component] = bounds[component] / norm if norm > bounds[component] else 1.0
@@ -239,8 +264,7 @@ def _step(group: ThreadGroup, args: _StepArgs) -> None:
     first_phase = _MEASURE if args.num_components else _APPLY
     # The phases are a loop so that `_sweep` is called from one place, which keeps compiling short.
     for phase in range(first_phase, _APPLY + 1):
-        if finite:
-            _sweep(group, args, phase == _APPLY)
+        _sweep(group, args, phase == _APPLY)
         barrier(group)
         if phase == _MEASURE:
             if group.rank == 0:
@@ -249,7 +273,7 @@ def _step(group: ThreadGroup, args: _StepArgs) -> None:
             finite = not math.isnan(_doubles(args.factors)[args.num_components])
     if finite and group.rank == 0:
         for index in range(args.num_segments):
-            segment = at(args.segments, index * table.COLUMNS)
+            segment = _segment(args, index)
             if segment[table.STEPS] and segment[table.CHUNK] == 0:  # a parameter's chunks share its count
                 _floats(segment[table.STEPS])[0] += 1
 
@@ -257,17 +281,9 @@ def _step(group: ThreadGroup, args: _StepArgs) -> None:
 def step(updates: list[Update], limits: Limits | None) -> None:
     """The reference's `step`, for float32 tensors, each update's in one dense layout."""
     built = table.build(updates, limits, BLOCK)
-    partials = built.rules.new_empty(built.num_blocks)
-    factors = torch.empty_like(built.bounds)
-    args = _StepArgs(
-        segments=built.segments,
-        rules=built.rules.data_ptr(),
-        bounds=built.bounds.data_ptr(),
-        partials=partials.data_ptr(),
-        factors=factors.data_ptr(),
-        block_starts=built.block_starts,
-        counts=limits.counts if limits else None,
-        num_segments=built.num_segments,
-        num_components=built.num_components,
-    )
-    _step(args, threads=1 + sum(update.grad.numel() for update in updates) // (2 * BLOCK))
+    partials, factors = array("d", bytes(8 * built.num_blocks if limits else 0)), array("d", built.bounds)
+    arrays = built.segments, built.rules, built.block_starts, built.bounds, partials, factors
+    addresses = [each.buffer_info()[0] for each in arrays]
+    sizes = built.num_segments, built.num_components, built.num_blocks
+    elements = sum(built.segments[table.SIZE :: table.COLUMNS])
+    _step((*addresses, limits.counts if limits else None, *sizes), threads=1 + elements // (2 * BLOCK))

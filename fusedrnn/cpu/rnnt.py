@@ -19,6 +19,7 @@ from fusedrnn.cpu.runtime.memory import LINE
 from fusedrnn.cpu.runtime.pointers import Floats, Longs, at
 from fusedrnn.cpu.runtime.threads import ThreadGroup, own_range
 from fusedrnn.cpu.runtime.vectors import LANES, load, store
+from fusedrnn.reference.rnnt import LEAKY_SLOPE
 
 BLOCK_ELEMENTS = 2**19  # logits that the joiner makes at a time: few enough to stay in cache
 _ELEMENTS_PER_THREAD = 2**14
@@ -27,6 +28,9 @@ _ELEMENTS_PER_THREAD = 2**14
 # in `grad_inputs`.
 _BLANK, _LABEL, _NORMALIZER, _GRAD_LOSS = range(4)
 _SCORE_COLUMNS, _GRAD_COLUMNS = 3, 4
+
+_TANH, _RELU, _LEAKY_RELU = range(3)
+_ACTIVATIONS = {"tanh": _TANH, "relu": _RELU, "leaky_relu": _LEAKY_RELU}
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -57,7 +61,9 @@ def sum_paths(scores: Tensor, frame_lengths: Tensor, target_lengths: Tensor, pat
 
 
 def join(encoder: Tensor, predictor: Tensor, pairs: Tensor, activation: str, hidden: Tensor) -> None:
-    _join(encoder, predictor, pairs, hidden, *hidden.shape, activation == "tanh", threads=_threads(hidden))
+    _join(
+        encoder, predictor, pairs, hidden, *hidden.shape, _ACTIVATIONS[activation], threads=_threads(hidden)
+    )
 
 
 def join_backward(
@@ -69,7 +75,7 @@ def join_backward(
     grad_predictor: Tensor,
 ) -> None:
     tensors = grad_hidden, hidden, pairs, grad_encoder, grad_predictor
-    _join_backward(*tensors, *hidden.shape, activation == "tanh", threads=_threads(hidden))
+    _join_backward(*tensors, *hidden.shape, _ACTIVATIONS[activation], threads=_threads(hidden))
 
 
 def _threads(tensor: Tensor) -> int:
@@ -161,8 +167,9 @@ def _differentiate_rows(
             for v in range(vocabulary):
                 out[v] = 0.0
         if label >= 0:
+            if label == blank:  # as for a node with no label left
+                grad_blank -= label_flow
             out[label] = _clamped(grad_label, clamp) * scale
-            # The blank is written last, because a node with no label left has the blank as its label.
             out[blank] = _clamped(grad_blank, clamp) * scale
 
 
@@ -216,13 +223,18 @@ def _join(
     hidden: Floats,  # [N, H]
     num_rows: int,
     size: int,
-    tanh: int,
+    activation: int,
 ) -> None:
     for n in range(*own_range(group, num_rows)):
         frame, context = at(encoder, pairs[2 * n] * size), at(predictor, pairs[2 * n + 1] * size)
         for h in range(0, size, LANES):
             value = load(frame, h, size - h) + load(context, h, size - h)
-            value = vectors.tanh(value) if tanh else vectors.maximum(0.0, value)
+            if activation == _TANH:
+                value = vectors.tanh(value)
+            else:
+                value = vectors.maximum(
+                    vectors.splat(0.0) if activation == _RELU else LEAKY_SLOPE * value, value
+                )
             store(hidden, n * size + h, size - h, value)
 
 
@@ -236,17 +248,20 @@ def _join_backward(
     grad_predictor: Floats,  # [B (U+1), H]
     num_rows: int,
     size: int,
-    tanh: int,
+    activation: int,
 ) -> None:
     # Each thread owns some columns, so the sums have one order whatever the number of threads.
     first, last = own_range(group, (size + LINE - 1) // LINE)
     start, stop = first * LINE, min(last * LINE, size)
-    zero, one = numba.float32(0), numba.float32(1)
+    zero, one, slope = numba.float32(0), numba.float32(1), numba.float32(LEAKY_SLOPE)
     for n in range(num_rows):
         frame, context = at(grad_encoder, pairs[2 * n] * size), at(grad_predictor, pairs[2 * n + 1] * size)
         grad, output = at(grad_hidden, n * size), at(hidden, n * size)
         for h in range(start, stop):
             value, y = grad[h], output[h]
-            value = value * (one - y * y) if tanh else (zero if y <= zero else value)
+            if activation == _TANH:
+                value *= one - y * y
+            elif y <= zero:
+                value = zero if activation == _RELU else slope * value
             frame[h] += value
             context[h] += value

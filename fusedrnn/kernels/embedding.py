@@ -21,15 +21,24 @@ PARTIALS = tl.constexpr(32)  # partial sums in one load
 
 
 @triton.jit
-def _sum_positions(grad_ptr, order_ptr, start, stop, columns, width, BLOCK_D: tl.constexpr):
+def _sum_positions(
+    grad_ptr, order_ptr, bags_ptr, scales_ptr, winners_ptr, start, stop, columns, width, BLOCK_D: tl.constexpr
+):
     sums = tl.zeros((ROWS, BLOCK_D), tl.float32)
     while start < stop:
         positions = start + tl.arange(0, ROWS)
-        sources = tl.load(order_ptr + positions, mask=positions < stop, other=0)
-        mask = (positions < stop)[:, None] & (columns < width)[None, :]
-        sums += tl.load(grad_ptr + sources[:, None] * width + columns[None, :], mask=mask, other=0).to(
-            tl.float32
-        )
+        uses = tl.load(order_ptr + positions, mask=positions < stop, other=-1)
+        sources = uses
+        if bags_ptr is not None:
+            sources = tl.load(bags_ptr + uses, mask=uses >= 0, other=-1)
+        offsets = sources[:, None] * width + columns[None, :]
+        mask = (sources >= 0)[:, None] & (columns < width)[None, :]
+        if winners_ptr is not None:
+            mask &= tl.load(winners_ptr + offsets, mask=mask, other=-1) == uses[:, None]
+        terms = tl.load(grad_ptr + offsets, mask=mask, other=0).to(tl.float32)
+        if scales_ptr is not None:
+            terms *= tl.load(scales_ptr + uses, mask=sources >= 0, other=0)[:, None]
+        sums += terms
         start += ROWS
     return tl.sum(sums, axis=0)
 
@@ -37,9 +46,12 @@ def _sum_positions(grad_ptr, order_ptr, start, stop, columns, width, BLOCK_D: tl
 @triton.jit(do_not_specialize=["skip"])
 def embedding_partials_kernel(
     partials_ptr,  # [tiles, D] float32, written where a run reaches into the tile
-    grad_ptr,  # [N, D]
+    grad_ptr,  # [N, D], or [B, D] for bags
     slots_ptr,  # [N] int64, sorted
-    order_ptr,  # [N] int64: the row of grad for each position
+    order_ptr,  # [N] int64: the use of an id that each position stands for
+    bags_ptr,  # [N] int64: each use's row of grad, or -1 for none. None if each use has a row of its own
+    scales_ptr,  # [N] float32: a factor for each use, or None
+    winners_ptr,  # [B, D] int64: the one use that each element of grad goes to, or None
     ends_ptr,  # [N] int64: where each position's run ends
     width,  # D
     skip,
@@ -52,17 +64,22 @@ def embedding_partials_kernel(
     slot = tl.load(slots_ptr + start)
     if (slot == tl.load(slots_ptr + start - 1)) & (slot != skip):
         stop = tl.minimum(tl.load(ends_ptr + start), start + TILE)
-        sums = _sum_positions(grad_ptr, order_ptr, start, stop, columns, width, BLOCK_D)
+        sums = _sum_positions(
+            grad_ptr, order_ptr, bags_ptr, scales_ptr, winners_ptr, start, stop, columns, width, BLOCK_D
+        )
         tl.store(partials_ptr + tile * width + columns, sums, mask=columns < width)
 
 
 @triton.jit(do_not_specialize=["num_slots", "skip", "mean"])
 def embedding_sums_kernel(
     sums_ptr,  # [num_slots, D]
-    partials_ptr,  # this and the next four are as in `embedding_partials_kernel`
+    partials_ptr,  # this and the next seven are as in `embedding_partials_kernel`
     grad_ptr,
     slots_ptr,
     order_ptr,
+    bags_ptr,
+    scales_ptr,
+    winners_ptr,
     ends_ptr,
     num_slots,
     width,
@@ -79,8 +96,9 @@ def embedding_sums_kernel(
     if (slot != previous) & (slot != skip) & (slot >= 0) & (slot < num_slots):
         end = tl.load(ends_ptr + start)
         tile = start // TILE + 1
+        stop = tl.minimum(end, tile * TILE)
         sums = _sum_positions(
-            grad_ptr, order_ptr, start, tl.minimum(end, tile * TILE), columns, width, BLOCK_D
+            grad_ptr, order_ptr, bags_ptr, scales_ptr, winners_ptr, start, stop, columns, width, BLOCK_D
         )
         while tile * TILE < end:
             tiles = tile + tl.arange(0, PARTIALS)
@@ -98,18 +116,34 @@ def sort_ids(ids: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
     return ids.sort(stable=True)
 
 
-def sum_runs(sums: Tensor, grad: Tensor, slots: Tensor, order: Tensor, skip: int, mean: bool) -> None:
+def column_block(width: int) -> int:
+    """The columns of a table that one program takes."""
+    return min(128, max(16, triton.next_power_of_2(width)))
+
+
+def sum_runs(
+    sums: Tensor,
+    grad: Tensor,
+    slots: Tensor,
+    order: Tensor,
+    skip: int,
+    mean: bool,
+    bags: Tensor | None = None,
+    scales: Tensor | None = None,
+    winners: Tensor | None = None,
+) -> None:
     """Set `sums[s]` to the sum, or the mean, of `grad[order[n]]` over the n with `slots[n] == s`.
 
     `slots` is sorted. Rows that it does not name, and row `skip`, are left alone.
+    The last three arguments are for bags, as `embedding_partials_kernel` describes them.
     """
     count, width = len(slots), grad.shape[1]
     if not count or not width:
         return
-    block = min(128, max(16, triton.next_power_of_2(width)))
+    block = column_block(width)
     tiles, column_blocks = triton.cdiv(count, TILE.value), triton.cdiv(width, block)
     partials = grad.new_empty(tiles, width, dtype=torch.float32)
-    runs = (partials, grad, slots, order, torch.searchsorted(slots, slots, right=True))
+    runs = (partials, grad, slots, order, bags, scales, winners, torch.searchsorted(slots, slots, right=True))
     with on_device(grad):
         if tiles > 1:
             embedding_partials_kernel[tiles - 1, column_blocks](*runs, width, skip, BLOCK_D=block)

@@ -8,6 +8,7 @@ sets the pace. Sums have a fixed order, so the result is the same on every run.
 # Triton reads the annotations of a kernel's arguments, so they have none.
 # mypy: allow-untyped-defs
 import itertools
+from array import array
 
 import torch
 import triton
@@ -38,6 +39,7 @@ ALIGNED, DECAYS, COLUMNS = map(tl.constexpr, (table.ALIGNED, table.DECAYS, table
 LR, SIGN, BETA2, EPS = map(tl.constexpr, (table.LR, table.SIGN, table.BETA2, table.EPS))
 WEIGHT_DECAY, DECOUPLED_DECAY = map(tl.constexpr, (table.WEIGHT_DECAY, table.DECOUPLED_DECAY))
 MOMENTUM, DAMPENING, NESTEROV = map(tl.constexpr, (table.MOMENTUM, table.DAMPENING, table.NESTEROV))
+LR_DECAY, FROM_ZERO = map(tl.constexpr, (table.LR_DECAY, table.FROM_ZERO))
 RULE_COLUMNS, SHRINK = map(tl.constexpr, (table.RULE_COLUMNS, table.SHRINK))
 SKIPPED, GLOBAL_LIMITED = map(tl.constexpr, (optimizer_types.SKIPPED, optimizer_types.GLOBAL_LIMITED))
 LIMITED = tl.constexpr(optimizer_types.LIMITED)
@@ -56,11 +58,12 @@ def step_prepare_kernel(
     segment_ptr, rule_ptr = segments_ptr + index * COLUMNS, rules_ptr + index * RULE_COLUMNS
     address = tl.load(segment_ptr + STEPS)
     steps = tl.load(address.to(tl.pointer_type(tl.float32)), mask=address != 0, other=0).to(tl.float64) + 1
-    adam = tl.load(segment_ptr + SQUARE) != 0
+    adam = (tl.load(segment_ptr + SQUARE) != 0) & (tl.load(segment_ptr + AVERAGE) != 0)
     momentum = tl.load(rule_ptr + MOMENTUM)
     gain = tl.where(adam, 1 - momentum, tl.where(steps > 1, 1 - tl.load(rule_ptr + DAMPENING), 1.0))
     rate = tl.load(rule_ptr + LR) / (1 - _power(tl.where(adam, momentum, 0.0), steps))
-    correction = 1 / tl.sqrt(1 - _power(tl.load(rule_ptr + BETA2), steps))
+    rate /= 1 + (steps - 1) * tl.load(rule_ptr + LR_DECAY)
+    correction = 1 / tl.sqrt(1 - _power(tl.where(adam, tl.load(rule_ptr + BETA2), 0.0), steps))
     tl.store(scales_ptr + index * NUM_SCALES + GAIN, gain.to(tl.float32))
     tl.store(scales_ptr + index * NUM_SCALES + RATE, rate.to(tl.float32))
     tl.store(scales_ptr + index * NUM_SCALES + CORRECTION, correction.to(tl.float32))
@@ -116,6 +119,7 @@ def _slice(segment_ptr, rule_ptr, scale_ptr, start, scale, COMMIT: tl.constexpr,
     shrinkage = (tl.load(rule_ptr + LR) * tl.load(rule_ptr + DECOUPLED_DECAY)).to(tl.float32)
     momentum = tl.load(rule_ptr + MOMENTUM).to(tl.float32)
     decays = tl.load(segment_ptr + DECAYS) != 0
+    kept = tl.load(rule_ptr + FROM_ZERO) == 0
     has_average = tl.load(segment_ptr + AVERAGE) != 0
     has_square = tl.load(segment_ptr + SQUARE) != 0
     has_peak = tl.load(segment_ptr + PEAK) != 0
@@ -126,7 +130,7 @@ def _slice(segment_ptr, rule_ptr, scale_ptr, start, scale, COMMIT: tl.constexpr,
 
     # The loads are masked rather than branched over, so that they are all in flight together.
     grad = tl.load(_tensor(segment_ptr, GRAD, PACK) + sources, mask=mask, other=0)
-    param = tl.load(param_ptr, mask=mask if COMMIT else mask & decays, other=0)
+    param = tl.load(param_ptr, mask=mask & (kept if COMMIT else decays), other=0)
     average = tl.load(average_ptr, mask=mask & has_average, other=0)
     square = tl.load(square_ptr, mask=mask & has_square, other=0)
     peak = tl.load(peak_ptr, mask=mask & has_peak, other=0)
@@ -140,7 +144,8 @@ def _slice(segment_ptr, rule_ptr, scale_ptr, start, scale, COMMIT: tl.constexpr,
         direction = grad + momentum * average
     if has_square:
         beta2 = tl.load(rule_ptr + BETA2)
-        square = beta2.to(tl.float32) * square + (1 - beta2).to(tl.float32) * grad * grad
+        square_gain = tl.where(has_average, (1 - beta2).to(tl.float32), 1.0)  # Adagrad has no average
+        square = beta2.to(tl.float32) * square + square_gain * grad * grad
         peak = tl.where(peak > square, peak, square)
         eps = tl.load(rule_ptr + EPS).to(tl.float32)
         direction /= tl.sqrt(peak) * tl.load(scale_ptr + CORRECTION) + eps
@@ -267,6 +272,8 @@ def step_apply_kernel(
     factor = 1.0
     if factors_ptr is not None:
         factor = tl.load(factors_ptr + tl.load(segment_ptr + COMPONENT))
+        from_zero = tl.load(rules_ptr + segment * RULE_COLUMNS + FROM_ZERO) != 0
+        factor = tl.where(from_zero & (factor < 0), 1.0, factor)
     if factor >= 0:
         _block(segments_ptr, rules_ptr, scales_ptr, segment, block, factor, True)
         address = tl.load(segment_ptr + STEPS)
@@ -300,12 +307,12 @@ def step(updates: list[Update], limits: Limits | None) -> None:
         step_apply_kernel[(built.num_blocks,)](segments, rules, scales, factors, num_segments, num_warps=8)
 
 
-def _upload(tensors: tuple[Tensor, ...], device: torch.device) -> list[Tensor]:
-    """Copy tensors of 8-byte elements in one transfer, from pinned memory so that the host goes on."""
-    # Each tensor starts on 16 bytes, since Triton compiles a kernel again when an alignment changes.
-    starts = [0, *itertools.accumulate(len(tensor) + len(tensor) % 2 for tensor in tensors)]
-    staged = torch.empty(starts[-1], dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-    for start, tensor in zip(starts, tensors, strict=False):
-        staged[start : start + len(tensor)] = tensor.view(torch.int64)
-    staged = staged.to(device, non_blocking=True)
-    return [staged[start:].view(tensor.dtype) for start, tensor in zip(starts, tensors, strict=False)]
+def _upload(arrays: tuple[array, ...], device: torch.device) -> list[Tensor]:
+    """Copy arrays of 8-byte elements in one transfer, from pinned memory so that the host goes on."""
+    # Each array starts on 16 bytes, since Triton compiles a kernel again when an alignment changes.
+    padded = [each.tobytes() + bytes(8 * (len(each) % 2)) for each in arrays]
+    staged = torch.frombuffer(bytearray().join(padded), dtype=torch.int64)
+    staged = staged.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else staged.clone()
+    starts = itertools.accumulate((len(each) // 8 for each in padded), initial=0)
+    dtypes = [torch.int64 if each.typecode == "q" else torch.float64 for each in arrays]
+    return [staged[start:].view(dtype) for start, dtype in zip(starts, dtypes, strict=False)]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedrnn.kernels.runtime.activations import tanh
 from fusedrnn.kernels.runtime.device import on_device
+from fusedrnn.reference import rnnt as reference
 
 BLOCK_ELEMENTS = 2**25  # logits that the joiner makes at a time: enough work to hide the launches
 _TILE_ELEMENTS = 1024
@@ -19,6 +20,7 @@ _DIAGONAL_TILE = 128  # nodes of a lattice's diagonal that a program takes at a 
 # in `grad_inputs`.
 BLANK, LABEL, NORMALIZER, GRAD_LOSS = map(tl.constexpr, range(4))
 SCORE_COLUMNS, GRAD_COLUMNS = tl.constexpr(3), tl.constexpr(4)
+LEAKY_SLOPE = tl.constexpr(reference.LEAKY_SLOPE)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -62,7 +64,7 @@ def sum_paths(scores: Tensor, frame_lengths: Tensor, target_lengths: Tensor, pat
 
 
 def join(encoder: Tensor, predictor: Tensor, pairs: Tensor, activation: str, hidden: Tensor) -> None:
-    _launch_on_rows(rnnt_join_kernel, hidden, encoder, predictor, pairs, TANH=activation == "tanh")
+    _launch_on_rows(rnnt_join_kernel, hidden, encoder, predictor, pairs, ACTIVATION=activation)
 
 
 def join_backward(
@@ -74,13 +76,13 @@ def join_backward(
     grad_predictor: Tensor,
 ) -> None:
     grad = torch.empty_like(grad_hidden, dtype=torch.float32)
-    _launch_on_rows(rnnt_join_backward_kernel, hidden, grad_hidden, grad, TANH=activation == "tanh")
+    _launch_on_rows(rnnt_join_backward_kernel, hidden, grad_hidden, grad, ACTIVATION=activation)
     # These sums are atomic, unless torch.use_deterministic_algorithms asks for a fixed order.
     grad_encoder.index_add_(0, pairs[:, 0], grad)
     grad_predictor.index_add_(0, pairs[:, 1], grad)
 
 
-def _launch_on_rows(kernel: Any, matrix: Tensor, *args: Any, **options: bool) -> None:
+def _launch_on_rows(kernel: Any, matrix: Tensor, *args: Any, **options: bool | str) -> None:
     """Each program owns ROWS whole rows of the matrix, and crosses them COLUMNS at a time."""
     num_rows, size = matrix.shape
     columns = min(max(triton.next_power_of_2(size), 16), _TILE_ELEMENTS)
@@ -228,7 +230,7 @@ def rnnt_join_kernel(  # type: ignore[no-untyped-def]
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TANH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ):
     rows = _own_rows(ROWS)
     frames = tl.load(pairs_ptr + 2 * rows, rows < num_rows, other=0)
@@ -238,7 +240,10 @@ def rnnt_join_kernel(  # type: ignore[no-untyped-def]
         inside = (rows < num_rows) & (columns < SIZE)
         joined = tl.load(encoder_ptr + frames * SIZE + columns, inside, other=0.0).to(tl.float32)
         joined += tl.load(predictor_ptr + contexts * SIZE + columns, inside, other=0.0).to(tl.float32)
-        hidden = tanh(joined) if TANH else tl.where(joined < 0, 0.0, joined)
+        if ACTIVATION == "tanh":
+            hidden = tanh(joined)
+        else:
+            hidden = tl.where(joined < 0, 0.0 if ACTIVATION == "relu" else LEAKY_SLOPE * joined, joined)
         tl.store(hidden_ptr + rows * SIZE + columns, hidden, inside)
 
 
@@ -251,7 +256,7 @@ def rnnt_join_backward_kernel(  # type: ignore[no-untyped-def]
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TANH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ):
     rows = _own_rows(ROWS)
     for start in range(0, SIZE, COLUMNS):
@@ -259,5 +264,8 @@ def rnnt_join_backward_kernel(  # type: ignore[no-untyped-def]
         offsets, inside = rows * SIZE + columns, (rows < num_rows) & (columns < SIZE)
         hidden = tl.load(hidden_ptr + offsets, inside, other=0.0).to(tl.float32)
         grad = tl.load(grad_hidden_ptr + offsets, inside, other=0.0).to(tl.float32)
-        grad = grad * (1 - hidden * hidden) if TANH else tl.where(hidden <= 0, 0.0, grad)
+        if ACTIVATION == "tanh":
+            grad *= 1 - hidden * hidden
+        else:
+            grad = tl.where(hidden <= 0, 0.0 if ACTIVATION == "relu" else LEAKY_SLOPE * grad, grad)
         tl.store(grad_joined_ptr + offsets, grad, inside)

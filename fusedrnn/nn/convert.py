@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fusedrnn.nn.embedding import Embedding
+from fusedrnn.nn.embedding_bag import EmbeddingBag
 from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
@@ -30,12 +31,13 @@ _OURS: dict[type, Any] = {
     nn.RNN: RNN,
     nn.LSTMCell: LSTMCell,
     nn.Embedding: Embedding,
+    nn.EmbeddingBag: EmbeddingBag,
 }
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
 
 
 def convert(model: Model, **lstm_options: Any) -> Model:
-    """Turn each stock LSTM, GRU, RNN, LSTMCell and Embedding of `model` into ours, in place, and return it.
+    """Make each stock LSTM, GRU, RNN, LSTMCell, Embedding and EmbeddingBag ours, in place. Returns `model`.
 
     `lstm_options` are the keyword-only arguments of `fusedrnn.LSTM`, and each module takes those that it has.
     The logger "fusedrnn" says, at level INFO, what was swapped and what was left.

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedrnn.ops.library import register
+from fusedrnn import torch_compat
+from fusedrnn.dispatch import self_check
+from fusedrnn.dispatch.backend import choose, launchers
+from fusedrnn.ops.library import register, with_signature, without_autograd
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, threshold_scale
+from fusedrnn.ops.plain_tensors import backward_needs_reference, subclass_obstacle
 from fusedrnn.reference import clip as reference
-from fusedrnn.reference.clip import ClipGradientFunction
 
 
 class ClipCounts(NamedTuple):
@@ -44,7 +47,7 @@ def clip_gradient(
     if threshold is None or not (differentiable or torch.compiler.is_exporting()):
         return input
     scaled = threshold * threshold_scale("threshold", grad_scale, input.device, differentiable)
-    run = clip_gradient_op if torch.compiler.is_compiling() else reference.clip_gradient
+    run = clip_gradient_op if torch.compiler.is_compiling() else ClipGradientFunction.apply
     return run(input, scaled, mode == "value")
 
 
@@ -52,14 +55,59 @@ def _identity(input: Tensor, threshold: float, by_element: bool) -> Tensor:
     return input.clone()
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ClipGradientFunction.setup_context(ctx, (*inputs, math.inf, None, None, None), output)
+def _trial(draw: self_check.Draw, size: int, by_element: bool) -> list[Tensor]:
+    """The threshold is about as large as a row or an element, so some are clipped and some are not."""
+    input = draw.normal(9, size)
+    return draw.gradients(
+        [ClipGradientFunction.apply(input, 1.0 if by_element else size**0.5, by_element)], [input]
+    )
+
+
+def _clipped(grad: Tensor, threshold: float, by_element: bool, backend: str) -> Tensor:
+    if not grad.numel():
+        return grad.new_empty(grad.shape)
+    rows = grad.contiguous().view(-1, grad.shape[-1] if grad.dim() else 1)
+    return launchers(backend, "clip").clipped(rows, threshold, by_element).view(grad.shape)
+
+
+class ClipGradientFunction(torch.autograd.Function):
+    """`apply(input, threshold, by_element)`. Forward copies, so that its result may be changed in place."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(with_signature(_identity))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        reference.ClipGradientFunction.setup_context(ctx, (*inputs, math.inf, None, None, None), output)
+        input, _, by_element = inputs
+        # The back end is chosen here and not passed in, because saved programs fix the op's schema.
+        ctx.backend = choose(
+            input.device,
+            input.dtype,
+            native_obstacle=None,  # PyTorch's own ops are the reference
+            kernel_obstacle=subclass_obstacle(input),
+            transformed=torch_compat.transforms_active(),
+            passes_check=lambda: _passes_check(input, by_element),
+        ).name
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.backend in ("reference", "native") or grad.is_sparse or backward_needs_reference(grad):
+            return reference.ClipGradientFunction.backward(ctx, grad)[:3]
+        return without_autograd(_backward_op, grad, ctx.threshold, ctx.by_element, ctx.backend), None, None
+
+
+def _passes_check(input: Tensor, by_element: bool) -> bool:
+    """The last axis may vary from call to call, so one trial serves all sizes up to a power of two."""
+    size = 2 ** min(math.prod(input.shape[-1:]).bit_length(), 11)
+    return self_check.check_of("gradient clip", input, _trial, size, by_element)()
 
 
 clip_gradient_op = register(
     "clip_gradient",
     _identity,
     _identity,
-    setup_context=_setup_context,
-    backward=lambda ctx, gradient: ClipGradientFunction.backward(ctx, gradient)[:3],
+    setup_context=ClipGradientFunction.setup_context,
+    backward=ClipGradientFunction.backward,
 )
+_backward_op = register("clip_gradient_backward", _clipped, lambda grad, *_: grad.new_empty(grad.shape))

@@ -34,11 +34,7 @@ def embedding(
     """
     if weight.dim() != 2:
         raise RuntimeError(f"weight must be 2-D, got shape {tuple(weight.shape)}")
-    num_rows = weight.shape[0]
-    if padding_idx is not None and not -num_rows <= padding_idx < num_rows:
-        # PyTorch raises this type too.
-        raise AssertionError(f"padding_idx must be within the table's {num_rows} rows, got {padding_idx}")
-    padding = -1 if padding_idx is None else padding_idx % num_rows
+    padding = padding_row(padding_idx, weight.shape[0], AssertionError)
     compiling = torch.compiler.is_compiling()
     differentiable = weight.requires_grad and torch.is_grad_enabled()
     check = self_check.check_of("embedding", weight, _trial, weight.shape[1] or 1) if differentiable else None
@@ -52,7 +48,7 @@ def embedding(
         passes_check=check,
     ).name
     if max_norm is not None:
-        _renormalize(weight.detach(), input, max_norm, norm_type)
+        renormalize(weight.detach(), input, max_norm, norm_type)
     if compiling or (backend != "native" and torch.jit.is_tracing()):
         # Dynamo refuses a Function with a sparse gradient, export would drop it, and a trace cannot save it.
         return _lookup_op(input, weight, padding, scale_grad_by_freq, sparse, backend)
@@ -68,13 +64,22 @@ def _trial(draw: self_check.Draw, width: int) -> list[Tensor]:
     return draw.gradients([embedding(ids, weight)], [weight])
 
 
-def _renormalize(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
+def padding_row(padding_idx: int | None, num_rows: int, error: type[Exception]) -> int:
+    """The row that `padding_idx` names, or -1. `error` is the type that PyTorch raises for a bad one."""
+    if padding_idx is None:
+        return -1
+    if not -num_rows <= padding_idx < num_rows:
+        raise error(f"padding_idx must be within the table's {num_rows} rows, got {padding_idx}")
+    return padding_idx % num_rows
+
+
+def renormalize(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
     if weight.is_cpu and not torch.compiler.is_compiling():
-        _check_range(ids, len(weight))  # torch would first change rows, counting negative ids from the end
+        check_range(ids, len(weight))  # torch would first change rows, counting negative ids from the end
     torch.embedding_renorm_(weight, ids.contiguous(), max_norm, norm_type)
 
 
-def _check_range(ids: Tensor, num_rows: int) -> None:
+def check_range(ids: Tensor, num_rows: int) -> None:
     for extreme in ids.aminmax() if ids.numel() else ():
         if not 0 <= int(extreme) < num_rows:
             raise IndexError(f"index out of range: id {int(extreme)} in a table of {num_rows} rows")
@@ -89,8 +94,22 @@ def _gradient(
 ) -> Tensor:
     if backend == "reference":
         return reference.gradient(grad, ids, num_rows, padding_idx, mean, sparse)
+    return sum_by_id(grad, ids, num_rows, padding_idx, mean, sparse, backend)
+
+
+def sum_by_id(
+    grad: Tensor,
+    ids: Tensor,
+    num_rows: int,
+    padding_idx: int,
+    mean: bool,
+    sparse: bool,
+    backend: str,
+    *uses: Tensor | None,
+) -> Tensor:
+    """The sorted scatter, on the kernels. For bags, `uses` is the last three arguments of `sum_runs`."""
     if ids.is_cpu:
-        _check_range(ids, num_rows)
+        check_range(ids, num_rows)
     run = backends.launchers(backend, "embedding")
     slots, order = run.sort_ids(ids, num_rows)
     skip, width = padding_idx, grad.shape[1]
@@ -102,12 +121,12 @@ def _gradient(
         sums = grad.new_empty(len(rows), width)
     else:
         sums = on_huge_pages(grad.new_empty(num_rows, width)).zero_()
-    run.sum_runs(sums, grad.contiguous(), slots, order, skip, mean)
+    run.sum_runs(sums, grad.contiguous(), slots, order, skip, mean, *uses)
     return reference.sparse_rows(rows, sums, num_rows) if sparse else sums
 
 
-def _fake_gradient(
-    grad: Tensor, ids: Tensor, num_rows: int, padding_idx: int, mean: bool, sparse: bool, backend: str
+def fake_gradient(
+    grad: Tensor, ids: Tensor, num_rows: int, padding_idx: int, mean: bool, sparse: bool, *_: Any
 ) -> Tensor:
     if sparse:
         return reference.sparse_rows(ids.new_empty(0), grad.new_empty(0, grad.shape[1]), num_rows)
@@ -142,9 +161,9 @@ class EmbeddingFunction(torch.autograd.Function):
         return torch.embedding(tangent, ctx.saved_tensors[0])
 
 
-_gradient_op = register("embedding_backward", _gradient, _fake_gradient)
+_gradient_op = register("embedding_backward", _gradient, fake_gradient)
 # The size of a sparse gradient depends on the ids, so the host must wait for it.
-_sparse_gradient_op = register("embedding_sparse_backward", _gradient, _fake_gradient, waits_for_device=True)
+_sparse_gradient_op = register("embedding_sparse_backward", _gradient, fake_gradient, waits_for_device=True)
 _lookup_op = register(
     "embedding",
     _lookup,

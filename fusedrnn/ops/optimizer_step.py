@@ -39,11 +39,12 @@ def _step_together(updates: list[Update], limits: Limits | None, obstacle: str |
     if backend in ("triton", "cpu"):
         _launch(backend, updates, limits)
     else:
-        reference.step(updates, limits)
+        with torch.no_grad():
+            reference.step(updates, limits)
 
 
 def _trial(draw: self_check.Draw, limited: bool) -> list[Tensor]:
-    """The self-check's case: momentum on a dense gradient, and Adam on a sparse one.
+    """The self-check's case: momentum and Adagrad on dense gradients, and Adam on a sparse one.
 
     The weights are as small as their steps, so that an error in a step is not lost among them.
     """
@@ -52,12 +53,14 @@ def _trial(draw: self_check.Draw, limited: bool) -> list[Tensor]:
         return [draw.normal(rows, width, deviation=0.01).detach() for _ in range(count)]
 
     rule = UpdateRule(lr=0.5, sign=1.0, weight_decay=0.1, momentum=0.9, beta2=0.99, eps=1e-2)
-    steps = [torch.ones((), dtype=torch.float32, device=draw.device) for _ in range(2)]
+    steps = [torch.ones((), dtype=torch.float32, device=draw.device) for _ in range(3)]
     (param, grad, average), (table, mean, root) = drawn(100, 200, 3), drawn(9, 7, 3)
+    adagrad = UpdateRule(lr=0.01, sign=1.0, weight_decay=0.0, beta2=1.0, eps=1e-2, lr_decay=0.5)
     rows = torch.arange(0, 9, 2, device=draw.device)
     updates = [
         Update(rule, 0, 1, param, grad, None, steps[0], average),
         Update(rule, 1, 1, table, drawn(len(rows), 7, 1)[0], rows, steps[1], mean, root.square()),
+        Update(adagrad, 1, 1, drawn(9, 7, 1)[0], root, None, steps[2], square=root.square()),
     ]
     counts = torch.zeros(LIMITED + 2, dtype=torch.int64, device=draw.device)
     step(updates, Limits([0.5, 0.5], 0.4, counts) if limited else None)
@@ -66,14 +69,18 @@ def _trial(draw: self_check.Draw, limited: bool) -> list[Tensor]:
 
 def _launch(backend: str, updates: list[Update], limits: Limits | None) -> None:
     """Run the kernels. A tensor in a layout that they cannot take is copied there and back."""
-    packed = [_packed(update) for update in updates]
-    backends.launchers(backend, "optimizer_step").step(packed, limits)
-    written = []
-    for update, packed_update in zip(updates, packed, strict=True):
-        for target, result in zip(update.targets(), packed_update.targets(), strict=True):
-            if result is not target:
-                target.copy_(result)
-            written.append(target)
+    run = backends.launchers(backend, "optimizer_step").step
+    written = [tensor for update in updates for tensor in update.targets()]
+    if all(map(Tensor.is_contiguous, written + [update.grad for update in updates])):
+        run(updates, limits)
+    else:
+        with torch.no_grad():
+            packed = [_packed(update) for update in updates]
+            run(packed, limits)
+            results = (tensor for update in packed for tensor in update.targets())
+            for target, result in zip(written, results, strict=True):
+                if result is not target:
+                    target.copy_(result)
     # Autograd cannot see a write through an address, and must notice if it has saved a tensor's old value.
     torch.autograd.graph.increment_version(written)
 

@@ -73,11 +73,13 @@ def rnnt_joint_loss(
         predictor: [B, U+1, H]; position u has seen the first u labels.
         weight: [V, H], as in `nn.Linear`.
         bias: [V], or None.
-        activation: "tanh" or "relu". The other arguments are as in `rnnt_loss`.
+        activation: "tanh", "relu", or "leaky_relu" with a slope of 0.01.
+
+    The other arguments are as in `rnnt_loss`.
     """
     check_reduction(reduction)
     if activation not in reference.ACTIVATIONS:
-        raise ValueError(f"activation must be 'tanh' or 'relu', got {activation!r}")
+        raise ValueError(f"activation must be 'tanh', 'relu' or 'leaky_relu', got {activation!r}")
     _check_floats("encoder", encoder, "B", "T", "H")
     _check_floats("predictor", predictor, "B", "U+1", "H")
     _check_floats("weight", weight, "V", "H")

@@ -24,6 +24,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusedrnn.dispatch.backend import launchers
+from fusedrnn.ops.logit_blocks import BlockedLinear, as_rows
 from fusedrnn.reference.rnnt import lattice_lengths
 
 # The flows out of each frame, and of each label position, sum to at least one. A node with less than
@@ -37,7 +38,7 @@ def loss_forward(
     """The losses [B], and for backward each node's flows and normalizer [B, T, U+1, 3]."""
     kernels = launchers(backend, "rnnt")
     scores = labels.new_empty((*labels.shape, 3), dtype=torch.float32)
-    kernels.score_rows(_rows(kernels, logits), labels.contiguous(), blank, normalize, scores)
+    kernels.score_rows(as_rows(kernels, logits), labels.contiguous(), blank, normalize, scores)
     return _solve_lattices(kernels, scores, labels)
 
 
@@ -52,7 +53,7 @@ def loss_backward(
     backend: str,
 ) -> Tensor:
     kernels = launchers(backend, "rnnt")
-    rows, grad_inputs = _rows(kernels, logits), _grad_inputs(saved, grad_losses)
+    rows, grad_inputs = as_rows(kernels, logits), _grad_inputs(saved, grad_losses)
     grad = rows.new_empty(logits.shape)
     kernels.differentiate_rows(rows, labels.contiguous(), grad_inputs, blank, clamp, normalize, grad)
     return grad.to(logits.dtype)
@@ -73,7 +74,8 @@ def joint_forward(
     nodes = (labels >= 0).nonzero(as_tuple=True)
     node_labels = labels[nodes]
     node_scores = labels.new_empty((len(node_labels), 3), dtype=torch.float32)
-    for block, _, _, logits in _joiner_blocks(kernels, encoder, predictor, weight, bias, activation, nodes):
+    layer = BlockedLinear(kernels, weight, bias, len(node_labels))
+    for block, _, _, logits in _joiner_blocks(layer, encoder, predictor, activation, nodes):
         kernels.score_rows(logits, node_labels[block], blank, True, node_scores[block])
     scores = node_scores.new_zeros((*labels.shape, 3)).index_put_(nodes, node_scores)
     return _solve_lattices(kernels, scores, labels)
@@ -100,13 +102,12 @@ def joint_backward(
     inputs = encoder, predictor, weight, bias
     grads = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in inputs]
     grad_encoder, grad_predictor, grad_weight, grad_bias = grads
-    matrix = _rows(kernels, weight)
-    grad_hidden = matrix.new_empty(0)
-    for block, pairs, hidden, grad in _joiner_blocks(kernels, *inputs, activation, nodes):
+    layer = BlockedLinear(kernels, weight, bias, len(node_labels))
+    buffer = layer.new_buffer(weight.shape[1])
+    for block, pairs, hidden, grad in _joiner_blocks(layer, encoder, predictor, activation, nodes):
         kernels.differentiate_rows(grad, node_labels[block], grad_inputs[block], blank, 0.0, True, grad)
-        kernels.multiply_into(grad.T, hidden, grad_weight, grad_weight)
-        grad_bias += grad.sum(0, dtype=torch.float32)
-        kernels.multiply_into(grad, matrix, None, grad_hidden.resize_as_(hidden))
+        grad_hidden = buffer[: len(hidden)]
+        layer.backward(grad, hidden, grad_hidden, grad_weight, grad_bias)
         kernels.join_backward(
             grad_hidden, hidden, pairs, activation, grad_encoder.flatten(0, 1), grad_predictor.flatten(0, 1)
         )
@@ -114,37 +115,22 @@ def joint_backward(
     return grad_encoder.to(dtype), grad_predictor.to(dtype), grad_weight.to(dtype), grad_bias.to(dtype)
 
 
-def _rows(kernels: ModuleType, tensor: Tensor) -> Tensor:
-    """The tensor as a contiguous matrix, in the dtype that the kernels compute in."""
-    return tensor.to(kernels.compute_dtype(tensor.dtype)).contiguous().flatten(0, -2)
-
-
 def _grad_inputs(saved: Tensor, grad_losses: Tensor) -> Tensor:
     return torch.cat([saved, grad_losses[:, None, None, None].expand(*saved.shape[:3], 1)], -1).contiguous()
 
 
 def _joiner_blocks(
-    kernels: ModuleType,
-    encoder: Tensor,
-    predictor: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    activation: str,
-    nodes: tuple[Tensor, ...],
+    layer: BlockedLinear, encoder: Tensor, predictor: Tensor, activation: str, nodes: tuple[Tensor, ...]
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """For each block of the nodes (b, t, u): its slice, pairs, activations and logits, in reused buffers."""
     b, t, u = nodes
     pairs = torch.stack([b * encoder.shape[1] + t, b * predictor.shape[1] + u], 1)
-    encoder, predictor, weight = (_rows(kernels, tensor) for tensor in (encoder, predictor, weight))
-    bias = bias.to(weight.dtype)
-    # With few rows a product is bound by reading the weights. A multiple of 256 keeps every block aligned.
-    size = 256 * max(1, kernels.BLOCK_ELEMENTS // (256 * max(weight.shape)))
-    logits, hidden = (weight.new_empty(min(size, len(pairs)), columns) for columns in weight.shape)
-    for start in range(0, len(pairs), size):
-        block, count = slice(start, start + size), min(size, len(pairs) - start)
-        kernels.join(encoder, predictor, pairs[block], activation, hidden[:count])
-        kernels.multiply_into(hidden[:count], weight.T, bias, logits[:count])
-        yield block, pairs[block], hidden[:count], logits[:count]
+    encoder, predictor = as_rows(layer.kernels, encoder), as_rows(layer.kernels, predictor)
+    buffer = layer.new_buffer(encoder.shape[1])
+    for block in layer.blocks():
+        hidden = buffer[: block.stop - block.start]
+        layer.kernels.join(encoder, predictor, pairs[block], activation, hidden)
+        yield block, pairs[block], hidden, layer.logits(hidden)
 
 
 def _solve_lattices(kernels: ModuleType, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,15 @@
 from fusedrnn.optim.clip_grad import clip_grad_norm_, clip_grad_value_
 from fusedrnn.optim.groups import components
 from fusedrnn.optim.natural_gradient import NaturalGradient
-from fusedrnn.optim.rules import SGD, Adam, AdamW
+from fusedrnn.optim.rules import SGD, Adagrad, Adam, AdamW
 
-__all__ = ["SGD", "Adam", "AdamW", "NaturalGradient", "clip_grad_norm_", "clip_grad_value_", "components"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "NaturalGradient",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "components",
+]

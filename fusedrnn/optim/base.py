@@ -1,4 +1,4 @@
-"""What SGD and Adam share: components, limits, their counts, and the checks on parameters."""
+"""What the optimizers share: components, limits, their counts, and the checks on parameters."""
 
 import math
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from fusedrnn.optim.groups import Group, components_of, parameter_name
 from fusedrnn.optimizer_types import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update, UpdateRule
 
 _Loss = TypeVar("_Loss")
+StateNames = tuple[str | None, ...]
 
 _UNSUPPORTED = {
     "foreach": "every step is already a multi-tensor one",
@@ -48,15 +49,19 @@ class LimitedOptimizer(torch.optim.Optimizer):
     def _rule(self, group: Group) -> UpdateRule:
         raise NotImplementedError
 
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        """The keys in `state` of an `Update`'s average, square and peak, as far as it has them."""
+    def _state_names(self, group: Group) -> StateNames:
+        """The keys in `state` of an `Update`'s average, square and peak, with None for one that it lacks."""
         raise NotImplementedError
+
+    def _initial_value(self, group: Group) -> float:
+        """What a new state tensor holds."""
+        return 0.0
 
     def _check_settings(self, group: Group) -> None:
         for name, reason in _UNSUPPORTED.items():
             if group.get(name):
                 raise ValueError(f"fusedrnn.optim does not support {name}={group[name]!r}: {reason}")
-        for name in ("lr", "weight_decay", "momentum", "eps"):
+        for name in ("lr", "weight_decay", "momentum", "eps", "lr_decay", "initial_accumulator_value"):
             if not group.get(name, 0) >= 0:
                 raise ValueError(f"{name} must not be negative or NaN, got {group[name]!r}")
         check_limit("max_change", group["max_change"])
@@ -108,15 +113,13 @@ class LimitedOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Take one step. Returns what `closure`, which recomputes the loss and gradients, returned."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None if closure is None else torch.enable_grad()(closure)()
         self._step()
         return loss
 
     @torch_compat.disable_dynamo  # the step is fused already, and each new rate would compile a new graph
-    @torch.inference_mode(False)  # the state tensors made here must be usable outside inference mode
-    @torch.no_grad()
     def _step(self) -> None:
+        """A step sweeps the caches, so this code runs cold. The usual path calls no op and enters no mode."""
         updates: list[Update] = []
         bounds: list[float] = []  # for each component
         for group_index, group in enumerate(self.param_groups):
@@ -125,11 +128,12 @@ class LimitedOptimizer(torch.optim.Optimizer):
             named = group.get("component") is not None
             num_components = chunks if named else chunks * len(group["params"])
             bounds += [_bound("max_change", group["max_change"])] * num_components
+            names = self._state_names(group)
             for index, param in enumerate(group["params"]):
-                if param.grad is None:
+                if (grad := param.grad) is None:
                     continue
                 try:
-                    tensors = self._tensors(param, param.grad, group)
+                    tensors = self._tensors(param, grad, group, chunks, names)
                 except (IndexError, ValueError) as error:
                     name = parameter_name(group, group_index, index)
                     raise type(error)(f"cannot update {name}: {error}") from None
@@ -139,41 +143,57 @@ class LimitedOptimizer(torch.optim.Optimizer):
         if updates:
             limits = None
             if any(group["max_change"] or group["global_max_change"] for group in self.param_groups):
-                self._counts = self._padded_counts(len(bounds)).to(updates[0].param.device)
+                with torch.inference_mode(False):  # the counts must be usable outside it
+                    self._counts = self._padded_counts(len(bounds)).to(updates[0].param.device)
                 limits = Limits(bounds, overall, self._counts)
             step(updates, limits)
         self._steps += 1
 
-    def _tensors(self, param: Tensor, grad: Tensor, group: Group) -> list[Any]:
+    def _tensors(
+        self, param: Tensor, grad: Tensor, group: Group, chunks: int, names: StateNames
+    ) -> list[Any]:
         """The fields of an `Update` from `param` on, with any missing state created.
 
         The kernels use bare addresses, so every tensor is checked at every step.
         """
-        if problem := _problem(param, group.get("chunks", 1)):
+        if problem := _problem(param, chunks):
             raise ValueError(f"it {problem}")
-        if not (grad.layout == torch.strided or grad.is_sparse and grad.sparse_dim()):
+        shape, dtype, device = param.shape, param.dtype, param.device
+        if not ((dense := grad.layout is torch.strided) or grad.is_sparse and grad.sparse_dim()):
             raise ValueError(f"it has a {grad.layout} gradient, where a dense one or COO rows are needed")
-        if grad.shape != param.shape or grad.device != param.device:
+        if grad.shape != shape or grad.device != device:
             raise ValueError(f"it is {_describe(param)}, but its gradient is {_describe(grad)}")
-        rows, grad = touched_rows(grad) if grad.is_sparse else (None, grad)
-        tensors = [param, grad.to(param.dtype), rows]
-        if names := self._state_names(group):
-            state = self.state[param]
-            # torch's SGD keeps no count: there a momentum buffer shows that a step has been taken.
-            steps = state.get("step", state.get(names[0]) is not None)
-            state["step"] = torch.as_tensor(steps, dtype=torch.float32, device=param.device)
-            if state["step"].dim():
-                raise ValueError(f"its step must be a scalar, got {_describe(state['step'])}")
-            tensors.append(state["step"])
-            for name in names:
-                if (value := state.get(name)) is None:
-                    value = state[name] = on_huge_pages(torch.empty_like(param)).zero_()
-                elif value.is_sparse:  # torch's SGD keeps sparse momentum for a sparse gradient
-                    value = state[name] = value.to_dense()
-                if (value.shape, value.dtype, value.device) != (param.shape, param.dtype, param.device):
-                    raise ValueError(f"it is {_describe(param)}, but its {name} is {_describe(value)}")
-                tensors.append(value)
+        rows, grad = (None, grad) if dense else touched_rows(grad.detach())
+        tensors = [param, grad if grad.dtype is dtype else grad.to(dtype), rows]
+        if not names:
+            return tensors
+        state = self.state[param]
+        if not _fits(state.get("step"), (), torch.float32, device):
+            self._complete_state(param, group, names)
+        tensors.append(state["step"])
+        for name in names:
+            if name is not None and not _fits(state.get(name), shape, dtype, device):
+                self._complete_state(param, group, names)
+            tensors.append(None if name is None else state[name])
         return tensors
+
+    @torch.inference_mode(False)  # the tensors made here must be usable outside inference mode
+    @torch.no_grad()
+    def _complete_state(self, param: Tensor, group: Group, names: StateNames) -> None:
+        """Create what a parameter's state lacks and convert what torch's optimizer left, or else raise."""
+        state = self.state[param]
+        # torch's SGD keeps no count: there a momentum buffer shows that a step has been taken.
+        steps = state.get("step", state.get("momentum_buffer") is not None)
+        state["step"] = torch.as_tensor(steps, dtype=torch.float32, device=param.device)
+        if state["step"].dim():
+            raise ValueError(f"its step must be a scalar, got {_describe(state['step'])}")
+        for name in filter(None, names):
+            if (value := state.get(name)) is None:
+                value = state[name] = on_huge_pages(torch.empty_like(param)).fill_(self._initial_value(group))
+            elif value.is_sparse:  # torch's SGD keeps sparse momentum for a sparse gradient
+                value = state[name] = value.to_dense()
+            if not _fits(value, param.shape, param.dtype, param.device):
+                raise ValueError(f"it is {_describe(param)}, but its {name} is {_describe(value)}")
 
     def _padded_counts(self, num_components: int) -> Tensor:
         missing = LIMITED + num_components - len(self._counts)
@@ -213,13 +233,20 @@ def _bound(name: str, limit: float | None) -> float:
 
 def _problem(param: Tensor, chunks: int) -> str | None:
     """Why the parameter cannot be updated, as the rest of a sentence about it, or None if it can be."""
-    if param.dtype in (torch.float16, torch.bfloat16):
-        return f"is {param.dtype}, in which small steps round away: keep float32 weights and use autocast"
-    if param.dtype not in (torch.float32, torch.float64) or param.layout != torch.strided:
+    if param.dtype not in (torch.float32, torch.float64) or param.layout is not torch.strided:
+        if param.dtype in (torch.float16, torch.bfloat16):
+            return f"is {param.dtype}, in which small steps round away: keep float32 weights and use autocast"
         return f"must be a dense float32 or float64 tensor, got {param.layout} {param.dtype}"
     if chunks > 1 and (param.dim() == 0 or len(param) % chunks):
         return f"has shape {tuple(param.shape)}, which chunks={chunks} does not divide along axis 0"
     return None
+
+
+def _fits(value: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a value from an optimizer's state is a dense tensor of this kind."""
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        return False
+    return value.shape == shape and value.dtype is dtype and value.device == device
 
 
 def _describe(tensor: Tensor) -> str:

@@ -1,4 +1,4 @@
-"""SGD, Adam and AdamW: torch's arguments and state names, turned into an `UpdateRule`."""
+"""SGD, Adam, AdamW and Adagrad: torch's arguments and state names, turned into an `UpdateRule`."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedrnn.optim.base import LimitedOptimizer
+from fusedrnn.optim.base import LimitedOptimizer, StateNames
 from fusedrnn.optim.groups import Group
 from fusedrnn.optimizer_types import UpdateRule
 
@@ -60,7 +60,7 @@ class SGD(LimitedOptimizer):
             nesterov=bool(group["nesterov"] and group["momentum"]),
         )
 
-    def _state_names(self, group: Group) -> tuple[str, ...]:
+    def _state_names(self, group: Group) -> StateNames:
         return ("momentum_buffer",) if group["momentum"] else ()
 
 
@@ -110,7 +110,7 @@ class Adam(LimitedOptimizer):
             eps=max(float(group["eps"]), _SMALLEST_EPS),
         )
 
-    def _state_names(self, group: Group) -> tuple[str, ...]:
+    def _state_names(self, group: Group) -> StateNames:
         if group["amsgrad"]:
             return "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
         return "exp_avg", "exp_avg_sq"
@@ -140,3 +140,51 @@ class AdamW(Adam):
 
     def _is_decoupled(self, group: Group) -> bool:
         return True  # as in torch, even after loading the state of an Adam
+
+
+class Adagrad(LimitedOptimizer):
+    """`torch.optim.Adagrad` with max-change, for dense and sparse gradients. The limits are as in `SGD`.
+
+    A sparse gradient moves only the rows that it touches, so their weight decay is lazy.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_change: float | None = None,
+        global_max_change: float | None = None,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def _rule(self, group: Group) -> UpdateRule:
+        return UpdateRule(
+            lr=float(group["lr"]),
+            sign=-1.0 if group["maximize"] else 1.0,
+            weight_decay=float(group["weight_decay"]),
+            beta2=1.0,
+            eps=max(float(group["eps"]), _SMALLEST_EPS),
+            lr_decay=float(group["lr_decay"]),
+        )
+
+    def _state_names(self, group: Group) -> StateNames:
+        return None, "sum"
+
+    def _initial_value(self, group: Group) -> float:
+        return float(group["initial_accumulator_value"])
+
+    def share_memory(self) -> None:
+        """Move the sums of squares to shared memory, for several processes that train one model."""
+        for group in self.param_groups:
+            for param in group["params"]:
+                self._complete_state(param, group, self._state_names(group))
+                self.state[param]["sum"].share_memory_()

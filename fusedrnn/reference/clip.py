@@ -1,6 +1,5 @@
 """Kaldi's clipper: the identity going forward, and a limit on each row's gradient going back."""
 
-import math
 from typing import Any
 
 import torch
@@ -66,7 +65,3 @@ class ClipGradientFunction(torch.autograd.Function):
         if torch.is_grad_enabled():
             clipped = NoDerivative.apply(_NO_DERIVATIVE, clipped, input)
         return clipped, None, None, None, None, None, None
-
-
-def clip_gradient(input: Tensor, threshold: float, by_element: bool) -> Tensor:
-    return ClipGradientFunction.apply(input, threshold, by_element, math.inf, None, None, None)

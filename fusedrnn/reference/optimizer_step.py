@@ -1,4 +1,4 @@
-"""One step of SGD or Adam over many tensors, with max-change, in plain PyTorch."""
+"""One step of SGD, Adam or Adagrad over many tensors, with max-change, in plain PyTorch."""
 
 from typing import NamedTuple
 
@@ -60,6 +60,10 @@ def _propose(update: Update) -> _Proposal:
     grad = update.grad if rule.sign > 0 else -update.grad
     if rule.weight_decay:
         grad = grad + rule.weight_decay * param
+    if update.steps is not None and update.square is not None and update.average is None:
+        square = _read(update, update.square) + grad * grad
+        rate = rule.lr / (1 + update.steps.to(widest_float(param.device)) * rule.lr_decay)
+        return _Proposal(rate.to(param) * (grad / (square.sqrt() + rule.eps)), square=square)
     if update.steps is None or update.average is None:
         return _Proposal(rule.lr * grad)
 

@@ -6,13 +6,19 @@ blank where none is left, and -1 in the padding. Each function returns the losse
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": F.relu,
+    "leaky_relu": F.leaky_relu,
+}
+LEAKY_SLOPE = 0.01  # `F.leaky_relu`'s default
 _IMPOSSIBLE = -1e30  # stands for log 0, whose derivatives would be NaN
 
 

@@ -43,11 +43,12 @@ def main():
     ttsem.mlir.enable_generic_printing()
     triton.knobs.runtime.interpret = False
     torch.set_num_threads(1)
-    from tests.compiled.cases import CASES  # the kernels read those settings as they are imported
+    from tests.compiled import cases, family_cases  # the kernels read those settings as they are imported
 
-    chosen = {name: case for name, case in CASES.items() if all(word in name for word in arguments.words)}
+    known = cases.CASES | family_cases.CASES
+    chosen = {name: case for name, case in known.items() if all(word in name for word in arguments.words)}
     if not chosen:
-        parser.error(f"no case has those words. The cases are: {', '.join(CASES)}")
+        parser.error(f"no case has those words. The cases are: {', '.join(known)}")
     with DRIVERS[arguments.races](arguments.card):
         verdicts = [passes(name, case) for name, case in chosen.items()]
     return 0 if all(verdicts) else 1

@@ -34,12 +34,17 @@ class Tables(nn.Module):
         super().__init__()
         self.ours = fusedrnn.Embedding(9, 4, sparse=True)
         self.stock = nn.EmbeddingBag(9, 4, sparse=True)
+        self.bag = fusedrnn.EmbeddingBag(9, 4, mode="sum", sparse=True)
         self.head = nn.Identity() if kind == "tables only" else nn.Linear(4, 9)
         if kind == "tied":
             self.head.weight = self.ours.weight
 
     def forward(self, ids, use_stock):
-        total = self.ours(ids).sum(0) + (self.stock(ids[None])[0] if use_stock else 1)
+        total = (
+            self.ours(ids).sum(0)
+            + self.bag(ids, ids.new_zeros(1))[0]
+            + (self.stock(ids[None])[0] if use_stock else 1)
+        )
         return {"loss": self.head(total).sin().sum()}
 
 

@@ -26,7 +26,7 @@ def take_steps(optimizer, seeds):
         optimizer.step()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "Adagrad"])
 def test_has_torchs_arguments(name):
     def arguments(package):
         signature = inspect.signature(getattr(package, name))
@@ -117,7 +117,7 @@ def test_resumes_to_the_same_bits(rule):
     assert resumed.max_change_stats()[:2] == (5, 1)
 
 
-@pytest.mark.parametrize("rule", ["momentum", "amsgrad", "adamw"])
+@pytest.mark.parametrize("rule", ["momentum", "amsgrad", "adamw", "adagrad"])
 @pytest.mark.parametrize(
     "packages", [(torch.optim, optim), (optim, torch.optim)], ids=["from torch", "to torch"]
 )
@@ -132,6 +132,15 @@ def test_state_moves_between_ours_and_torchs(rule, packages):
     for optimizer in (source, target):
         take_steps(optimizer, [3])
     assert_matches(twins[0], params[0])
+
+
+def test_adagrad_shares_its_sums_between_processes():
+    (param,) = parameters((3,))
+    optimizer = optim.Adagrad([param], initial_accumulator_value=2.0)
+    optimizer.share_memory()
+    take_steps(optimizer, [1])
+    assert optimizer.state[param]["sum"].is_shared()
+    assert_matches(optimizer.state[param]["sum"], 2 + param.grad**2)
 
 
 def test_loading_torchs_state_keeps_the_limits():
@@ -175,6 +184,8 @@ def test_a_compiled_training_step_can_call_it():
         *[("SGD", {"max_change": limit}) for limit in (0, -1.0, torch.nan, "1", True)],
         ("AdamW", {"global_max_change": 0.0}),
         ("SGD", {"lr": -1}),
+        ("Adagrad", {"lr_decay": -1}),
+        ("Adagrad", {"initial_accumulator_value": -1}),
         ("SGD", {"momentum": torch.nan}),
         ("Adam", {"betas": (0.9, 1.0)}),
         ("SGD", {"nesterov": True}),

@@ -13,6 +13,7 @@ from fusedrnn.kernels.runtime.device import INTERPRETED
 from tests.helpers.backends import OURS, device_of, running_on, triton_launches
 from tests.helpers.compare import assert_matches
 from tests.helpers.kaldi import kaldi_case
+from tests.helpers.samples import pytorchs_tests
 from tests.optim.twins import RULES, Twin, assert_same_bits, build, parameters, snapshot, sparse_gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy, on the NaNs that we feed
@@ -43,7 +44,7 @@ def test_follows_torch_on_dense_gradients_and_is_lazy_on_sparse_ones(backend, ru
 
 
 @every_backend
-@pytest.mark.parametrize("rule", ["sgd", "momentum", "amsgrad", "adamw"])
+@pytest.mark.parametrize("rule", ["sgd", "momentum", "amsgrad", "adamw", "adagrad"])
 def test_limits_components_chunks_and_the_whole(backend, rule):
     with running_on(backend) as device:
         weight, bias, table, free, alone, idle = params = parameters(
@@ -74,6 +75,28 @@ def test_limits_components_chunks_and_the_whole(backend, rule):
     names = ["gates[0]", "gates[1]", "group1.param0", "group2.param0", "group2.param1"]
     assert optimizer.max_change_stats() == (3, 0, overall, dict(zip(names, counts, strict=True)))
     assert overall and all(counts[:2])
+
+
+@pytest.mark.slow
+@every_backend
+def test_adagrad_on_pytorchs_own_samples(backend):
+    infos = pytorchs_tests("common_optimizers").optim_db
+    samples = next(info for info in infos if info.optim_cls is torch.optim.Adagrad).optim_inputs_func("cpu")
+    assert len(samples) > 5
+    for sample in samples:
+        with running_on(backend) as device:
+            ours = parameters((5, 3), (6, 2), device=device)
+            theirs = [param.detach().cpu().double() for param in ours]
+            optimizers = optim.Adagrad(ours, **sample.kwargs), torch.optim.Adagrad(theirs, **sample.kwargs)
+            for _ in range(3):
+                ours[0].grad, ours[1].grad = torch.randn_like(ours[0]), sparse_gradient(ours[1], [4, 1, 4])
+                if sample.kwargs.get("weight_decay"):  # which torch refuses for a sparse gradient
+                    ours[1].grad = ours[1].grad.to_dense()
+                for param, twin in zip(ours, theirs, strict=True):
+                    twin.grad = param.grad.cpu().double()
+                for optimizer in optimizers:
+                    optimizer.step()
+        assert_matches(*map(snapshot, optimizers))
 
 
 @every_backend
@@ -115,6 +138,7 @@ def test_sparse_gradients_of_single_elements_count_by_row(backend):
         ("amsgrad", "max_change", math.nan, 1),
         ("adam", "global_max_change", -math.inf, 0),
         ("adam", "max_change", 1e30, 0),  # finite, but its square is not
+        ("adagrad", "max_change", 1e30, 1),
     ],
 )
 def test_a_step_that_is_not_finite_leaves_no_trace(backend, rule, limit, poison, victim):

@@ -13,6 +13,10 @@ RULES = {
     "adam": ("Adam", {"lr": 0.1, "weight_decay": 0.05, "eps": 1e-3}),
     "amsgrad": ("Adam", {"lr": 0.1, "betas": (0.0, 0.5), "amsgrad": True, "maximize": True}),
     "adamw": ("AdamW", {"lr": 0.1, "weight_decay": 0.3}),
+    "adagrad": (
+        "Adagrad",
+        {"lr": 0.1, "lr_decay": 0.5, "weight_decay": 0.05, "initial_accumulator_value": 0.3},
+    ),
 }
 
 

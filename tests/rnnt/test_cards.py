@@ -17,7 +17,7 @@ from tests.rnnt.cases import make
 CASES = {
     "t4": (torch.float16, 29, "relu", {"clamp": 1}),
     "a100": (torch.float32, 4097, "tanh", {}),
-    "rtx4090": (torch.float32, 1024, "relu", {}),
+    "rtx4090": (torch.float32, 1024, "leaky_relu", {}),
     "h100": (torch.bfloat16, 500, "tanh", {"fused_log_softmax": False}),
 }
 

@@ -55,10 +55,11 @@ def test_loss_is_the_sum_over_every_alignment(backend, kind):
 
 
 @every_backend
-def test_relu_joiner(backend):
+@pytest.mark.parametrize("name", ["relu", "leaky_relu"])
+def test_rectifying_joiner(backend, name):
     floats, integers = make("joint", hidden=19)
-    expected = results(joined(every_alignment, torch.relu), floats, integers)
-    assert_matches(results(rnnt_joint_loss, floats, integers, backend, activation="relu"), expected)
+    expected = results(joined(every_alignment, getattr(torch.nn.functional, name)), floats, integers)
+    assert_matches(results(rnnt_joint_loss, floats, integers, backend, activation=name), expected)
 
 
 @every_backend

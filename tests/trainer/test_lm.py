@@ -10,7 +10,6 @@ import torch.nn.functional as F
 
 import fusedrnn
 from fusedrnn.trainer.command import main
-from fusedrnn.trainer.language import decoder
 from fusedrnn.trainer.language.model import LanguageModel
 from fusedrnn.trainer.recipes.lm import LanguageModelling, LanguageSettings
 from tests.helpers.backends import running_on
@@ -202,17 +201,6 @@ def test_evaluation_predicts_every_token_once(length):
         features, _ = recipe.model.eval().features(words[:, None], None)
         expected += F.cross_entropy(recipe.model.decoder(features[:, 0]), stream, reduction="sum").item()
     assert recipe.evaluate(text)["loss"] == pytest.approx(expected / length, rel=1e-5)
-
-
-@pytest.mark.parametrize("scale", [1, 300])  # at 300 the target's probability underflows
-def test_chunked_loss_equals_cross_entropy(monkeypatch, scale):
-    monkeypatch.setattr(decoder, "CPU_LOGITS", 4 * 11)
-    inputs = [(scale * torch.randn(shape)).requires_grad_() for shape in ((10, 5), (11, 5), (11,))]
-    targets = torch.randint(11, (10,))
-    got = decoder.decoder_loss(*inputs, targets)
-    expected = F.cross_entropy(F.linear(*(tensor.double() for tensor in inputs)), targets, reduction="sum")
-    assert_matches(got, expected)
-    assert_matches(*(dict(enumerate(torch.autograd.grad(loss * 0.3, inputs))) for loss in (got, expected)))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 import fusedrnn
 from fusedrnn.trainer.errors import UserError
-from fusedrnn.trainer.language.decoder import decoder_loss
 from fusedrnn.trainer.settings import Settings, count, flag, fraction, non_negative, or_none, positive
 
 LayerStates = list[tuple[Tensor, Tensor]]  # h and c of each layer
@@ -78,8 +77,8 @@ class LanguageModel(nn.Module):
         return sequence, carried
 
     def summed_loss(self, features: Tensor, targets: Tensor) -> Tensor:
-        return decoder_loss(
-            features.flatten(0, -2), self.decoder.weight, self.decoder.bias, targets.flatten()
+        return fusedrnn.functional.linear_cross_entropy(
+            features, self.decoder.weight, targets, linear_bias=self.decoder.bias, reduction="sum"
         )
 
     def forward(

@@ -1,0 +1,189 @@
+"""`linear_cross_entropy`: argument checks, the registered ops and the `autograd.Function`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fusedrnn import torch_compat
+from fusedrnn.dispatch import self_check
+from fusedrnn.dispatch.backend import choose
+from fusedrnn.ops.cross_entropy_passes import losses_and_gradients, new_results
+from fusedrnn.ops.library import register, with_signature, without_autograd
+from fusedrnn.ops.limits import autocast_dtype
+from fusedrnn.ops.plain_tensors import backward_needs_reference, subclass_obstacle
+from fusedrnn.ops.rnnt import check_reduction
+from fusedrnn.reference import cross_entropy as reference
+
+_FEW_LOGITS = 2**15  # up to here PyTorch's two ops cost less than the Python round our kernels
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+) -> Tensor:
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, without holding all the logits.
+
+    Args:
+        input: [..., H].
+        linear_weight: [V, H], as in `nn.Linear`.
+        target: [...] int64, each a class or `ignore_index`.
+        linear_bias: [V], or None.
+        reduction: "none", "sum", or the "mean" over the targets that are not ignored.
+        ignore_index: a target of this value has no loss and no gradient.
+    """
+    check_reduction(reduction)
+    floats = [input, linear_weight] if linear_bias is None else [input, linear_weight, linear_bias]
+    autocast = autocast_dtype(input.device)
+    if autocast:
+        floats = [x.to(autocast) if x.is_floating_point() and x.dtype != torch.float64 else x for x in floats]
+    _check_tensors(floats, target)
+    weight, bias = floats[1], None if linear_bias is None else floats[2]
+    rows, labels = floats[0].reshape(target.numel(), weight.shape[1]), target.flatten().long()
+    backend = choose(
+        rows.device,
+        rows.dtype,
+        native_obstacle=None,
+        kernel_obstacle=subclass_obstacle(*floats, target),
+        transformed=torch_compat.under_transform(),
+        prefer_native=not torch.compiler.is_compiling() and labels.numel() * weight.shape[0] <= _FEW_LOGITS,
+        passes_check=self_check.check_of("cross-entropy", rows, _trial, *weight.shape),
+    ).name
+    if backend == "native":
+        loss = F.cross_entropy(
+            F.linear(rows, weight, bias), labels, None, None, ignore_index, None, reduction
+        )
+        return loss.view(target.shape) if reduction == "none" else loss
+
+    summed = reduction != "none"
+    if backend == "reference":
+        loss = reference.row_losses(rows, weight, bias, labels, ignore_index)
+        loss = loss.sum() if summed else loss
+    else:
+        # The gradients of a sum are known up to one factor, so forward finds them while it has the logits.
+        # Float16 must wait for that factor, since it holds the loss scale that keeps them from underflowing.
+        early = summed and torch.is_grad_enabled() and rows.dtype != torch.float16
+        wanted = [early and x is not None and x.requires_grad for x in (rows, weight, bias)]
+        in_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        run = _forward_op if in_graph else LinearCrossEntropyFunction.apply
+        loss = run(rows, weight, bias, labels, ignore_index, summed, wanted, backend)[0]
+    if reduction == "mean":
+        # As in PyTorch, the mean of no targets is NaN and its gradients are zero.
+        count = (labels != ignore_index).sum()
+        loss = torch.where(count > 0, loss / count.clamp(min=1), math.nan)
+    loss = loss if summed else loss.view(target.shape)
+    return loss if autocast else loss.to(rows.dtype)
+
+
+def _check_tensors(floats: list[Tensor], target: Tensor) -> None:
+    input, weight, *bias = floats
+    if target.dtype not in (torch.int64, torch.int32, torch.uint8):
+        raise TypeError(f"target must hold classes as integers, got {target.dtype}")
+    if not input.is_floating_point():
+        raise TypeError(f"input must be floating point, got {input.dtype}")
+    shapes_agree = (
+        weight.dim() == 2
+        and input.shape == (*target.shape, weight.shape[1])
+        and all(x.shape == weight.shape[:1] for x in bias)
+    )
+    if not shapes_agree:
+        raise ValueError(
+            "target [...], input [..., H], linear_weight [V, H] and linear_bias [V] do not agree: "
+            f"got {[list(x.shape) for x in (target, *floats)]}"
+        )
+    if weight.numel() == 0:
+        raise ValueError(f"linear_weight must not be empty, got {list(weight.shape)}")
+    if any(x.dtype != input.dtype or x.device != target.device for x in floats):
+        raise ValueError(
+            f"input, linear_weight and linear_bias must have one dtype, and be on {target.device} as target "
+            f"is: got {', '.join(f'{x.dtype} on {x.device}' for x in floats)}"
+        )
+
+
+def _trial(draw: self_check.Draw, vocabulary: int, size: int) -> list[Tensor]:
+    input, bias = draw.normal(5, size), draw.normal(vocabulary)
+    weight = draw.normal(vocabulary, size, deviation=size**-0.5)
+    target = (draw.uniform(5) * (vocabulary - 1)).long()
+    target[1] = -100
+    loss = linear_cross_entropy(input, weight, target, linear_bias=bias)
+    return [loss, *draw.gradients([loss], [input, weight, bias])]
+
+
+def _forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ignore_index: int,
+    summed: bool,
+    wanted: list[bool],
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The losses or their sum, and the sum's `wanted` gradients for the first three arguments."""
+    ones = target.new_ones(target.shape, dtype=torch.float32)
+    results = losses_and_gradients(input, weight, bias, target, ignore_index, ones, wanted, backend)
+    return results[0].sum() if summed else results[0], *results[1:]
+
+
+def _fake_forward(input: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    *_, summed, wanted, _ = arguments
+    losses, *grads = new_results(input, weight, wanted)
+    return losses.sum() if summed else losses, *grads
+
+
+class LinearCrossEntropyFunction(torch.autograd.Function):
+    """The kernels behind `linear_cross_entropy`. It takes checked arguments, and returns as `_forward`."""
+
+    @staticmethod
+    @with_signature
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return without_autograd(_forward_op, *arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        *tensors, ctx.ignore_index, _, ctx.found, ctx.backend = inputs
+        ctx.save_for_backward(*tensors, *output[1:])
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_loss is None:
+            return (None,) * 8
+        input, weight, bias, target, *grads = ctx.saved_tensors
+        needed, grad_losses = list(ctx.needs_input_grad[:3]), grad_loss.expand(target.shape)
+        if backward_needs_reference(grad_loss):
+
+            def losses(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+                return reference.row_losses(input, weight, bias, target, ctx.ignore_index)
+
+            offset = weight.new_zeros(weight.shape[0]) if bias is None else bias
+            grads = list(torch.func.vjp(losses, input, weight, offset)[1](grad_losses))
+        elif all(found or not need for found, need in zip(ctx.found, needed, strict=True)):
+            grads = [grad * grad_loss for grad in grads]
+        else:
+            arguments = input, weight, bias, target, ctx.ignore_index, grad_losses, needed, ctx.backend
+            _, *grads = _backward_op(*arguments)
+        grads = [grad.to(input.dtype) if need else None for grad, need in zip(grads, needed, strict=True)]
+        return *grads, None, None, None, None, None
+
+
+_forward_op = register(
+    "linear_cross_entropy",
+    _forward,
+    _fake_forward,
+    setup_context=LinearCrossEntropyFunction.setup_context,
+    backward=LinearCrossEntropyFunction.backward,
+)
+_backward_op = register(
+    "linear_cross_entropy_backward",
+    losses_and_gradients,
+    lambda input, weight, *rest: new_results(input, weight, wanted=rest[-2]),
+)

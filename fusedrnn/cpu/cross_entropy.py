@@ -48,9 +48,8 @@ _LOWEST = -3e38  # a peak starts finite, so that a slab of -inf gives zeros and 
 class _Problem(NamedTuple):
     """S is the number of slabs and R is `block_rows`. A gradient is None if it is not wanted."""
 
-    input: Matrix  # [N, H]
-    input_transposed: Matrix
-    weight: Matrix  # [V, H]
+    vocabulary: int  # V
+    size: int  # H
     bias: Floats  # [V]
     labels: Longs  # [N], none of them ignored
     grad_losses: Floats  # [N], or None if no gradient is wanted
@@ -83,15 +82,17 @@ def _odds_of(group: ThreadGroup, p: _Problem, slab: int) -> Floats:
 
 
 @device_function
-def _score_slab(p: _Problem, own: _Scratch, odds: Floats, slab: int, top: int, rows: int) -> None:
+def _score_slab(
+    p: _Problem, weight: Matrix, own: _Scratch, odds: Floats, slab: int, top: int, rows: int
+) -> None:
     """Write a slab's odds, peaks and sums. Lanes past the last row get the logits of a row of zeros."""
-    first, size = slab * _SLAB, p.weight.width
-    classes, bias = min(_SLAB, p.weight.depth - first), at(p.bias, first)
+    first, size = slab * _SLAB, p.size
+    classes, bias = min(_SLAB, p.vocabulary - first), at(p.bias, first)
     for start in range(0, rows, PANEL):
         columns = min(PANEL, (rows - start + LANES - 1) // LANES * LANES)
         panel, logits = at(own.input_panels, start * size), at(odds, start * _SLAB)
         for v in range(0, classes, ROWS):
-            left, out = at(p.weight.data, (first + v) * size), at(logits, v * PANEL)
+            left, out = at(weight.data, (first + v) * size), at(logits, v * PANEL)
             height, upcoming = min(ROWS, classes - v), at(left, 2 * ROWS * size)
             multiply_tile(height, columns, left, size, panel, size, out, PANEL, False, upcoming, ROWS)
         for r in range(min(PANEL, rows - start)):
@@ -127,7 +128,7 @@ def _combine_slabs(p: _Problem, own: _Scratch, num_slabs: int, rows: int) -> Non
 def _differentiate_slab(p: _Problem, own: _Scratch, odds: Floats, slab: int, top: int, rows: int) -> None:
     """Write a slab of the logits' gradient in both its layouts, and add it to the bias's gradient."""
     first, stride = slab * _SLAB, p.block_rows
-    classes = min(_SLAB, p.weight.depth - first)
+    classes = min(_SLAB, p.vocabulary - first)
     for j in range(0, rows, LANES):
         rescale = exp(load(p.slab_peaks, slab * stride + j, LANES) - load(own.peaks, j, LANES))
         scale = load(p.grad_losses, top + j, rows - j) / load(own.sums, j, LANES)
@@ -152,10 +153,12 @@ def _differentiate_slab(p: _Problem, own: _Scratch, odds: Floats, slab: int, top
 
 
 @device_function
-def _multiply_slab(p: _Problem, own: _Scratch, next_odds: Floats, slab: int, top: int, rows: int) -> None:
+def _multiply_slab(
+    p: _Problem, weight: Matrix, own: _Scratch, next_odds: Floats, slab: int, top: int, rows: int
+) -> None:
     """Add a slab's share to the weight's and the input's gradients, and prefetch what the next one reads."""
-    first, size, stride = slab * _SLAB, p.weight.width, p.block_rows
-    classes = min(_SLAB, p.weight.depth - first)
+    first, size, stride = slab * _SLAB, p.size, p.block_rows
+    classes = min(_SLAB, p.vocabulary - first)
     if given(p.grad_weight):
         for h in range(0, size, PANEL):
             panel = at(own.input_panels, h * stride)
@@ -164,22 +167,30 @@ def _multiply_slab(p: _Problem, own: _Scratch, next_odds: Floats, slab: int, top
                 height, upcoming = min(ROWS, classes - v), at(next_odds, v * stride)
                 multiply_tile(height, size - h, left, stride, panel, rows, out, size, top > 0, upcoming, ROWS)
     if given(p.grad_input):
-        pack_strips(p.weight, 0, size, first, classes, own.weight_strips, _STRIP_STRIDE)
+        pack_strips(weight, 0, size, first, classes, own.weight_strips, _STRIP_STRIDE)
         for start in range(0, rows, PANEL):
             panel = at(own.grad_panels, start * _SLAB)
             for h in range(0, size, ROWS):
                 strip = at(own.weight_strips, h // STRIP * _STRIP_STRIDE + h % STRIP)
                 height, out = min(ROWS, size - h), at(own.grad_input, h * stride + start)
-                upcoming = at(p.weight.data, (first + _SLAB) * size + h * _SLAB)
+                upcoming = at(weight.data, (first + _SLAB) * size + h * _SLAB)
                 multiply_strip(
                     height, rows - start, strip, 0, panel, classes, out, stride, True, upcoming, ROWS
                 )
 
 
 @Kernel
-def _cross_entropy(group: ThreadGroup, p: _Problem, scratch: _Scratch, thread_stride: int) -> None:
-    num_rows, size, stride = p.input.depth, p.input.width, p.block_rows
-    num_slabs, shift = (p.weight.depth + _SLAB - 1) // _SLAB, group.rank * thread_stride
+def _cross_entropy(
+    group: ThreadGroup,
+    p: _Problem,
+    input: Matrix,
+    transposed: Matrix,
+    weight: Matrix,
+    scratch: _Scratch,
+    thread_stride: int,
+) -> None:
+    num_rows, size, stride = input.depth, p.size, p.block_rows
+    num_slabs, shift = (p.vocabulary + _SLAB - 1) // _SLAB, group.rank * thread_stride
     own = _Scratch(
         at(scratch.input_panels, shift),
         at(scratch.grad_panels, shift),
@@ -193,9 +204,9 @@ def _cross_entropy(group: ThreadGroup, p: _Problem, scratch: _Scratch, thread_st
     for top in range(0, num_rows, stride):
         rows = min(stride, num_rows - top)
         for start in range(0, rows, PANEL):
-            pack_panel(p.input_transposed, top + start, 0, size, at(own.input_panels, start * size))
+            pack_panel(transposed, top + start, 0, size, at(own.input_panels, start * size))
         for slab in range(*own_range(group, num_slabs)):
-            _score_slab(p, own, _odds_of(group, p, slab), slab, top, rows)
+            _score_slab(p, weight, own, _odds_of(group, p, slab), slab, top, rows)
         barrier(group)
 
         _combine_slabs(p, own, num_slabs, rows)
@@ -203,11 +214,11 @@ def _cross_entropy(group: ThreadGroup, p: _Problem, scratch: _Scratch, thread_st
             p.losses[top + r] = own.peaks[r] - p.losses[top + r] + math.log(own.sums[r])
         if given(p.grad_losses):
             for h in range(0, size, PANEL):
-                pack_panel(p.input, h, top, rows, at(own.input_panels, h * stride))
+                pack_panel(input, h, top, rows, at(own.input_panels, h * stride))
             fill_zeros(own.grad_input, (0, size * stride))
             for slab in range(*own_range(group, num_slabs)):
                 _differentiate_slab(p, own, _odds_of(group, p, slab), slab, top, rows)
-                _multiply_slab(p, own, _odds_of(group, p, slab + 1), slab, top, rows)
+                _multiply_slab(p, weight, own, _odds_of(group, p, slab + 1), slab, top, rows)
         barrier(group)
 
         if given(p.grad_input):
@@ -241,9 +252,8 @@ def losses_and_gradients(
     block_rows, num_slabs = min(BLOCK_ROWS, _round_up(num_rows, PANEL)), math.ceil(vocabulary / _SLAB)
     differentiating = any(grad is not None for grad in (grad_input, grad_weight, grad_bias))
     problem = _Problem(
-        input=Matrix(input, num_rows, size, 1, size, 1),
-        input_transposed=Matrix(input, size, num_rows, 1, 1, size),
-        weight=Matrix(weight, vocabulary, size, 1, size, 1),
+        vocabulary=vocabulary,
+        size=size,
         bias=weight.new_zeros(vocabulary) if bias is None else bias.float().contiguous(),
         labels=labels.contiguous(),
         grad_losses=grad_losses if differentiating else None,
@@ -268,7 +278,12 @@ def losses_and_gradients(
     )
     lengths = [_round_up(length, LINE) for length in sizes]
     scratch = _Scratch(*weight.new_empty(threads, sum(lengths))[0].split(lengths))
-    _cross_entropy(problem, scratch, sum(lengths), threads=threads)
+    matrices = (
+        Matrix(input, num_rows, size, 1, size, 1),
+        Matrix(input, size, num_rows, 1, 1, size),  # its transpose
+        Matrix(weight, vocabulary, size, 1, size, 1),
+    )
+    _cross_entropy(problem, *matrices, scratch, sum(lengths), threads=threads)
 
 
 def _round_up(count: int, multiple: int) -> int:

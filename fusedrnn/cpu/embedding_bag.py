@@ -58,7 +58,10 @@ def _reduce_bags(
     winners: Longs,  # [B, D] for a maximum, or else None
 ) -> None:
     width, stretch = rows.width, 1 + num_bags // (_TASKS_PER_THREAD * group.size)
-    while (first := next_task(group) * stretch) < num_bags:
+    while True:
+        first = next_task(group) * stretch
+        if first >= num_bags:
+            break
         for bag in range(first, min(first + stretch, num_bags)):
             out, won, size = at(output, bag * width), at(winners, bag * width), 0
             fill_zeros(out, (0, width))

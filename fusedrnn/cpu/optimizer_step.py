@@ -216,7 +216,10 @@ def _sweep(group: ThreadGroup, args: _StepArgs, commit: bool) -> None:
     partials, factors = _doubles(args.partials), _doubles(args.factors)
     stretch = min(1 + args.num_blocks // (_STRETCHES_PER_THREAD * group.size), _LONGEST_STRETCH)
     index = 0
-    while (start := next_task(group) * stretch) < args.num_blocks:
+    while True:
+        start = next_task(group) * stretch
+        if start >= args.num_blocks:
+            break
         for block in range(start, min(start + stretch, args.num_blocks)):
             while index + 1 < args.num_segments and _segment(args, index + 1)[table.FIRST_BLOCK] <= block:
                 index += 1

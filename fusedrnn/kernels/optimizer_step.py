@@ -119,7 +119,7 @@ def _slice(segment_ptr, rule_ptr, scale_ptr, start, scale, COMMIT: tl.constexpr,
     shrinkage = (tl.load(rule_ptr + LR) * tl.load(rule_ptr + DECOUPLED_DECAY)).to(tl.float32)
     momentum = tl.load(rule_ptr + MOMENTUM).to(tl.float32)
     decays = tl.load(segment_ptr + DECAYS) != 0
-    kept = tl.load(rule_ptr + FROM_ZERO) == 0
+    kept = tl.load(rule_ptr + FROM_ZERO).to(tl.int32) == 0
     has_average = tl.load(segment_ptr + AVERAGE) != 0
     has_square = tl.load(segment_ptr + SQUARE) != 0
     has_peak = tl.load(segment_ptr + PEAK) != 0
@@ -272,7 +272,7 @@ def step_apply_kernel(
     factor = 1.0
     if factors_ptr is not None:
         factor = tl.load(factors_ptr + tl.load(segment_ptr + COMPONENT))
-        from_zero = tl.load(rules_ptr + segment * RULE_COLUMNS + FROM_ZERO) != 0
+        from_zero = tl.load(rules_ptr + segment * RULE_COLUMNS + FROM_ZERO).to(tl.int32) != 0
         factor = tl.where(from_zero & (factor < 0), 1.0, factor)
     if factor >= 0:
         _block(segments_ptr, rules_ptr, scales_ptr, segment, block, factor, True)

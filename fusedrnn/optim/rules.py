@@ -166,6 +166,14 @@ class Adagrad(LimitedOptimizer):
     ) -> None:
         super().__init__(params, _settings(locals()))
 
+    def add_param_group(self, param_group: Group) -> None:
+        """As in torch's Adagrad, the state exists before the first step."""
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        for param in group["params"]:
+            if param.requires_grad:
+                self._complete_state(param, group, self._state_names(group))
+
     def _rule(self, group: Group) -> UpdateRule:
         return UpdateRule(
             lr=float(group["lr"]),
@@ -184,7 +192,5 @@ class Adagrad(LimitedOptimizer):
 
     def share_memory(self) -> None:
         """Move the sums of squares to shared memory, for several processes that train one model."""
-        for group in self.param_groups:
-            for param in group["params"]:
-                self._complete_state(param, group, self._state_names(group))
-                self.state[param]["sum"].share_memory_()
+        for state in self.state.values():
+            state["sum"].share_memory_()

@@ -34,7 +34,7 @@ def compile_for(card):
 @pytest.mark.parametrize("card", CARDS)
 def test_compiles_once_without_spilling(card):
     binaries, spills = in_child(compile_for, card)
-    names = "bag_reduce embedding_partials embedding_sums clip_rows clip_elements rnnt_score rnnt_gradient".split()
-    names += ["bag_sample_weights"] * (CASES[card][1] == "sum")
+    names = "bag_reduce embedding_partials embedding_sums clip_rows clip_elements".split()
+    names += ["rnnt_score", "rnnt_gradient"] + ["bag_sample_weights"] * (CASES[card][1] == "sum")
     assert spills == {(f"{name}_kernel", 0) for name in names}
     assert binaries[0] == binaries[1]

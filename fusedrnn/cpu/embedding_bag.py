@@ -23,7 +23,7 @@ class _Rows(NamedTuple):
 
     data: Floats
     places: Longs
-    count: int
+    num_ids: int
     width: int
     stride: int
 
@@ -39,7 +39,7 @@ def _rows_of(weight: Tensor, ids: Tensor) -> _Rows:
 @device_function
 def _row(rows: _Rows, position: int) -> Floats:
     """A position past the end, which a prefetch may ask for, gives the last row."""
-    return at(rows.data, rows.places[min(position, rows.count - 1)] * rows.stride)
+    return at(rows.data, rows.places[min(position, rows.num_ids - 1)] * rows.stride)
 
 
 @Kernel
@@ -118,7 +118,7 @@ def reduce_bags(
 def _sample_weight_gradients(
     group: ThreadGroup, rows: _Rows, bags: Longs, grad: Floats, result: Floats
 ) -> None:
-    for position in range(*own_range(group, rows.count)):
+    for position in range(*own_range(group, rows.num_ids)):
         total = splat(0.0)
         if bags[position] >= 0:
             row, ahead = _row(rows, position), _row(rows, position + _IDS_AHEAD)

@@ -54,7 +54,7 @@ def linear_cross_entropy(
         kernel_obstacle=subclass_obstacle(*floats, target),
         transformed=torch_compat.under_transform(),
         prefer_native=not torch.compiler.is_compiling() and labels.numel() * weight.shape[0] <= _FEW_LOGITS,
-        passes_check=self_check.check_of("cross-entropy", rows, _trial, *weight.shape),
+        passes_check=self_check.check_of("cross-entropy", rows, _trial, weight.shape[0]),
     ).name
     if backend == "native":
         loss = F.cross_entropy(
@@ -107,7 +107,9 @@ def _check_tensors(floats: list[Tensor], target: Tensor) -> None:
         )
 
 
-def _trial(draw: self_check.Draw, vocabulary: int, size: int) -> list[Tensor]:
+def _trial(draw: self_check.Draw, vocabulary: int) -> list[Tensor]:
+    """The products are PyTorch's, so only the vocabulary shapes our kernels."""
+    size = 8
     input, bias = draw.normal(5, size), draw.normal(vocabulary)
     weight = draw.normal(vocabulary, size, deviation=size**-0.5)
     target = (draw.uniform(5) * (vocabulary - 1)).long()

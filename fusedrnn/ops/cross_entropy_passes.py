@@ -5,6 +5,7 @@ serve. A CPU has a kernel of its own for a large vocabulary, where a row of logi
 """
 
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +48,15 @@ def losses_and_gradients(
 
     results = new_results(input, weight, wanted)
     grads = [grad if want else None for grad, want in zip(results[1:], wanted, strict=True)]
-    arguments = input, weight, bias, labels, grad_losses.float().contiguous(), results[0], *grads
+    arguments: tuple[Any, ...] = (
+        input,
+        weight,
+        bias,
+        labels,
+        grad_losses.float().contiguous(),
+        results[0],
+        *grads,
+    )
     if backend == "cpu" and launchers("cpu", "cross_entropy").suits(len(labels), len(weight)):
         launchers("cpu", "cross_entropy").losses_and_gradients(*arguments)
     else:

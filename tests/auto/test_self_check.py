@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedrnn
 from fusedrnn.dispatch import gpu, self_check
-from fusedrnn.kernels import embedding, rnnt
+from fusedrnn.kernels import clip, embedding, embedding_bag, rnnt
 from fusedrnn.kernels import optimizer_step as step
 from fusedrnn.kernels.lstm import launch
 from tests.helpers.backends import backends_that_run, triton_launches
@@ -184,6 +184,19 @@ def joint_loss():
     return fusedrnn.functional.rnnt_joint_loss(*floats, *lattice())
 
 
+def bag():
+    return fusedrnn.functional.embedding_bag(torch.arange(600).view(2, 300) % 4, torch.randn(4, 3))
+
+
+def limited_gradient(limit):
+    weight = torch.randn(2, 5, requires_grad=True)
+    return torch.autograd.grad(limit(weight).square().sum(), weight)[0]
+
+
+def cross_entropy():
+    return fusedrnn.functional.linear_cross_entropy(torch.randn(9, 2), torch.randn(4000, 2), torch.arange(9))
+
+
 @pytest.mark.parametrize("broken", [False, True])
 @pytest.mark.parametrize(
     ("call", "module", "launcher"),
@@ -192,6 +205,10 @@ def joint_loss():
         (limited_step, step, "step"),
         (loss, rnnt, "sum_paths"),
         (joint_loss, rnnt, "join_backward"),
+        (bag, embedding_bag, "reduce_bags"),
+        (lambda: limited_gradient(fusedrnn.ClipGradient(0.1)), clip, "clipped"),
+        (lambda: limited_gradient(lambda x: fusedrnn.functional.max_change(x, 0.1, 1.0)), step, "step"),
+        (cross_entropy, rnnt, "differentiate_rows"),
     ],
 )
 def test_the_other_ops(monkeypatch, checks, call, module, launcher, broken):

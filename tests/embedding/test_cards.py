@@ -28,7 +28,7 @@ def compile_for(card):
             clip_gradient(clip_gradient(rows, 1.0), 1.0, "value").sum().backward()
             linear_cross_entropy(torch.zeros(3, width, dtype=dtype), table, ids[:3, 0]).backward()
             binaries.append(len({id(launch.binary) for launch in gpu.launches}))
-    return binaries, {(launch.binary.name, launch.binary.stack_bytes) for launch in gpu.launches}
+    return binaries, [(launch.binary.name, launch.binary.stack_bytes) for launch in gpu.launches]
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -36,5 +36,5 @@ def test_compiles_once_without_spilling(card):
     binaries, spills = in_child(compile_for, card)
     names = "bag_reduce embedding_partials embedding_sums clip_rows clip_elements".split()
     names += ["rnnt_score", "rnnt_gradient"] + ["bag_sample_weights"] * (CASES[card][1] == "sum")
-    assert spills == {(f"{name}_kernel", 0) for name in names}
+    assert set(map(tuple, spills)) == {(f"{name}_kernel", 0) for name in names}
     assert binaries[0] == binaries[1]

@@ -15,7 +15,7 @@ RULES = {
     "adamw": ("AdamW", {"lr": 0.1, "weight_decay": 0.3}),
     "adagrad": (
         "Adagrad",
-        {"lr": 0.1, "lr_decay": 0.5, "weight_decay": 0.05, "initial_accumulator_value": 0.3},
+        {"lr": 0.5, "lr_decay": 0.5, "weight_decay": 0.05, "initial_accumulator_value": 0.3},
     ),
 }
 

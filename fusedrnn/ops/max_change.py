@@ -13,7 +13,7 @@ from fusedrnn.dispatch import gpu, self_check
 from fusedrnn.dispatch.backend import choose, launchers
 from fusedrnn.ops.library import register, with_signature, without_autograd
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, loss_scale
-from fusedrnn.ops.plain_tensors import backward_needs_reference, subclass_obstacle
+from fusedrnn.ops.plain_tensors import backward_needs_reference, being_traced, subclass_obstacle
 from fusedrnn.optimizer_types import LIMITED, Limits, Update, UpdateRule
 from fusedrnn.reference import max_change as reference
 
@@ -102,11 +102,7 @@ def _limited(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     if ctx.backend in ("reference", "native") or not given or backward_needs_reference(*given):
         return reference.limited(grads, ctx.limit)
     # A CUDA graph cannot hold the upload of the kernels' table, and a compiler cannot trace sparse values.
-    if (
-        any(grad.is_sparse for grad in given)
-        if torch.compiler.is_compiling()
-        else gpu.capturing(given[0].device)
-    ):
+    if gpu.capturing(given[0].device) or (being_traced() and any(grad.is_sparse for grad in given)):
         return reference.limited(grads, ctx.limit)
     given = [grad.coalesce() if grad.is_sparse else grad for grad in given]
     values = [grad.values() if grad.is_sparse else grad for grad in given]

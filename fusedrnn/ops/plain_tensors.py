@@ -6,9 +6,14 @@ from torch import Tensor, nn
 from fusedrnn import torch_compat
 
 
+def being_traced() -> bool:
+    """Whether ops are being recorded. In torch 2.11 only the modes show that while backward is traced."""
+    return torch.compiler.is_compiling() or torch_compat.dispatch_modes() > 0
+
+
 def subclass_obstacle(*tensors: Tensor | None) -> str | None:
     """A `kernel_obstacle` for `choose`. The subclasses that a compiler traces with never reach a kernel."""
-    if not torch.compiler.is_compiling():
+    if not being_traced():
         for tensor in tensors:
             if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
                 return f"a tensor is a {type(tensor).__name__}, which may have no memory of its own"

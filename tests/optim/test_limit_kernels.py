@@ -69,6 +69,14 @@ def test_max_change(backend, scale):
         assert_matches(got.to_dense(), factor * value, got.dtype)
 
 
+@pytest.mark.parametrize("limit", [lambda x: clip_gradient(x, 1.0), lambda x: max_change(x, 1.0, 1.0)])
+def test_a_compiled_backward_keeps_the_back_end(backend, limit):
+    torch.compiler.reset()
+    compiled = torch.compile(limit, fullgraph=True, backend="aot_eager")
+    (got,) = gradients(backend, lambda leaves: compiled(leaves[0]), [torch.tensor([3.0, 4.0])])
+    assert_matches(got, torch.tensor([0.6, 0.8]))
+
+
 @pytest.mark.parametrize("poison", [math.inf, math.nan])
 def test_max_change_passes_on_all_gradients_if_one_is_not_finite(backend, poison):
     upstream = [torch.tensor([poison, 7.0]), torch.randn(5)]

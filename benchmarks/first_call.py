@@ -31,5 +31,7 @@ if __name__ == "__main__":
         archive = subprocess.check_output(["git", "archive", commit, "fusedrnn"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
         (their_cold, their_warm), (cold, warm) = seconds(other), seconds(ROOT)
-    print(f"After an install: {cold:.1f} s, which is {cold / their_cold:.2f} of {commit}'s {their_cold:.1f} s")
+    print(
+        f"After an install: {cold:.1f} s, which is {cold / their_cold:.2f} of {commit}'s {their_cold:.1f} s"
+    )
     print(f"In a later process: {warm:.2f} s, against {their_warm:.2f} s")

@@ -80,7 +80,9 @@ def step_of(module, input, training):
 def measure(case, backends=("auto",)):
     """The back end that `auto` takes, and the median seconds of "stock" and of each of `backends`."""
     torch.manual_seed(0)
-    arguments = {"bidirectional": case.bidirectional} | ({"proj_size": case.projection} if case.projection else {})
+    arguments = {"bidirectional": case.bidirectional} | (
+        {"proj_size": case.projection} if case.projection else {}
+    )
     stock = getattr(nn, case.kind)(case.inputs, case.H, case.layers, **arguments)
     input = torch.randn(case.T, case.B, case.inputs)
     if case.packed:

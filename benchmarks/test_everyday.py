@@ -79,7 +79,9 @@ def test_streaming(one_thread, race, name):
 def test_ragged(race):
     stock, input = Stack([nn.LSTM(64, 128)]), pack_sequence([torch.randn(n, 64) for n in [1500] + [15] * 199])
     sides = inference(fusedrnn.convert(copy.deepcopy(stock)), input), {"nn.LSTM": inference(stock, input)}
-    race("LSTM, input 64, H 128, packed: one row of 1,500 steps and 199 of 15, inference", *sides, agree=agree)
+    race(
+        "LSTM, input 64, H 128, packed: one row of 1,500 steps and 199 of 15, inference", *sides, agree=agree
+    )
 
 
 def test_long_inference(race):
@@ -97,7 +99,9 @@ def test_autocast(race, device, name):
         assert_matches(dict(enumerate(got)), dict(enumerate(expected)), torch.bfloat16)
 
     ours, stock, input = build(SHAPES[name], device, "float32")
-    race(f"LSTM, {SHAPES[name]}, under bfloat16 autocast", step(ours), {"nn.LSTM": step(stock)}, agree=roughly)
+    race(
+        f"LSTM, {SHAPES[name]}, under bfloat16 autocast", step(ours), {"nn.LSTM": step(stock)}, agree=roughly
+    )
 
 
 def test_sweep(request, device):

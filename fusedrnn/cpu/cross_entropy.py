@@ -42,6 +42,7 @@ BLOCK_ROWS = 128  # a multiple of PANEL. Each block reads all the weights twice,
 _SLAB = 16 * ROWS  # classes in a slab: one panel of their logits fits the first-level cache
 _STRIP_STRIDE = _SLAB * STRIP + LINE  # the last vector that `pack_strips` stores overhangs its strip
 _CLASSES_PER_THREAD = 256  # with fewer, the joiner's kernels do better, since their threads divide the rows
+_PAIRED = False  # the products are in float32
 _LOWEST = -3e38  # a peak starts finite, so that a slab of -inf gives zeros and not NaN
 
 
@@ -94,7 +95,9 @@ def _score_slab(
         for v in range(0, classes, ROWS):
             left, out = at(weight.data, (first + v) * size), at(logits, v * PANEL)
             height, upcoming = min(ROWS, classes - v), at(left, 2 * ROWS * size)
-            multiply_tile(height, columns, left, size, panel, size, out, PANEL, False, upcoming, ROWS)
+            multiply_tile(
+                _PAIRED, height, columns, left, size, panel, size, out, PANEL, False, upcoming, ROWS
+            )
         for r in range(min(PANEL, rows - start)):
             v = p.labels[top + start + r] - first
             if 0 <= v < classes:
@@ -165,7 +168,9 @@ def _multiply_slab(
             for v in range(0, classes, ROWS):
                 left, out = at(own.grad_rows, v * stride), at(p.grad_weight, (first + v) * size + h)
                 height, upcoming = min(ROWS, classes - v), at(next_odds, v * stride)
-                multiply_tile(height, size - h, left, stride, panel, rows, out, size, top > 0, upcoming, ROWS)
+                multiply_tile(
+                    _PAIRED, height, size - h, left, stride, panel, rows, out, size, top > 0, upcoming, ROWS
+                )
     if given(p.grad_input):
         pack_strips(weight, 0, size, first, classes, own.weight_strips, _STRIP_STRIDE)
         for start in range(0, rows, PANEL):
@@ -175,7 +180,7 @@ def _multiply_slab(
                 height, out = min(ROWS, size - h), at(own.grad_input, h * stride + start)
                 upcoming = at(weight.data, (first + _SLAB) * size + h * _SLAB)
                 multiply_strip(
-                    height, rows - start, strip, 0, panel, classes, out, stride, True, upcoming, ROWS
+                    _PAIRED, height, rows - start, strip, 0, panel, classes, out, stride, True, upcoming, ROWS
                 )
 
 

@@ -230,7 +230,7 @@ def test_backward_uses_the_numbers_of_its_own_forward():
 def test_new_sizes_and_an_annealed_float_compile_nothing():
     cell = Leaky()
     check(cell)
-    with mock.patch.object(launch, "_compile", side_effect=AssertionError("it compiled again")):
+    with mock.patch.object(launch, "compile_row_work", side_effect=AssertionError("it compiled again")):
         for cell.rate, T, B in [(0.31, 4, 3), (0.123, 7, 3), (0.77, 1, 9), (0.6, 2, 5), (0.9, 3, 1)]:
             check(cell, T=T, B=B)
 

@@ -2,7 +2,7 @@
 
 import torch as _torch
 
-from fusedrnn import cells, distributed, functional, optim
+from fusedrnn import cells, distributed, functional, optim, trainer
 from fusedrnn.dispatch.backend import BackendError, use_backend
 from fusedrnn.nn.clip import ClipGradient
 from fusedrnn.nn.convert import convert, revert
@@ -15,6 +15,7 @@ from fusedrnn.nn.max_change import MaxChange
 from fusedrnn.nn.recurrent import Recurrent
 from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.nn.rnnt import RNNTLoss
+from fusedrnn.nn.saturation import saturation
 from fusedrnn.optim.report import report
 
 __version__ = "0.1.0"
@@ -39,6 +40,8 @@ __all__ = [
     "optim",
     "report",
     "revert",
+    "saturation",
+    "trainer",
     "use_backend",
 ]
 

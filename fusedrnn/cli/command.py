@@ -11,6 +11,10 @@ from fusedrnn import torch_compat
 from fusedrnn.cli.check import check
 from fusedrnn.trainer.command import add_commands
 from fusedrnn.trainer.errors import RunFailed, UserError
+from fusedrnn.trainer.log import log
+
+# How PyTorch reports a failure of C++'s allocator, and sizes that do not fit in 64 bits.
+_TOO_LARGE = ("std::bad_alloc", "size calculation overflowed", "Overflow when unpacking long")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,14 +40,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = make_parser().parse_args(argv)
         return arguments.action(arguments)
     except (UserError, RunFailed) as error:
-        print("fusedrnn:", *str(error).splitlines(), file=sys.stderr)
+        log(" ".join(["fusedrnn:", *str(error).splitlines()]), stderr=True)
         return 2 if isinstance(error, UserError) else 1
-    except (RuntimeError, MemoryError) as error:
+    except (RuntimeError, MemoryError, TypeError) as error:
         # The user can mend two of these: a named back end that cannot run, and too large a model.
-        if not (isinstance(error, fusedrnn.BackendError) or torch_compat.is_out_of_memory(error)):
+        cause = str(error).partition("\n")[0]
+        if torch_compat.is_out_of_memory(error) or any(wording in cause for wording in _TOO_LARGE):
+            cause = f"out of memory; try a smaller model or --batch-size ({cause or 'MemoryError'})"
+        elif not isinstance(error, fusedrnn.BackendError):
             raise
-        message = str(error) or "out of memory"  # Python's own MemoryError has no text
-        print("fusedrnn:", message.splitlines()[0], file=sys.stderr)
+        log(f"fusedrnn: {cause}", stderr=True)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -116,6 +116,22 @@ class LSTMP(CountsClipping):
         computed, in time order and already decayed. `first_frame_time` is Kaldi's t of `input[0]`,
         and only places the zeroing boundaries. `lengths` and `grad_window` are as in `fusedrnn.LSTM`.
         """
+        call, end = self._checked_call(input, hx, lengths, grad_window, first_frame_time)
+        (T, B, _), chains = input.shape, abs(self.delay)
+        output, (state, cell) = stack_run.run(stack_choice.choose(call).name, call)
+        hx = state[0].unflatten(0, (chains, B)), cell[0].unflatten(0, (chains, B))
+        output = output.reshape(call.layout.steps * chains, B, output.shape[-1])[:T]
+        return output, hx if self.delay > 0 else _rotated(hx, end)
+
+    def _checked_call(
+        self,
+        input: Tensor,
+        hx: State | None,
+        lengths: Lengths,
+        grad_window: GradWindow,
+        first_frame_time: int,
+    ) -> tuple[StackCall, Tensor | int]:
+        """The call that `forward`'s arguments stand for, and the frame at which each row ends."""
         self._check_options()
         if input.dim() != 3:
             raise ValueError(f"LSTMP: Expected input to be 3D, got {input.dim()}D instead")
@@ -127,11 +143,7 @@ class LSTMP(CountsClipping):
             check_state(hx, [(chains, B, self.proj_size or self.hidden_size), (chains, B, self.hidden_size)])
             state, cell = _rotated(hx, -end) if self.delay > 0 else hx
             hx = state.flatten(0, 1)[None], cell.flatten(0, 1)[None]
-        call = self._describe(input, hx, lengths, grad_window, first_frame_time)
-        output, (state, cell) = stack_run.run(stack_choice.choose(call).name, call)
-        hx = state[0].unflatten(0, (chains, B)), cell[0].unflatten(0, (chains, B))
-        output = output.reshape(call.layout.steps * chains, B, output.shape[-1])[:T]
-        return output, hx if self.delay > 0 else _rotated(hx, end)
+        return self._describe(input, hx, lengths, grad_window, first_frame_time), end
 
     def _describe(
         self,

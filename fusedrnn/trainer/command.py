@@ -11,15 +11,17 @@ import torch
 from fusedrnn.trainer.errors import UserError
 from fusedrnn.trainer.loop import Trainer
 from fusedrnn.trainer.recipe import Recipe
+from fusedrnn.trainer.recipes.ctc import CTC
 from fusedrnn.trainer.recipes.frames import FrameClassification
 from fusedrnn.trainer.recipes.lm import LanguageModelling
 from fusedrnn.trainer.recipes.transducer import Transcription
 from fusedrnn.trainer.run_folder import RunFolder, read_model, to_json
 from fusedrnn.trainer.settings import add_flags, count, non_negative, settle, whole
+from fusedrnn.trainer.speech.transcriber import Transcriber
 from fusedrnn.trainer.workers import choose_device, joined
 
 RECIPES: dict[str, type[Recipe]] = {
-    recipe.name: recipe for recipe in (LanguageModelling, FrameClassification, Transcription)
+    recipe.name: recipe for recipe in (LanguageModelling, FrameClassification, Transcription, CTC)
 }
 
 
@@ -50,19 +52,19 @@ def train(arguments: argparse.Namespace) -> int:
         return Trainer(recipe, corpus, folder, workers).run(checkpoint, arguments.max_steps)
 
 
-def load_trained(arguments: argparse.Namespace, wanted: type[Recipe] | None = None) -> tuple[Path, Any]:
-    """The file that the `run` argument stands for, and its recipe with the trained model loaded."""
-    path, saved = read_model(arguments.run)
+def load_trained(run: Path, device: str | None, wanted: type = Recipe) -> tuple[Path, Any]:
+    """The file that `run` stands for, and its recipe with the trained model loaded."""
+    path, saved = read_model(run)
     kind = RECIPES.get(saved["recipe"])
-    if kind is None or wanted not in (None, kind):
+    if kind is None or not issubclass(kind, wanted):
         raise UserError(f"{path} holds a {saved['recipe']} model, which this command cannot use")
-    recipe = kind(kind.settings_type(**saved["settings"]), saved["facts"], choose_device(arguments.device))
+    recipe = kind(kind.settings_type(**saved["settings"]), saved["facts"], choose_device(device))
     recipe.model.load_state_dict(saved["model"])
     return path, recipe
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
-    path, recipe = load_trained(arguments)
+    path, recipe = load_trained(arguments.run, arguments.device)
     data = recipe.read_scored(arguments.data)
     print(f"scoring {path} on {arguments.data}")
     print(to_json(recipe.evaluate(data)))
@@ -70,14 +72,14 @@ def evaluate(arguments: argparse.Namespace) -> int:
 
 
 def generate(arguments: argparse.Namespace) -> int:
-    _, recipe = load_trained(arguments, LanguageModelling)
+    _, recipe = load_trained(arguments.run, arguments.device, LanguageModelling)
     torch.manual_seed(arguments.seed)
     print(recipe.generate(arguments.prompt, arguments.words, arguments.temperature))
     return 0
 
 
 def transcribe(arguments: argparse.Namespace) -> int:
-    _, recipe = load_trained(arguments, Transcription)
+    _, recipe = load_trained(arguments.run, arguments.device, Transcriber)
     for path in arguments.audio:
         print(recipe.transcribe(path), flush=True)
     return 0

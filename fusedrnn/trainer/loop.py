@@ -4,17 +4,16 @@ import dataclasses
 import importlib.util
 import math
 import signal
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 import fusedrnn
 from fusedrnn.trainer import plot
 from fusedrnn.trainer.errors import RunFailed
+from fusedrnn.trainer.log import log, progress_bar
 from fusedrnn.trainer.recipe import Corpus, Recipe
 from fusedrnn.trainer.rounds import Rounds
 from fusedrnn.trainer.run_folder import (
@@ -31,6 +30,7 @@ from fusedrnn.trainer.watchdog import Watchdog, deferred_signals
 from fusedrnn.trainer.workers import Workers
 
 MAX_SKIPS_IN_A_ROW = 10
+EXPLOSION = 5  # weights have exploded if their training loss is this many times that of the run's first step
 COMPILE_SECONDS = 300.0  # added to the stall timeout for the first step, which compiles kernels
 PICTURE_SECONDS = 30.0  # the least time between two drawings of progress.png, except for the final one
 
@@ -45,6 +45,7 @@ class Progress:
     skips_in_a_row: int = 0
     validated_step: int = -1
     best_loss: float = math.inf
+    loss_limit: float = math.inf  # weights whose training loss is not below this are never saved
 
 
 class Trainer:
@@ -70,8 +71,9 @@ class Trainer:
         """Train from `checkpoint`, or from the start. Returns the exit status."""
         if checkpoint:
             self.restore(checkpoint)
-        self.log_header()
         with deferred_signals() as self.signals, self.watchdog:
+            self.watchdog.progress(COMPILE_SECONDS)
+            self.log_header()
             self.workers.from_first(lambda: self.folder.start(checkpoint))
             if not checkpoint:
                 self.save(self.snapshot())
@@ -86,14 +88,8 @@ class Trainer:
     def train_epoch(self, max_steps: int | None) -> bool:
         """Go through the rest of this epoch's batches. Returns False if told to stop before its end."""
         progress, batches = self.progress, self.batches()
-        with tqdm(
-            desc=f"epoch {progress.epoch + 1}/{self.settings.epochs}",
-            initial=progress.batch,
-            total=len(batches),
-            leave=False,
-            disable=self.workers.rank > 0,
-            mininterval=0.1 if sys.stderr.isatty() else 30,
-        ) as bar:
+        title, shown = f"epoch {progress.epoch + 1}/{self.settings.epochs}", self.workers.rank == 0
+        with progress_bar(desc=title, initial=progress.batch, total=len(batches), shown=shown) as bar:
             while progress.batch < len(batches):
                 if self.stop_signal or (max_steps is not None and progress.step >= max_steps):
                     return False
@@ -102,7 +98,7 @@ class Trainer:
                 snapshot = self.snapshot() if self.save_due and not mid_round else None
                 done = (progress.epoch + progress.batch / len(batches)) / self.settings.epochs
                 loss = self.step(batches[progress.batch], done)
-                if snapshot is not None and math.isfinite(loss):
+                if snapshot is not None and loss < progress.loss_limit:
                     self.save(snapshot)
                 if progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
                     raise self.diverged(f"{progress.skips_in_a_row} steps in a row were not finite")
@@ -147,6 +143,8 @@ class Trainer:
 
         if healthy:
             mean = sum(total for total, _ in healthy) / sum(units for _, units in healthy)
+            if progress.loss_limit == math.inf:
+                progress.loss_limit = EXPLOSION * max(mean, 1.0)
         else:
             mean = math.nan
             self.log(f"step {progress.step}: skipped, as the loss or its gradient is not finite")
@@ -183,6 +181,8 @@ class Trainer:
         self.log(fusedrnn.report(self.recipe.model, self.optimizer))
         if note := self.recipe.end_epoch(loss, self.optimizer):
             self.log(note)
+        if math.isfinite(loss) and self.exploded(loss):
+            raise self.diverged("the weights have exploded")
         self.recipe.reset_carried_state()
         self.safeguards.begin_epoch()
         self.progress.epoch += 1
@@ -198,13 +198,17 @@ class Trainer:
         progress = self.progress
         if self.rounds:
             self.rounds.pause()
-        if self.stop_signal and progress.skips_in_a_row:
-            self.log("the last step was not finite, so the checkpoint stays as it was")
+        unscored = not self.stop_signal and progress.validated_step != progress.step
+        loss = self.validate() if unscored else math.nan
+        if unscored and not math.isfinite(loss):
+            raise self.diverged("the validation loss is not finite")
+        snapshot = self.snapshot()
+        if not (self.stop_signal and progress.skips_in_a_row) and not self.exploded(loss):
+            self.save(snapshot)
+        elif self.stop_signal:
+            self.log("the weights have exploded or are not finite, so the checkpoint stays as it was")
         else:
-            unscored = not self.stop_signal and progress.validated_step != progress.step
-            if unscored and not math.isfinite(self.validate()):
-                raise self.diverged("the validation loss is not finite")
-            self.save(self.snapshot())
+            raise self.diverged("the weights have exploded")
         self.draw(last=True)
         cause = signal.Signals(self.stop_signal).name if self.stop_signal else "--max-steps"
         self.log(f"stopped by {cause} after step {progress.step}; --resume goes on")
@@ -215,12 +219,16 @@ class Trainer:
         own = self.recipe.evaluate(self.corpus.valid, self.watchdog.progress)
         # All workers use the first one's scores, or machines that round differently could decide differently.
         scores = self.workers.from_first(lambda: own)
-        self.record("valid", **scores, **self.safeguards.shares())
+        saturation = self.recipe.saturation()
+        by_name = self.safeguards.shares() | ({"saturation": saturation} if saturation else {})
+        self.record("valid", **scores, **by_name)
         line = ", ".join(f"{name} {value:.5g}" for name, value in scores.items())
         speed = (
             f"; trained on {self.units / self.seconds:,.0f} {self.recipe.unit} a second" if self.units else ""
         )
         self.log(f"epoch {progress.epoch + 1}, step {progress.step}: valid {line}{speed}")
+        if saturation:
+            self.log("saturation: " + ", ".join(f"{name} {value:.3f}" for name, value in saturation.items()))
         self.units, self.seconds = 0.0, 0.0
         if math.isfinite(scores["loss"]):
             progress.validated_step = progress.step
@@ -229,6 +237,19 @@ class Trainer:
             best = self.model_file(self.recipe.scored_model())
             self.workers.from_first(lambda: self.folder.write(BEST, to_bytes(best)))
         return scores["loss"]
+
+    @torch.no_grad()
+    def exploded(self, valid_loss: float) -> bool:
+        """Whether the weights are past saving. This may overwrite the recipe's carried state.
+
+        A high validation loss may only mean overfitting, so a batch of training data decides.
+        """
+        recipe, limit = self.recipe, self.progress.loss_limit
+        if valid_loss < limit and recipe.scored_model() is recipe.model:
+            return False
+        loss = recipe.loss(recipe.model.eval(), self.batches()[0])
+        recipe.model.train()
+        return self.workers.from_first(lambda: not loss.total.item() / loss.units < limit)
 
     def diverged(self, cause: str) -> RunFailed:
         self.log(fusedrnn.report(self.recipe.model, self.optimizer))
@@ -268,8 +289,7 @@ class Trainer:
 
     def log(self, text: str) -> None:
         if self.workers.rank == 0:
-            tqdm.write(text)
-            sys.stdout.flush()
+            log(text)
 
     def record(self, split: str, **numbers: Any) -> None:
         if self.workers.rank == 0:

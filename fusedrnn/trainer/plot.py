@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 _MOST_POINTS, _LEGEND_ROWS = 200, 12
-_PANELS = {"clipped": "clipped rows", "limited": "limited steps"}
+_PANELS = {"clipped": "clipped rows", "limited": "limited steps", "saturation": "saturation"}
 _LEGEND = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "fontsize": 8, "frameon": False}
 
 
 def draw(lines: list[dict[str, Any]], title: str) -> bytes:
-    """A PNG of the loss and, for each safeguard that is on, how often it acted in each epoch."""
+    """A PNG of the loss, of how often each safeguard acted in each epoch, and of any saturation."""
     import matplotlib
     from matplotlib.figure import Figure  # not pyplot, which would look for a display
     from matplotlib.ticker import PercentFormatter

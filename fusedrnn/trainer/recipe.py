@@ -111,6 +111,10 @@ class Recipe(ABC):
         self.model.train()
         return self.scores(sums)
 
+    def saturation(self) -> dict[str, float]:
+        """The saturation of each layer, if the recipe follows it. It is logged with each validation."""
+        return {}
+
     def after_update(self, step: int) -> None:  # noqa: B027
         """Called when all workers hold the same new weights: after a step, or after a merge."""
 

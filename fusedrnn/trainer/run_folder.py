@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 import torch
 
+from fusedrnn.torch_compat import is_out_of_memory
 from fusedrnn.trainer.errors import UserError
 
 FORMAT_VERSION = 1
@@ -55,7 +56,9 @@ def _read(path: Path, keys: set[str]) -> dict[str, Any]:
             intact = zipfile.ZipFile(file).testzip() is None  # torch.load ignores the checksums
             file.seek(0)
             contents = torch.load(file, map_location="cpu", weights_only=True) if intact else None
-        except Exception:  # a damaged file can raise nearly anything
+        except Exception as error:  # a damaged file can raise nearly anything
+            if is_out_of_memory(error):
+                raise
             contents = None
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:

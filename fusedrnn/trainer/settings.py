@@ -105,6 +105,7 @@ def settle(
     given = {name: value for name, value in flags.items() if name in fields}
     if saved is None:
         return kind(**presets[given.get("preset", kind.preset)] | given)
+    saved = dataclasses.asdict(kind(**saved))  # a setting that is newer than the run has its default
     for name, value in given.items():
         if value != saved[name] and not fields[name].metadata["adjustable"]:
             raise UserError(

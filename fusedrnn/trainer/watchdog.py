@@ -16,12 +16,12 @@ _LINGER_SECONDS = 1.0
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gains each SIGINT and SIGTERM, so that the loop can stop between two steps."""
+    """Yields a list that gains each signal to stop, so that the loop can do so between two steps."""
     received: list[int] = []
-    previous = {
-        number: signal.signal(number, lambda number, _frame: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        numbers.append(signal.SIGHUP)
+    previous = {each: signal.signal(each, lambda number, _frame: received.append(number)) for each in numbers}
     try:
         yield received
     finally:

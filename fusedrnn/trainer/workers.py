@@ -26,7 +26,8 @@ def choose_device(name: str | None) -> torch.device:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"--device {name or 'cuda'} cannot be used: {str(error).splitlines()[0]}") from None
+        cause = str(error).partition("\n")[0].partition(". ")[0]  # PyTorch may go on to list its back ends
+        raise UserError(f"--device {name or 'cuda'} cannot be used: {cause}") from None
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
@@ -102,10 +103,13 @@ def joined(device: torch.device) -> Iterator[Workers]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Workers(device)
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_COLLECTIVE_TIMEOUT)
-    rank = dist.get_rank()
+    store, rank, size = next(dist.rendezvous("env://", timeout=_COLLECTIVE_TIMEOUT))
+    # torchrun's store outlives a restart, and still holds the addresses of the workers that have gone.
+    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
     try:
-        yield Workers(device, rank, dist.get_world_size())
+        yield Workers(device, rank, size)
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "gloo" in str(error):  # gloo raises a bare RuntimeError
             raise RunFailed(f"worker {rank} lost the others: {str(error).splitlines()[0]}") from None

@@ -12,6 +12,7 @@ PITCHES = {"lo": 300, "mi": 1000, "hé": 2500}
 _SHARED = "--hidden-size 8 --batch-size 3 --epochs 2 --device cpu --no-plot"
 TINY = {
     "frames": f"{_SHARED} --proj-size 4 --chunk-width 5 --left-context 2 --label-delay 1 --lr 0.03".split(),
+    "ctc": f"{_SHARED} --layers 1 --stack 2 --lr 0.05".split(),
     "transducer": f"{_SHARED} --layers 1 --predictor-size 6 --joiner-size 8 --stack 2 --lr 0.03".split(),
 }
 

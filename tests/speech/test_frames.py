@@ -109,6 +109,21 @@ def test_the_rate_falls_exponentially_and_the_weights_shrink_each_iteration(fold
     assert_matches(checkpoint(shrunk)["model"], expected)
 
 
+def test_it_shrinks_only_while_saturation_is_high(folder, tmp_path, capsys):
+    def run(name, *flags):
+        still = "--sync-every", 3, "--max-steps", 4, "--lr", 1e-12
+        return train("frames", (folder, folder), tmp_path / name, *still, *flags)
+
+    plain, shrunk = run("plain"), run("shrunk", "--shrink", 0.5)
+    assert "saturation: layers.0 0." in capsys.readouterr().out
+    before, after = (metrics(each, "valid")[-1]["saturation"] for each in (plain, shrunk))
+    assert list(before) == ["layers.0", "layers.1"] and all(after[name] < before[name] for name in before)
+    level = sum(before.values()) / 2
+    for limit, same in ((level + 0.01, plain), (level - 0.01, shrunk)):
+        got = run(str(limit), "--shrink", 0.5, "--shrink-above", limit)
+        assert_matches(checkpoint(got)["model"], checkpoint(same)["model"])
+
+
 def test_kaldi_2015_is_the_model_of_the_recipe(folder):
     recipe, data = recipe_on(folder, torch.device("meta"), **FrameClassification.presets["kaldi-2015"])
     sizes = [(x.input_size, x.hidden_size, x.proj_size, x.nonrec_proj_size) for x in recipe.model.layers]
@@ -149,6 +164,7 @@ def test_mistakes_are_refused_before_training(data, folder, tmp_path, out, capsy
         "unseen.csv, line 3: 'lo mi' is not a class": [(data[0], unseen)],
         "only one class": [(fast, fast)],
         "--nonrec-proj-size needs": [data, "--proj-size", 0, "--nonrec-proj-size", 2],
+        "--shrink-above needs": [data, "--shrink-above", 0.4],
         "--shrink": [data, "--shrink", 1.5],
     }
     for cause, (paths, *flags) in mistakes.items():

@@ -90,6 +90,16 @@ def test_pipe_is_never_run(folder, tmp_path, form):
     assert not list(tmp_path.rglob("ran"))
 
 
+@pytest.mark.parametrize(
+    ("needed", "found", "command"),
+    [("ali.ark", "ali.1.gz", "ali-to-pdf"), ("feats.scp", "wav.scp", "compute-fbank-feats")],
+)
+def test_an_unprepared_folder_gets_the_command(folder, needed, found, command):
+    (folder / needed).rename(folder / found)
+    with pytest.raises(UserError, match=command):
+        open_corpus(folder)
+
+
 def header(rows, columns):
     return b"a \0BFM " + struct.pack("<BiBi", 4, rows, 4, columns)
 
@@ -104,6 +114,7 @@ def header(rows, columns):
         ("feats.scp", b"a feats.ark:30\n", "line 1: .* no whole matrix at byte 30"),
         ("feats.scp", b"a feats.ark:9999\n", "no whole matrix"),
         ("feats.scp", b"a feats.ark:2[0:9]\n", r"range \[0:9\] does not fit"),
+        ("feats.scp", b"a feats.ark:2[:,0:3]\n", "does not fit"),
         ("feats.scp", b"a feats.ark:2[2:1]\n", "does not fit"),
         ("feats.scp", b"a feats.ark:2\nb feats.ark:2[0:2,0:1]", "line 2: b has 2 features a frame"),
         ("feats.ark", header(4, 3) + bytes(20), "line 1: .* no whole matrix"),

@@ -11,6 +11,7 @@ SAVED = {
     "carriage returns": CLEAN.replace("\n", "\r"),
     "semicolons": "sep=;\naudio;text\nsub/a.wav;oui, café\nb.flac;two",
     "tabs": "audio\ttext\nsub/a.wav\toui, café\nb.flac\ttwo\n",
+    "quoted tabs": '"audio"\t"text"\n"sub/a.wav"\t"oui, café"\n"b.flac"\t"two"\n',
     "header": 'TEXT,"Audio"\n"oui, café",sub/a.wav\ntwo,b.flac\n',
     "extra columns": ',audio,who,text,\n0,sub/a.wav,x,"oui, café",\n1,b.flac,,two,,\n',
     "blank rows": '\naudio,text\n,\nsub/a.wav,"oui, café"\n  \n\nb.flac,two\n,\n',
@@ -32,6 +33,12 @@ def test_files_as_people_save_them(tmp_path, form):
     assert rows == [(tmp_path / "sub/a.wav", "oui, café"), (tmp_path / "b.flac", "two")]
 
 
+def test_quotes_between_tabs_are_text(tmp_path):
+    texts = ['"Stop," he said', '"open', 'shut"']
+    rows = read(tmp_path, "audio\ttext\n" + "".join(f"a.wav\t{text}\n" for text in texts))
+    assert [row.text for row in rows] == texts
+
+
 def test_origins_count_every_line_and_text_may_be_empty(tmp_path):
     rows = read(tmp_path, 'title\naudio,text\n\na.wav,"x\ny"\nb.wav,\n')
     assert [(row.origin.rpartition(", ")[2], row.text) for row in rows] == [("line 4", "x y"), ("line 6", "")]
@@ -48,6 +55,10 @@ def test_origins_count_every_line_and_text_may_be_empty(tmp_path):
         ("audio,text\na.wav;x\n", "line 2: the row has no text cell"),
         ("audio,text\n,x\n", "line 2: the audio cell is empty"),
         ('audio,text\na.wav,"x\nb.wav,y\n', "line 2: a quote is left open"),
+        ('audio,text\na.wav,"x\nb.sph,y"\n', "line 2: a quote is left open"),
+        ('text,audio\n"x,a.wav\ny",b.wav\n', "line 2: a quote is left open"),
+        ('audio,text\na.wav,"Stop" he said\n', "line 2: not valid CSV"),
+        ('audio,text\na.wav,"x\n', "line 2: not valid CSV"),
         pytest.param(
             'audio,text\na.wav,"x\n' + "b.wav,y\n" * 20000, "line 2: not valid CSV", id="long quote"
         ),

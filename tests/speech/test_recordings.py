@@ -98,6 +98,7 @@ def streamed_flac(path):
 
 FAULTS = {
     "has no length in its header": streamed_flac,
+    "is in the AIFF format": lambda path: cut_short(path, "AIFF"),
     "does not exist": lambda path: None,
     "is not a file": os.mkdir,
     "is damaged, or not WAV or FLAC": lambda path: path.write_text("not a recording"),
@@ -123,6 +124,25 @@ def test_bad_recording_is_reported_with_its_line(manifest, cache, capfd, message
     assert capfd.readouterr().err == ""
     with pytest.raises(UserError, match=f"a.wav {message}"):
         audio_features(manifest.parent / "a.wav", 8000)
+
+
+@pytest.mark.parametrize("format", ["WAV", "WAVEX", "RF64", "FLAC", "NIST"])
+def test_each_format_is_read_whole_or_not_at_all(tmp_path, format):
+    path = tmp_path / "a.wav"
+    soundfile.write(path, noise(20000), 8000, format=format)
+    assert len(audio_features(path, 8000)) == 248
+    os.truncate(path, path.stat().st_size - 100)
+    with pytest.raises(UserError, match="a.wav is damaged"):
+        audio_features(path, 8000)
+
+
+@pytest.mark.parametrize("size", [0, 1000])
+def test_a_wav_header_with_too_small_a_size_is_named(manifest, size):
+    path = manifest.parent / "a.wav"
+    data = path.read_bytes()
+    path.write_bytes(data[:40] + size.to_bytes(4, "little") + data[44:])
+    with pytest.raises(UserError, match="no length in its header, or a false one"):
+        audio_features(path, 8000)
 
 
 def test_headers_are_checked_before_any_features(manifest, computed):

@@ -17,6 +17,7 @@ from tests.trainer.runs import assert_same_bits, assert_same_run, checkpoint, me
 # Everything that resuming has to restore: estimates, momentum, counts, noise, best weights and the rate.
 STATEFUL = {
     "frames": "--layers 1 --clip-mode split --clip-threshold 0.1 --max-change 0.05 --shrink 0.9 "
+    "--shrink-above 0.1 "
     "--sync-every 4 --max-change-per-sample 0.05 --chunk-width 7".split(),
     "transducer": "--epochs 5 --lr 0.2 --noise 0.3 --clip-threshold 0.05 --max-change 1".split(),
 }

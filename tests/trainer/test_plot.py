@@ -33,6 +33,11 @@ def test_a_run_keeps_a_picture_of_its_metrics(data, out):
         assert panels[label] == {name: [[x["step"], x[kind][name]] for x in valid] for name in valid[0][kind]}
 
 
+def test_saturation_has_a_panel():
+    lines = [{"step": 3, "split": "valid", "loss": 1.0, "saturation": {"layers.0": 0.4}}]
+    assert drawn(lines)["saturation"] == {"layers.0": [[3, 0.4]]}
+
+
 def test_gaps_and_empty_metrics_are_drawn():
     assert drawn([]) == {"loss": {"train": [], "valid": []}}
     steps = [{"step": step, "split": "train", "loss": None if step == 7 else 2.0} for step in range(1000)]

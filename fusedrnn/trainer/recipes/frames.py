@@ -1,6 +1,7 @@
 """`fusedrnn train frames`."""
 
 import dataclasses
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import fusedrnn
@@ -30,6 +32,7 @@ class FrameSettings(AcousticSettings):
     natural_gradient: bool = flag(True, bool, "precondition the gradients")
     max_change_per_sample: float | None = flag(None, _limit, "the 2015 limit, with natural gradient")
     shrink: float = flag(1.0, factor, "factor on every weight, once in --sync-every steps")
+    shrink_above: float | None = flag(None, or_none(fraction), "shrink only while saturation exceeds this")
 
 
 class ChunkBatch(NamedTuple):
@@ -63,6 +66,7 @@ class FrameClassification(Recipe):
     }
     settings: FrameSettings
     model: AcousticModel
+    probe: torch.Tensor  # the training chunks on which saturation is measured, alike on every worker
 
     def __init__(self, settings: FrameSettings, metadata: dict[str, Any], device: torch.device) -> None:
         super().__init__(settings, metadata, device)
@@ -73,6 +77,8 @@ class FrameClassification(Recipe):
 
     @classmethod
     def read_corpus(cls, settings: FrameSettings, workers: int) -> Corpus:
+        if settings.shrink_above is not None and settings.shrink == 1:
+            raise UserError("--shrink-above needs a --shrink below 1, such as 0.99")
         train_path, valid_path = settings.paths()
         train = open_corpus(train_path)
         metadata = feature_metadata(train)
@@ -103,6 +109,8 @@ class FrameClassification(Recipe):
         return fusedrnn.optim.SGD(groups, **{name: getattr(settings, name) for name in options})
 
     def batches(self, train: LabelledCorpus, epoch: int, rank: int, workers: int) -> list[ChunkBatch]:
+        spacing = -(-len(train.places) // self.settings.batch_size)
+        self.probe = train.chunks(train.places[::spacing], self.device).features
         places = np.random.default_rng([self.settings.seed, epoch]).permutation(train.places)
         return [
             ChunkBatch(train, own, workers) for own in deal(places, self.settings.batch_size, rank, workers)
@@ -123,12 +131,24 @@ class FrameClassification(Recipe):
         total = nn.functional.cross_entropy(model(features, rows), labels, reduction="sum")
         return Loss(total, total.detach(), len(labels))
 
+    def saturation(self) -> dict[str, float]:
+        return self.model.saturation(self.probe)
+
+    def should_shrink(self) -> bool:
+        if self.settings.shrink_above is None:
+            return True
+        verdict = [statistics.fmean(self.saturation().values()) > self.settings.shrink_above]
+        if dist.is_initialized():  # machines that round differently must still decide alike
+            dist.broadcast_object_list(verdict)
+        return verdict[0]
+
     @torch.no_grad()
     def after_update(self, step: int) -> None:
         if due := step // self.settings.sync_every - self.iterations:
             self.iterations += due
-            for weight in self.model.parameters():
-                weight.mul_(self.settings.shrink**due)
+            if self.should_shrink():
+                for weight in self.model.parameters():
+                    weight.mul_(self.settings.shrink**due)
 
     def reset_carried_state(self) -> None:
         # Each of Kaldi's jobs starts its estimates afresh too. A diverged worker's would do harm for long.

@@ -94,3 +94,12 @@ class AcousticModel(nn.Module):
         for layer in self.layers:
             x, _ = layer(x, grad_window=(self.left_context, None))
         return self.output(x[self.left_context + self.label_delay :].flatten(0, 1).index_select(0, rows))
+
+    @torch.no_grad()
+    def saturation(self, features: Tensor) -> dict[str, float]:
+        x, by_layer, window = self.normalise(features), {}, (self.left_context, None)
+        layer: Any
+        for index, layer in enumerate(self.layers):
+            by_layer[f"layers.{index}"] = fusedrnn.saturation(layer, x, grad_window=window)["l0"].saturation
+            x, _ = layer(x)
+        return by_layer

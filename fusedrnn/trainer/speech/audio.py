@@ -22,6 +22,8 @@ from fusedrnn.trainer.speech.files import (
 
 NUM_BINS = 23
 _WINDOW_MS = 25
+_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "NIST")  # those in which we can tell that a file was cut short
+_TAG_BYTES = 1024  # the most that may follow the last chunk of a WAV file, as a tag does
 _LOWEST_RATE, _HIGHEST_RATE = 4000, 384000
 _FULL_SCALE = 32768  # Kaldi works on 16-bit sample values
 _LOUDEST = 1e6  # times full scale; far louder samples would overflow the power spectrum
@@ -81,25 +83,36 @@ def _opened(path: Path, origin: str) -> Iterator[Any]:
     try:
         # The path is made absolute, since libsndfile takes "-" for standard input.
         with soundfile.SoundFile(os.path.abspath(path)) as sound:
-            if problem := _header_problem(sound):
+            if problem := _header_problem(sound, path):
                 raise user_error(origin, f"{path} {problem}")
             yield sound
     except soundfile.LibsndfileError as error:
         raise user_error(origin, f"{path} is damaged, or not WAV or FLAC: {error.error_string}") from None
 
 
-def _header_problem(sound: Any) -> str | None:
+def _header_problem(sound: Any, path: Path) -> str | None:
     rate, seconds = sound.samplerate, sound.frames / sound.samplerate
+    if sound.format not in _FORMATS:
+        return f"is in the {sound.format} format; save it as WAV or FLAC"
     if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
         return f"has a sample rate of {rate} Hz; it must be from {_LOWEST_RATE} to {_HIGHEST_RATE} Hz"
-    if sound.frames >= _UNKNOWN_SAMPLES:
-        return "has no length in its header; encode it again, to a file and not to a stream"
+    # Where a WAV header gives too small a length, libsndfile takes the samples after it for a bad chunk.
+    stray = re.search(r"^data : (?s:.*)Unknown chunk marker.* at position (\d+)", sound.extra_info, re.M)
+    unread = path.stat().st_size - int(stray[1]) if stray else 0
+    empty = sound.frames == 0 and path.stat().st_size > _TAG_BYTES
+    if sound.frames >= _UNKNOWN_SAMPLES or unread > _TAG_BYTES or empty:
+        return "has no length in its header, or a false one; encode it again, to a file and not to a stream"
     if seconds > MAX_SECONDS:
         return f"is too long: {seconds:.1f} s, and the limit is {MAX_SECONDS // 60} minutes; split it"
     # libsndfile reads what is left of a WAV file that was cut short, and says so only in its log.
     cut = re.search(r"^data : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE)
     if cut and int(cut[2]) < int(cut[1]) < _UNKNOWN_WAV_BYTES:
         return f"is damaged: it ends after {cut[2]} of its {cut[1]} bytes of samples"
+    with path.open("rb") as file:
+        header = file.read(1024).decode("latin-1") if sound.format == "NIST" else sound.extra_info
+    stated = re.search(r"(?:^sample_count -i|'ds64' chunk of) (\d+)", header, re.MULTILINE)  # NIST, RF64
+    if stated and sound.frames < int(stated[1]):
+        return f"is damaged: it ends after {sound.frames} of {stated[1]} samples"
     if sound.frames * 1000 < _WINDOW_MS * rate:
         return f"is too short: {seconds * 1000:.1f} ms, and one frame takes {_WINDOW_MS} ms"
     return None

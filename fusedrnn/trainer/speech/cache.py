@@ -18,7 +18,7 @@ import numpy as np
 from fusedrnn.cache_folder import cache_folder
 from fusedrnn.trainer.speech.files import user_error
 
-_VERSION = 1  # of the layout, and of the way that features are computed
+_VERSION = 2  # of the layout, and of the way that sources are checked and features computed
 _OFFSET = struct.Struct("<Q")
 
 Index = dict[str, Any]

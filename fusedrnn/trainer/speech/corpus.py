@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import statistics
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -13,8 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from fusedrnn.trainer.log import log, progress_bar
 from fusedrnn.trainer.speech import audio, kaldi
 from fusedrnn.trainer.speech.cache import Index, cached
 from fusedrnn.trainer.speech.files import refuse_pipe, require_file, user_error
@@ -109,6 +108,7 @@ def _open_manifest(path: Path, sample_rate: int | None, num_bins: int) -> Speech
 
 def _open_kaldi(folder: Path) -> SpeechCorpus:
     script, archive = folder / "feats.scp", folder / "ali.ark"
+    kaldi.refuse_unprepared(script, archive)
     entries: dict[str, kaldi.ScriptEntry] = {}
     for entry in kaldi.read_script(script):
         if (first := entries.setdefault(entry.key, entry)) is not entry:
@@ -131,10 +131,8 @@ def _open_kaldi(folder: Path) -> SpeechCorpus:
     rows: list[tuple[str | None, str]] = [(None, entries.pop(key).origin) for key in index["keys"]]
     if entries:  # Kaldi's aligner usually fails on a few utterances, and its trainers leave them out too
         first = next(iter(entries.values()))
-        tqdm.write(
-            f"{first.origin}: {first.key} has no alignment in {archive}; left out {len(entries)} in all",
-            sys.stderr,
-        )
+        notice = f"{first.key} has no alignment in {archive}; left out {len(entries)} in all"
+        log(f"{first.origin}: {notice}", stderr=True)
     return SpeechCorpus(words, index, rows)
 
 
@@ -160,8 +158,7 @@ def _write(file: BinaryIO, items: Iterable[_Computed], count: int, source: Path)
     """Write the utterances one at a time, and gather what a recipe needs to know of them all."""
     frames, digest, num_labels = [], hashlib.sha256(), None
     moments: Any = 0
-    # Only on a terminal: in a log, a mistake must stay the one line of standard error.
-    with tqdm(items, f"features of {source}", count, leave=False, unit=" utterances", disable=None) as bar:
+    with progress_bar(items, f"features of {source}", count, unit=" utterances") as bar:
         for features, labels, source_digest in bar:
             file.write(features.tobytes())
             if labels is not None:

@@ -27,7 +27,7 @@ MAX_FRAMES = MAX_SECONDS * FRAMES_PER_SECOND
 MAX_LABEL = 999_999
 _LOCATION = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[([^\[\]]*)\])?")
 _RANGE = re.compile(r"(\d{1,9}):(\d{1,9})")
-_OVERSHOOT = 3  # a range that was worked out from times can end a little past its matrix
+_OVERSHOOT = 3  # a range of rows that was worked out from times can end a little past its matrix
 _BINARY_INTEGER = np.dtype([("size", "u1"), ("value", "<i4")])
 
 
@@ -37,6 +37,17 @@ class ScriptEntry(NamedTuple):
     offset: int
     ranges: str  # of rows, or of rows and columns, as in "20:30,7:12"; empty for the whole matrix
     origin: str
+
+
+def refuse_unprepared(script: Path, alignments: Path) -> None:
+    """Give the Kaldi command that makes a missing file, if the folder has what that command reads."""
+    folder = script.parent
+    if not os.path.exists(script) and os.path.exists(folder / "wav.scp"):
+        command = "compute-fbank-feats scp:wav.scp ark,scp:feats.ark,feats.scp"
+        raise user_error("", f"{folder} has wav.scp but no {script.name}; in that folder, run {command}")
+    if not os.path.exists(alignments) and any(folder.glob("ali.*.gz")):
+        command = "gunzip -c ali.*.gz | ali-to-pdf final.mdl ark:- ark:ali.ark"
+        raise user_error("", f"{folder} has ali.N.gz but no {alignments.name}; in that folder, run {command}")
 
 
 def read_script(path: Path) -> list[ScriptEntry]:
@@ -87,9 +98,9 @@ def _slices(entry: ScriptEntry, *shape: int) -> list[slice]:
     """Kaldi's ranges include both ends."""
     rows, _, columns = entry.ranges.replace(" ", "").partition(",")
     slices = []
-    for text, size in zip((rows, columns), shape, strict=True):
+    for text, size, overshoot in zip((rows, columns), shape, (_OVERSHOOT, 0), strict=True):
         ends = _RANGE.fullmatch(f"0:{size - 1}" if text in ("", ":") else text)
-        if not ends or not int(ends[1]) <= min(int(ends[2]), size - 1) or int(ends[2]) >= size + _OVERSHOOT:
+        if not ends or not int(ends[1]) <= min(int(ends[2]), size - 1) or int(ends[2]) >= size + overshoot:
             raise user_error(
                 entry.origin, f"the range [{entry.ranges}] does not fit a matrix of shape {shape}"
             )

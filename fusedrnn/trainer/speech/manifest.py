@@ -1,13 +1,17 @@
 """CSV manifests, with the columns `audio` and `text`."""
 
 import csv
+import re
 import unicodedata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusedrnn.trainer.speech.files import read_lines, refuse_pipe, user_error
 
 _COLUMNS = ("audio", "text")
+# Between tabs a quote is text, unless the header shows that the file's writer puts quotes round cells.
+_DIALECTS: list[dict[str, Any]] = [{"delimiter": "\t", "quoting": csv.QUOTE_NONE}]
+_DIALECTS += [{"delimiter": delimiter, "skipinitialspace": True} for delimiter in ",;\t"]
 
 
 class Recording(NamedTuple):
@@ -21,47 +25,52 @@ def read_manifest(path: Path) -> list[Recording]:
     recordings = []
     line = 0  # the number of the last line before the row being read
     try:
-        skipped, delimiter, header = _find_header(path, lines)
-        rows = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
+        skipped, dialect, header = _find_header(path, lines)
+        rows = csv.reader(lines[skipped:], **dialect)
         line = skipped
         for row in rows:
             if any(cell.strip() for cell in row):
-                recordings.append(_recording(row, header, path.parent, f"{path}, line {line + 1}"))
+                origin = f"{path}, line {line + 1}"
+                _check_quotes(lines[line : skipped + rows.line_num], dialect, header, origin)
+                recordings.append(_recording(row, header, path.parent, origin))
             line = skipped + rows.line_num
     except csv.Error as error:
         raise user_error(
-            f"{path}, line {line + 1}", f"not valid CSV ({error}); is a quote left open?"
+            f"{path}, line {line + 1}", f"not valid CSV ({error}); is a quote left open, or not doubled?"
         ) from None
     if not recordings:
         raise user_error("", f"{path} lists no recordings")
     return recordings
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's line number, its delimiter and its names. Whatever is above it is a title."""
+def _find_header(path: Path, lines: list[str]) -> tuple[int, dict[str, Any], list[str]]:
+    """The header's line number, its dialect and its names. Whatever is above it is a title."""
     for number, line in enumerate(lines, 1):
-        for delimiter in ",;\t":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            names = [cell.strip().lower() for cell in cells]
+        for dialect in _DIALECTS:
+            names = [cell.strip().lower() for cell in next(csv.reader([line], **dialect))]
             if all(column in names for column in _COLUMNS):
                 for column in _COLUMNS:
                     if names.count(column) > 1:
                         raise user_error(f"{path}, line {number}", f"two columns are named {column}")
-                return number, delimiter, names
+                return number, dialect, names
     raise user_error(
         "", f"{path} has no header with the columns audio and text, split by commas, semicolons or tabs"
     )
 
 
+def _check_quotes(lines: list[str], dialect: dict[str, Any], header: list[str], origin: str) -> None:
+    """Refuse the lines of one row if their quotes have swallowed another row, or would be dropped."""
+    audio, text = map(header.index, _COLUMNS)
+    split = (line.split(dialect["delimiter"]) for line in lines)
+    if sum(len(cells) > max(audio, text) and bool(cells[audio].strip()) for cells in split) > 1:
+        raise user_error(origin, "a quote is left open, or a cell's later lines look like rows of their own")
+    # A strict reader raises for anything after a closing quote, but spaces there do no harm.
+    list(csv.reader((re.sub(r'"[^\S\t\n]+', '"', line) for line in lines), strict=True, **dialect))
+
+
 def _recording(row: list[str], header: list[str], folder: Path, origin: str) -> Recording:
-    # A cell may have several lines, but one that names a recording in a later line has swallowed a row.
-    later_lines = " ".join(cell.partition("\n")[2] for cell in row).lower()
     cells = dict(zip(header, row, strict=False))
     name = cells.get("audio", "").strip()
-    if later_lines.strip() and any(
-        end in later_lines for end in (".wav", ".flac", Path(name).suffix.lower())
-    ):
-        raise user_error(origin, "a quote is left open, and runs on into the next rows")
     if any(cell.strip() for cell in row[len(header) :]):
         raise user_error(origin, f"{len(row)} cells under {len(header)} columns; put quotes round the text")
     if "text" not in cells:

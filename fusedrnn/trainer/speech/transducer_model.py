@@ -16,19 +16,23 @@ MAX_SYMBOLS_A_FRAME = 20
 
 
 @dataclasses.dataclass(frozen=True)
-class TransducerModelSettings(SpeechSettings):
+class EncoderSettings(SpeechSettings):
     layers: int = flag(3, count, "bidirectional layers of the encoder")
     hidden_size: int = flag(250, count, "cells in each of its layers and directions")
     stack: int = flag(3, count, "frames that it reads in a step")
-    predictor_size: int = flag(250, count, "cells of the predictor")
-    joiner_size: int = flag(250, count, "width of the joiner")
     dropout: float = flag(0.5, fraction, "dropout after each layer of the encoder")
     noise: float = flag(0.0, non_negative, "deviation of the noise on the normalised features, in training")
     clip_threshold: float | None = flag(None, or_none(positive), "limit on each state's gradient")
 
 
+@dataclasses.dataclass(frozen=True)
+class TransducerModelSettings(EncoderSettings):
+    predictor_size: int = flag(250, count, "cells of the predictor")
+    joiner_size: int = flag(250, count, "width of the joiner")
+
+
 class Encoder(nn.Module):
-    def __init__(self, settings: TransducerModelSettings, metadata: dict[str, Any]) -> None:
+    def __init__(self, settings: EncoderSettings, metadata: dict[str, Any], outputs: int) -> None:
         super().__init__()
         self.stack, self.noise = settings.stack, settings.noise
         self.normalise = Normalise(metadata)
@@ -41,10 +45,10 @@ class Encoder(nn.Module):
             clip_threshold=settings.clip_threshold,
         )
         self.dropout = nn.Dropout(settings.dropout)
-        self.projection = nn.Linear(2 * settings.hidden_size, settings.joiner_size)
+        self.projection = nn.Linear(2 * settings.hidden_size, outputs)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """[T, B, features] to [B, T / stack, joiner], with the new lengths."""
+        """[T, B, features] to [B, T / stack, outputs], with the new lengths."""
         x = self.normalise(features)
         if self.training and self.noise:
             x = x + self.noise * torch.randn_like(x)
@@ -76,7 +80,7 @@ class Transducer(nn.Module):
     def __init__(self, settings: TransducerModelSettings, metadata: dict[str, Any]) -> None:
         super().__init__()
         symbols = len(metadata["alphabet"]) + 1
-        self.encoder = Encoder(settings, metadata)
+        self.encoder = Encoder(settings, metadata, settings.joiner_size)
         self.predictor = Predictor(settings, symbols)
         self.joiner = nn.Linear(settings.joiner_size, symbols)
 

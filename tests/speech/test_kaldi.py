@@ -144,10 +144,14 @@ def test_mistakes_take_one_line(folder, capfd, name, content, message):
 
 @needs_samples
 def test_sample_features():
-    binary, compressed, text = (
+    binary, compressed = (
         [read_matrix(entry) for entry in read_script(SAMPLES / f"feats{form}.scp")]
-        for form in ("", "_compressed", "_ascii")
+        for form in ("", "_compressed")
     )
+    entries = read_script(SAMPLES / "feats_ascii.scp")
+    with pytest.raises(UserError, match="does not fit"):  # it asks for columns 7:13, and the last is 12
+        read_matrix(entries[-1])
+    text = [read_matrix(entry._replace(ranges=entry.ranges.replace("7:13", "7:12"))) for entry in entries]
     assert np.concatenate(binary).shape == (2395, 13)
     assert binary[0][0, :2] == pytest.approx([42.32011, -12.48208])
     second = binary[1]

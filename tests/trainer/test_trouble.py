@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -10,14 +11,13 @@ from fusedrnn.trainer.command import main
 from fusedrnn.trainer.loop import Trainer
 from tests.trainer.faults import main_with_fault
 from tests.trainer.processes import finished, started
-from tests.trainer.runs import TINY, assert_same_bits, checkpoint, command, refusal, train
+from tests.trainer.runs import TINY, assert_same_bits, assert_same_run, checkpoint, command, refusal, train
 
 
 def main_with_a_broken_log(arguments, trouble):
     reader, writer = os.pipe()
     os.close(reader)
-    for stream in (1, 2):
-        os.dup2(writer if trouble == "pipe" else os.open(trouble, os.O_WRONLY), stream)
+    sys.stdout = sys.stderr = open(writer if trouble == "pipe" else trouble, "w")
     return main_with_fault(arguments, "SIGINT", 0, 12)
 
 
@@ -47,7 +47,7 @@ def test_finite_but_exploded_weights_are_not_saved(data, out, capsys, stop):
     assert main(command(data, out, *TINY, "--resume", "--lr", 1e4, "--clip-norm", "none", *stop)) == 1
     assert "exploded" in capsys.readouterr().err
     assert_same_bits(checkpoint(out)["model"], good["model"])
-    assert checkpoint(train(data, out, *TINY, "--resume"))["progress"]["best_loss"] < 2.5
+    assert_same_run(train(data, out, *TINY, "--resume"), train(data, out.with_name("whole"), *TINY))
 
 
 def test_a_signal_does_not_save_exploded_weights(data, tmp_path, out):

@@ -18,6 +18,6 @@ def log(text: str, *, stderr: bool = False) -> None:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def progress_bar(*arguments: Any, shown: bool = True, **options: Any) -> tqdm:
+def progress_bar(items: Any = None, *, shown: bool = True, **options: Any) -> tqdm:
     """A bar that is drawn only on a terminal."""
-    return tqdm(*arguments, leave=False, disable=not (shown and os.isatty(2)), **options)
+    return tqdm(items, leave=False, disable=not (shown and os.isatty(2)), **options)

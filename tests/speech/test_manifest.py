@@ -59,6 +59,7 @@ def test_origins_count_every_line_and_text_may_be_empty(tmp_path):
         ('text,audio\n"x,a.wav\ny",b.wav\n', "line 2: a quote is left open"),
         ('audio,text\na.wav,"Stop" he said\n', "line 2: not valid CSV"),
         ('audio,text\na.wav,"x\n', "line 2: not valid CSV"),
+        ('audio\ttext\na.wav\t"say ""no"""\n', "line 2: a cell has doubled quotes"),
         pytest.param(
             'audio,text\na.wav,"x\n' + "b.wav,y\n" * 20000, "line 2: not valid CSV", id="long quote"
         ),

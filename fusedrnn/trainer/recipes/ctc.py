@@ -20,7 +20,8 @@ class CTCModel(nn.Module):
         self.encoder = Encoder(settings, metadata, len(metadata["alphabet"]) + 1)
 
     def forward(self, features: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor) -> Tensor:
-        return self.summed_loss(*self.encoder(features, lengths), targets, target_lengths)
+        logits, lengths = self.encoder(features, lengths)
+        return self.summed_loss(logits, lengths, targets, target_lengths)
 
     def summed_loss(self, logits: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor) -> Tensor:
         """A recording with too few steps for its text adds nothing."""

@@ -158,7 +158,7 @@ def _write(file: BinaryIO, items: Iterable[_Computed], count: int, source: Path)
     """Write the utterances one at a time, and gather what a recipe needs to know of them all."""
     frames, digest, num_labels = [], hashlib.sha256(), None
     moments: Any = 0
-    with progress_bar(items, f"features of {source}", count, unit=" utterances") as bar:
+    with progress_bar(items, desc=f"features of {source}", total=count, unit=" utterances") as bar:
         for features, labels, source_digest in bar:
             file.write(features.tobytes())
             if labels is not None:

@@ -64,6 +64,8 @@ def _check_quotes(lines: list[str], dialect: dict[str, Any], header: list[str], 
     split = (line.split(dialect["delimiter"]) for line in lines)
     if sum(len(cells) > max(audio, text) and bool(cells[audio].strip()) for cells in split) > 1:
         raise user_error(origin, "a quote is left open, or a cell's later lines look like rows of their own")
+    if "quoting" in dialect and re.search(r'(^|\t)"[^"\t]*(""[^"\t]*)+"(\t|$)', lines[0]):
+        raise user_error(origin, "a cell has doubled quotes, but between tabs they are text; save it as CSV")
     # A strict reader raises for anything after a closing quote, but spaces there do no harm.
     list(csv.reader((re.sub(r'"[^\S\t\n]+', '"', line) for line in lines), strict=True, **dialect))
 
@@ -72,7 +74,9 @@ def _recording(row: list[str], header: list[str], folder: Path, origin: str) -> 
     cells = dict(zip(header, row, strict=False))
     name = cells.get("audio", "").strip()
     if any(cell.strip() for cell in row[len(header) :]):
-        raise user_error(origin, f"{len(row)} cells under {len(header)} columns; put quotes round the text")
+        raise user_error(
+            origin, f"{len(row)} cells under {len(header)} columns; quote the text, in a CSV file"
+        )
     if "text" not in cells:
         raise user_error(origin, "the row has no text cell; does it use the header's delimiter?")
     if not name:

@@ -90,6 +90,16 @@ def test_pipe_is_never_run(folder, tmp_path, form):
     assert not list(tmp_path.rglob("ran"))
 
 
+@pytest.mark.parametrize(
+    ("needed", "found", "command"),
+    [("ali.ark", "ali.1.gz", "ali-to-pdf"), ("feats.scp", "wav.scp", "compute-fbank-feats")],
+)
+def test_an_unprepared_folder_gets_the_command(folder, needed, found, command):
+    (folder / needed).rename(folder / found)
+    with pytest.raises(UserError, match=command):
+        open_corpus(folder)
+
+
 def header(rows, columns):
     return b"a \0BFM " + struct.pack("<BiBi", 4, rows, 4, columns)
 
@@ -104,6 +114,7 @@ def header(rows, columns):
         ("feats.scp", b"a feats.ark:30\n", "line 1: .* no whole matrix at byte 30"),
         ("feats.scp", b"a feats.ark:9999\n", "no whole matrix"),
         ("feats.scp", b"a feats.ark:2[0:9]\n", r"range \[0:9\] does not fit"),
+        ("feats.scp", b"a feats.ark:2[:,0:3]\n", "does not fit"),
         ("feats.scp", b"a feats.ark:2[2:1]\n", "does not fit"),
         ("feats.scp", b"a feats.ark:2\nb feats.ark:2[0:2,0:1]", "line 2: b has 2 features a frame"),
         ("feats.ark", header(4, 3) + bytes(20), "line 1: .* no whole matrix"),
@@ -133,10 +144,14 @@ def test_mistakes_take_one_line(folder, capfd, name, content, message):
 
 @needs_samples
 def test_sample_features():
-    binary, compressed, text = (
+    binary, compressed = (
         [read_matrix(entry) for entry in read_script(SAMPLES / f"feats{form}.scp")]
-        for form in ("", "_compressed", "_ascii")
+        for form in ("", "_compressed")
     )
+    entries = read_script(SAMPLES / "feats_ascii.scp")
+    with pytest.raises(UserError, match="does not fit"):  # it asks for columns 7:13, and the last is 12
+        read_matrix(entries[-1])
+    text = [read_matrix(entry._replace(ranges=entry.ranges.replace("7:13", "7:12"))) for entry in entries]
     assert np.concatenate(binary).shape == (2395, 13)
     assert binary[0][0, :2] == pytest.approx([42.32011, -12.48208])
     second = binary[1]

@@ -80,7 +80,8 @@ class ShortCall(NamedTuple):
         if [x.shape for x in parameters] != self.parameter_shapes:
             return None
         given = [x.contiguous() for x in given]
-        output, states = input.new_empty(self.output_shape), tuple(map(input.new_empty, self.state_shapes))
+        output = input.new_empty(*self.output_shape)
+        states = tuple([input.new_empty(*shape) for shape in self.state_shapes])
         count = 2 + len(parameters)
         self.launch([self.numbers, *given[:2], output, *given[2:count], *states, *given[count:]])
         return output.transpose(0, 1) if self.transposes else output, states

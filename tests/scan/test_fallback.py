@@ -361,4 +361,4 @@ def test_cell_that_is_too_large_falls_back():
         return h + x, h
 
     with falling_back():
-        oracle.assert_matches_loop(scan, problem_of(step, T=2))
+        oracle.assert_matches_loop(scan, problem_of(step))

@@ -16,7 +16,7 @@ import numba
 import torch
 from numba import types
 
-from fusedrnn.cpu.runtime.compilation import CFunction, compile_c_function, device_function
+from fusedrnn.cpu.runtime.compilation import CFunction, compile_c_function, subroutine
 from fusedrnn.cpu.runtime.memory import LINE, floats
 from fusedrnn.cpu.runtime.pointers import at
 from fusedrnn.cpu.runtime.product import load_microkernels
@@ -94,8 +94,8 @@ class Kernel:
 
     @functools.cached_property
     def compiled(self) -> CFunction:
-        load_microkernels()
-        main = FunctionType(_thread_main.__code__, globals() | {"_body": device_function(self._body)})
+        load_microkernels(paired=False)
+        main = FunctionType(_thread_main.__code__, globals() | {"_body": subroutine(self._body)})
         name = f"{self._body.__module__.removeprefix('fusedrnn.cpu.')}.{self._body.__name__}"
         signature = types.void(types.CPointer(types.Tuple([_HEADER_TYPE, self._arguments_type])))
         return compile_c_function(main, name, signature)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 from numba.core import codegen, config
 
 llvm.initialize_native_target()
@@ -16,15 +17,26 @@ def _target_machine() -> Any:
     return llvm.Target.from_default_triple().create_target_machine(PROCESSOR, FEATURES, opt=2, jit=True)
 
 
-def object_file(source: str, optimize: bool) -> bytes:
-    """`optimize` runs LLVM's lightest pipeline first, which is all that IR written by hand needs."""
-    module, machine = llvm.parse_assembly(source), _target_machine()
-    if optimize:
-        options = llvm.PipelineTuningOptions(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = False
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
-    return bytes(machine.emit_object(module))
+def optimized(source: ir.Module) -> Any:
+    """The module after LLVM's lightest pipeline, which is all that IR written by hand needs."""
+    module, options = llvm.parse_assembly(str(source)), llvm.PipelineTuningOptions(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = False
+    builder = llvm.create_pass_builder(_target_machine(), options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def drop_unused_functions(module: Any, entry: str) -> None:
+    for function in module.functions:
+        if not function.is_declaration and function.name != entry:
+            function.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(_target_machine(), llvm.PipelineTuningOptions()))
+
+
+def object_file(module: Any) -> bytes:
+    return bytes(_target_machine().emit_object(module))
 
 
 class Library:

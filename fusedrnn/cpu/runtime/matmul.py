@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.cpu.runtime.bfloat16 import pair_row, pairs_in
-from fusedrnn.cpu.runtime.compilation import device_function
+from fusedrnn.cpu.runtime.compilation import device_function, subroutine
 from fusedrnn.cpu.runtime.kernel import Kernel
 from fusedrnn.cpu.runtime.memory import LINE, floats
 from fusedrnn.cpu.runtime.packing import Matrix, pack_panel, pack_strips
@@ -26,11 +26,11 @@ from fusedrnn.cpu.runtime.product import (
     ROWS,
     STRIP,
     dot_products,
+    multiplies_bfloat16,
     multiply_strip,
     multiply_tile,
 )
 from fusedrnn.cpu.runtime.threads import ThreadGroup, barrier, next_task, own_range
-from fusedrnn.cpu.runtime.tiles import TILE
 from fusedrnn.cpu.runtime.vectors import LANES, fill_zeros, load, store
 
 _PART_FLOATS = 1 << 20  # the largest part, which must fit the shared cache
@@ -74,7 +74,7 @@ def _rows_in_tile(row_mask: Bools, row: int, bottom: int) -> int:
     return rows
 
 
-@device_function
+@subroutine
 def _multiply_slab(
     plan: Blocking,
     buffers: Buffers,
@@ -266,7 +266,7 @@ def _launch(
     (_, row_stride, left_depth_stride), (_, right_depth_stride, column_stride) = left.stride(), right.stride()
     threads = max(1, min(D * max(M, 8) * K * N // _WORK_PER_THREAD, torch.get_num_threads()))
     transposed = depth_indices is not None or left_depth_stride != 1
-    paired = bfloat16 and TILE.bfloat16
+    paired = bfloat16 and multiplies_bfloat16()
     plan = _plan(M, K, N, transposed, _ceil_div(threads, D), paired)
     packed_panels = plan.slabs * plan.panels if plan.slabs else threads * plan.run
     buffers = Buffers(

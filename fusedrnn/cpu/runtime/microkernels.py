@@ -41,20 +41,15 @@ TILE_TYPE = ir.FunctionType(
     ir.VoidType(), [I64, I64, _FLOATS, I64, _FLOATS, I64, _FLOATS, I64, I64, _FLOATS, I64]
 )
 DOTS_TYPE = ir.FunctionType(ir.VoidType(), [I64, I64, _FLOATS, I64, _FLOATS, I64, I64, _FLOATS, I64])
-DOTS_NAME = "fusedrnn_dot_products"
 
 
-def tile_name(strip: bool, paired: bool) -> str:
-    return f"fusedrnn_{'strip' if strip else 'tile'}{'_bfloat16' * paired}"
-
-
-def module() -> ir.Module:
-    """All the microkernels."""
+def module(paired: bool) -> ir.Module:
+    """The functions `tile` and `strip`, for float32 or for pairs of bfloat16; and for float32, `dots`."""
     library = ir.Module()
-    for strip in (False, True):
-        for paired in (False, True):
-            _define(library, tile_name(strip, paired), TILE_TYPE, _emit_any_tile, strip, paired)
-    _define(library, DOTS_NAME, DOTS_TYPE, _emit_any_dots)
+    _define(library, "tile", TILE_TYPE, _emit_any_tile, False, paired)
+    _define(library, "strip", TILE_TYPE, _emit_any_tile, True, paired)
+    if not paired:
+        _define(library, "dots", DOTS_TYPE, _emit_any_dots)
     return library
 
 
@@ -78,8 +73,6 @@ def _emit_any_tile(b: Any, strip: bool, paired: bool) -> None:
     Short tiles come in one width only, which keeps compiling quick. A strip is padded to full height, so it
     needs none.
     """
-    if paired and not TILE.bfloat16:
-        return  # nothing calls it on this processor
     rows, columns, *_ = b.function.args
     short = [] if strip else [(height, VECTORS) for height in range(1, ROWS)]
     for height, vectors in short + [(ROWS, vectors) for vectors in range(1, VECTORS + 1)]:

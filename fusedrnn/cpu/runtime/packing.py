@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusedrnn.cpu.runtime.bfloat16 import pair
-from fusedrnn.cpu.runtime.compilation import device_function
+from fusedrnn.cpu.runtime.compilation import device_function, subroutine
 from fusedrnn.cpu.runtime.memory import LINE
 from fusedrnn.cpu.runtime.pointers import Floats, Longs, at, given
 from fusedrnn.cpu.runtime.product import PANEL, STRIP, VECTORS
@@ -56,7 +56,7 @@ def _row_offset(matrix: Matrix, k: int) -> int:
     return k * matrix.depth_stride
 
 
-@device_function
+@subroutine
 def pack_panel(matrix: Matrix, column: int, first: int, depth: int, target: Floats) -> None:
     """Write `depth` rows, from row `first` on, of the panel that starts at `column` in packed order."""
     staged, rows = stack_floats(_STAGED_FLOATS), _STAGED_ROWS if matrix.paired else depth

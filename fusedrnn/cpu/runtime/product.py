@@ -1,40 +1,62 @@
-"""How kernels call the microkernels. They call them by name, so that no kernel compiles them again."""
+"""How kernels call the microkernels. They call them by address, so that no kernel compiles them again."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fusedrnn.cpu.runtime import code_cache, microkernels
-from fusedrnn.cpu.runtime.machine_code import Library, object_file
-from fusedrnn.cpu.runtime.microkernels import DOTS_NAME, DOTS_TYPE, TILE_TYPE, tile_name
+from fusedrnn.cpu.runtime.machine_code import Library, object_file, optimized
+from fusedrnn.cpu.runtime.microkernels import DOTS_TYPE, TILE_TYPE
 from fusedrnn.cpu.runtime.microkernels import PANEL as PANEL
 from fusedrnn.cpu.runtime.microkernels import ROWS as ROWS
 from fusedrnn.cpu.runtime.microkernels import STRIP as STRIP
 from fusedrnn.cpu.runtime.microkernels import VECTORS as VECTORS
+from fusedrnn.cpu.runtime.tiles import TILE
+from fusedrnn.cpu.runtime.vectors import I64
 
 DEPTH = 256  # rows of a panel that fit the first-level cache
 
 _SIZE, _FLOATS = types.int64, types.CPointer(types.float32)
-_libraries: list[Library] = []  # two threads may each load one, and a kernel may link to either
+
+# Kernels read the microkernels' addresses from this table, since those for bfloat16 are loaded on demand.
+_ENTRIES = [("tile", False), ("tile", True), ("strip", False), ("strip", True), ("dots", False)]
+_TABLE_SYMBOL, _table = "fusedrnn_microkernels", (ctypes.c_void_p * len(_ENTRIES))()
+llvm.add_symbol(_TABLE_SYMBOL, ctypes.addressof(_table))
+_libraries: list[Library] = []  # two threads may each load one, and a running kernel may be inside either
 
 
 @functools.cache
-def load_microkernels() -> None:
-    """Call this before a kernel is compiled or loaded."""
-    code = code_cache.cached("microkernels", lambda: object_file(str(microkernels.module()), optimize=True))
-    _libraries.append(library := Library(code))
-    tiles = (tile_name(strip, paired) for strip in (False, True) for paired in (False, True))
-    for name in (*tiles, DOTS_NAME):
-        llvm.add_symbol(name, library.address(name))
+def load_microkernels(paired: bool) -> None:
+    name = "microkernels_bfloat16" if paired else "microkernels"
+    library = Library(code_cache.cached(name, lambda: object_file(optimized(microkernels.module(paired)))))
+    _libraries.append(library)
+    for index, (function, for_pairs) in enumerate(_ENTRIES):
+        if for_pairs == paired:
+            _table[index] = library.address(function)
 
 
-def _tile(strip: bool) -> Any:
+def multiplies_bfloat16() -> bool:
+    """Whether the processor can. A launcher may pass `paired` to a kernel only if this has said so."""
+    if TILE.bfloat16:
+        load_microkernels(paired=True)
+    return TILE.bfloat16
+
+
+def _emit_microkernel(b: Any, name: str, kind: Any, paired: Any = cgutils.false_bit) -> Any:
+    table = b.module.globals.get(_TABLE_SYMBOL) or ir.GlobalVariable(b.module, I64, _TABLE_SYMBOL)
+    index = b.add(I64(_ENTRIES.index((name, False))), b.zext(paired, I64))
+    return b.inttoptr(b.load(b.gep(table, [index])), kind.as_pointer())
+
+
+def _tile(name: str) -> Any:
     @intrinsic
     def tile(
         _: Any,
@@ -52,9 +74,7 @@ def _tile(strip: bool) -> Any:
         prefetch_stride: Any,
     ) -> Any:
         def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-            names = tile_name(strip, True), tile_name(strip, False)
-            functions = (cgutils.get_or_insert_function(b.module, TILE_TYPE, name) for name in names)
-            b.call(b.select(args[0], *functions), args[1:])
+            b.call(_emit_microkernel(b, name, TILE_TYPE, paired=args[0]), args[1:])
 
         operands = _SIZE, _SIZE, _FLOATS, _SIZE, _FLOATS, _SIZE
         return types.void(types.boolean, *operands, _FLOATS, _SIZE, _SIZE, _FLOATS, _SIZE), emit
@@ -66,9 +86,9 @@ def _tile(strip: bool) -> Any:
 # `add`, for up to ROWS rows and the first PANEL of the columns. Meanwhile it prefetches
 # `upcoming[k * prefetch_stride]` for k < depth, so that a later tile need not wait for memory.
 # If `paired`, both operands hold pairs of bfloat16, and `depth` counts those.
-multiply_tile = _tile(strip=False)
+multiply_tile = _tile("tile")
 # `multiply_strip` is the same with `left` inside a strip of [depth, STRIP]. It ignores `left_stride`.
-multiply_strip = _tile(strip=True)
+multiply_strip = _tile("strip")
 
 
 @intrinsic
@@ -87,6 +107,6 @@ def dot_products(
     """out[:rows, :columns] = left[:rows, :depth] @ weights[:columns, :depth].T, with nothing packed."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        b.call(cgutils.get_or_insert_function(b.module, DOTS_TYPE, DOTS_NAME), args)
+        b.call(_emit_microkernel(b, "dots", DOTS_TYPE), args)
 
     return types.void(_SIZE, _SIZE, _FLOATS, _SIZE, _FLOATS, _SIZE, _SIZE, _FLOATS, _SIZE), emit

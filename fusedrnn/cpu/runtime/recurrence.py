@@ -8,13 +8,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusedrnn.cpu.runtime.bfloat16 import pair_row, pairs_in
-from fusedrnn.cpu.runtime.compilation import device_function
+from fusedrnn.cpu.runtime.compilation import device_function, subroutine
 from fusedrnn.cpu.runtime.memory import LINE
 from fusedrnn.cpu.runtime.packing import Matrix, pack_panel
 from fusedrnn.cpu.runtime.pointers import Floats, at, given
-from fusedrnn.cpu.runtime.product import DEPTH, PANEL, ROWS, dot_products, multiply_tile
+from fusedrnn.cpu.runtime.product import DEPTH, PANEL, ROWS, dot_products, multiplies_bfloat16, multiply_tile
 from fusedrnn.cpu.runtime.threads import ThreadGroup, barrier
-from fusedrnn.cpu.runtime.tiles import TILE
 from fusedrnn.cpu.runtime.vectors import LANES, stack_floats
 
 _WEIGHTS_PER_ROW = 200_000  # a thread that reads all the weights needs a row of work for each this many
@@ -96,7 +95,7 @@ class Packing(NamedTuple):
 
 def packing_for(steps: int, bfloat16: bool) -> Packing:
     ahead = steps > _UNPACKED_STEPS
-    return Packing(ahead, ahead and bfloat16 and TILE.bfloat16)
+    return Packing(ahead, ahead and bfloat16 and multiplies_bfloat16())
 
 
 def packed_size(depth: int, width: int, threads: int) -> int:
@@ -136,7 +135,7 @@ def pack_weights(
     return weights
 
 
-@device_function
+@subroutine
 def step_product(
     left: Floats,
     left_stride: int,

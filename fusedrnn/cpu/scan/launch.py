@@ -17,6 +17,7 @@ from fusedrnn.loop_types import Loop
 _WORK_PER_THREAD = 50_000  # multiply-adds in a step that repay one more thread
 _WORK_PER_VALUE = 2  # what a column of a pass's value costs, in a product's multiply-adds
 _FLOAT_BYTES = 4
+_MOST_KEPT_FLOATS = 1 << 14  # allocating less scratch memory than this would be a large part of a call
 _UNPACKED = Packing(ahead=False, paired=False)
 _ANY_THREADS = 1 << 10  # with nothing packed, the scratch memory does not depend on the threads
 
@@ -51,7 +52,7 @@ _row_work: dict[str, RowWork] = {}  # by the loop's digest
 
 
 class Launch:
-    """A call of the engine, with all but the tensors' addresses worked out. It keeps no tensor.
+    """A call of the engine, with all but the tensors' addresses worked out. It keeps none of them.
 
     A buffer whose place is None gets scratch memory.
     """
@@ -75,6 +76,7 @@ class Launch:
         work = max(rows, 4) * weights + rows * values * _WORK_PER_VALUE
         self._threads = min(max(1, work // _WORK_PER_THREAD), most_threads)
         self._scratch_floats = self._steps_taken = 0
+        self._spare_scratch: dict[str, Tensor] = {}  # a call takes it out, so no two threads share it
 
         strides, places = [*map(stride_of, loop.buffers)], list[Place]()
         for place, buffer, stride in zip(buffers, loop.buffers, strides, strict=True):
@@ -123,11 +125,14 @@ class Launch:
 
     def __call__(self, tensors: Sequence[Tensor]) -> None:
         """The tensors must be float32 on the CPU, and hold all the places. Nothing is checked."""
-        scratch = floats(self._scratch_floats)
+        scratch = self._spare_scratch.pop("kept", None)
+        scratch = floats(self._scratch_floats) if scratch is None else scratch
         starts = [*map(Tensor.data_ptr, tensors), scratch.data_ptr(), 0]
         addresses = array.array("q", [starts[tensor] + offset for tensor, offset in self._places])
         engine.start([addresses.buffer_info()[0], self._steps_taken, *self._arguments[2:]], self._threads)
         self._steps_taken += self._arguments.T
+        if self._scratch_floats <= _MOST_KEPT_FLOATS:
+            self._spare_scratch["kept"] = scratch
 
 
 _launch = functools.lru_cache(maxsize=256)(Launch)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from fusedrnn.cpu.runtime.machine_code import Library, object_file
+from fusedrnn.cpu.runtime.machine_code import Library, object_file, optimized
 from fusedrnn.cpu.runtime.recurrence import row_stride
 from fusedrnn.cpu.runtime.vectors import (
     I64,
@@ -57,7 +57,7 @@ def compile_row_work(loop: Loop) -> RowWork:
                 b.call(functions[key], [_emit_pointer(b, loop, row, *place) for place in places])
         b.ret_void()
 
-    library = Library(object_file(str(module), optimize=True))
+    library = Library(object_file(optimized(module)))
     return RowWork([library.address(f"stage{k}") for k in range(len(loop.stages))], library)
 
 

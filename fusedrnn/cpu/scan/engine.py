@@ -62,12 +62,12 @@ class EngineArgs(NamedTuple):
 
 @intrinsic
 def _call_stage(
-    _: Any, function: Any, addresses: Any, t: Any, half: Any, B: Any, first: Any, stop: Any
+    _: Any, function: Any, addresses: Any, t: Any, next_t: Any, half: Any, B: Any, first: Any, stop: Any
 ) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         b.call(b.inttoptr(args[0], STAGE_TYPE.as_pointer()), args[1:])
 
-    return types.void(types.int64, addresses, *[types.int64] * 5), emit
+    return types.void(types.int64, addresses, *[types.int64] * 6), emit
 
 
 @intrinsic
@@ -115,7 +115,9 @@ def engine(group: ThreadGroup, args: EngineArgs) -> None:
         t, product = T - 1 - step if args.reverse else step, first_product
         for stage in range(args.stages):
             function, count = table[stage * STAGE_FIELDS], table[stage * STAGE_FIELDS + 1]
-            _call_stage(function, addresses, t, step % 2, B, first_row, stop_row)
+            _call_stage(
+                function, addresses, t, t - 1 if args.reverse else t + 1, step % 2, B, first_row, stop_row
+            )
             if count == 0:
                 continue
             row_barrier(group, own)

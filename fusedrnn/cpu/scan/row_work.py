@@ -1,6 +1,6 @@
 """Compiles the passes of a `Loop` to machine code, through llvmlite: one function for each stage.
 
-    void stage(int64 *addresses, int64 t, int64 half, int64 B, int64 first_row, int64 stop_row)
+    void stage(int64 *addresses, int64 t, int64 next_t, int64 half, int64 B, int64 first_row, int64 stop_row)
 
 `addresses` has that of each buffer, and `half` is the half of the carries that this step reads.
 """
@@ -28,7 +28,7 @@ from fusedrnn.cpu.scan.primitives import EMITTERS
 from fusedrnn.loop_types import Apply, Buffer, Load, Loop, Pass
 
 _FLOATS = ir.FloatType().as_pointer()
-STAGE_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), *[I64] * 5])
+STAGE_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), *[I64] * 6])
 
 
 class RowWork(NamedTuple):
@@ -46,15 +46,20 @@ def compile_row_work(loop: Loop) -> RowWork:
     for index, stage in enumerate(loop.stages):
         function = ir.Function(module, STAGE_TYPE, f"stage{index}")
         b = ir.IRBuilder(function.append_basic_block())
-        *_, first_row, stop_row = function.args
+        _, t, next_t, _, B, first_row, stop_row = function.args
+        to_next_step = b.add(b.mul(b.sub(next_t, t), B), b.sub(b.add(first_row, I64(1)), stop_row))
         with cgutils.for_range_slice(b, first_row, stop_row, I64(1)) as (row, _):
+            # In a step buffer, this thread's next row lies this many rows on.
+            rows_ahead = b.select(b.icmp_signed("<", b.add(row, I64(1)), stop_row), I64(1), to_next_step)
             for each in stage.passes:
                 relative, places = _relative(each, loop)
                 buffers = (loop.buffers[buffer] for buffer, *_ in places)
                 key = relative, tuple(buffer.width if buffer.kind == "step" else 0 for buffer in buffers)
                 if key not in functions:
                     functions[key] = _emit_pass(module, f"pass{len(functions)}", *key)
-                b.call(functions[key], [_emit_pointer(b, loop, row, *place) for place in places])
+                b.call(
+                    functions[key], [*(_emit_pointer(b, loop, row, *place) for place in places), rows_ahead]
+                )
         b.ret_void()
 
     library = Library(object_file(optimized(module)))
@@ -80,7 +85,7 @@ def _relative(work: Pass, loop: Loop) -> tuple[Pass, list[tuple[int, bool, int]]
 
 
 def _emit_pointer(b: Any, loop: Loop, row: Any, buffer: int, written: bool, column: int) -> Any:
-    (addresses, t, half, B, *_), kind = b.function.args, loop.buffers[buffer].kind
+    (addresses, t, _, half, B, *_), kind = b.function.args, loop.buffers[buffer].kind
     if kind == "shared":
         row = I64(0)
     elif kind == "step":
@@ -91,12 +96,12 @@ def _emit_pointer(b: Any, loop: Loop, row: Any, buffer: int, written: bool, colu
     return b.gep(start, [b.add(b.mul(row, I64(stride_of(loop.buffers[buffer]))), I64(column))])
 
 
-def _emit_pass(module: Any, name: str, work: Pass, next_rows: tuple[int, ...]) -> Any:
-    """The function takes pointers. For each, `next_rows` has the distance to the row to prefetch, or 0.
+def _emit_pass(module: Any, name: str, work: Pass, step_widths: tuple[int, ...]) -> Any:
+    """The function takes pointers, and how many rows ahead to prefetch in those that have `step_widths`.
 
     A row of a step buffer is too short for the processor to see a pattern in time, and comes from far away.
     """
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_FLOATS] * len(next_rows)), name)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*[_FLOATS] * len(step_widths), I64]), name)
     function.linkage = "internal"
     function.attributes.add("noinline")
     b = ir.IRBuilder(function.append_basic_block())
@@ -118,8 +123,8 @@ def _emit_pass(module: Any, name: str, work: Pass, next_rows: tuple[int, ...]) -
     def columns(first: Any, count: int) -> None:
         def address(access: Any) -> Any:
             pointer, column = function.args[access.buffer], b.add(first, I64(access.start))
-            if distance := next_rows[access.buffer]:
-                emit_prefetch(b, b.gep(pointer, [b.add(column, I64(distance))]))
+            if width := step_widths[access.buffer]:
+                emit_prefetch(b, b.gep(pointer, [b.add(column, b.mul(function.args[-1], I64(width)))]))
             return emit_address(b, pointer, column)
 
         values = dict(uniform)

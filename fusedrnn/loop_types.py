@@ -15,7 +15,9 @@ So the passes of a stage may run in any order, or fused, and so may its products
 import functools
 import hashlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from torch import Tensor
 
 # The element-wise operations that a back end provides, with their numbers of operands. All values are
 # float32. A comparison gives 1 or 0, and `where` takes anything but 0 as true. NaN and infinity behave as
@@ -40,6 +42,13 @@ Kind = Literal["shared", "sequence", "step", "carry", "scratch", "operand"]
 class Buffer:
     kind: Kind
     width: int
+
+
+class Carry(NamedTuple):
+    """What the CPU's `run_loop` takes in place of a carry. It makes the copies itself, which spares ops."""
+
+    initial: Tensor | None  # [B, width], or None for zeros
+    final: Tensor
 
 
 @dataclass(frozen=True)

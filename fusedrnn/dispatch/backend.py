@@ -143,8 +143,9 @@ def with_products_in(dtype: torch.dtype, backend: str) -> str:
 class _InBfloat16(ModuleType):
     """A module of CPU launchers, each of which is called with `bfloat16=True`."""
 
-    def __getattr__(self, launcher: str) -> Any:
-        return functools.partial(getattr(launchers("cpu", self.__name__), launcher), bfloat16=True)
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(launchers("cpu", self.__name__), name)
+        return functools.partial(value, bfloat16=True) if callable(value) else value
 
 
 @functools.cache

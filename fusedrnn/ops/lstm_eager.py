@@ -4,7 +4,7 @@
 takes the parameters themselves and calls the ops' code directly, which spares the host their overhead.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,21 +13,12 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import LayerCall, Saved, Weights
 from fusedrnn.ops import lstm
+from fusedrnn.ops.library import is_plain
 from fusedrnn.ops.lstm_forward import run_forward
 from fusedrnn.ops.lstm_gradients import ordinary_gradients
 from fusedrnn.ops.stack_call import Parameters
 
 _EACH = len(Parameters._fields)
-
-
-def _is_plain(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether a kernel may read these by address, and no tracer or dispatch mode needs to see the op."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_compat.dispatch_modes():
-        return False
-    for x in tensors:
-        if x is not None and (type(x) not in (Tensor, torch.nn.Parameter) or not x.data_ptr() or x.is_neg()):
-            return False
-    return True
 
 
 def applies(sources: list[Tensor | None]) -> bool:
@@ -36,7 +27,7 @@ def applies(sources: list[Tensor | None]) -> bool:
     It saves other tensors than `LSTMFunction` does, and the two passes of activation checkpointing must save
     the same ones. So `LSTMFunction` runs wherever saved tensors have hooks.
     """
-    return _is_plain(sources) and not torch_compat.saved_tensor_hooks(True)
+    return is_plain(sources) and not torch_compat.saved_tensor_hooks(True)
 
 
 class EagerLayer(torch.autograd.Function):
@@ -67,7 +58,7 @@ class EagerLayer(torch.autograd.Function):
         wants_input, wants_state, wants_cell, *wants_parameters = wants
         wanted = [wants_input, wants_state, wants_cell, *_wanted_weights(wants_parameters)]
         # Naming the rule bypasses the registered op, which only plain gradients may do.
-        saved, rule = Saved(gates, cells, states), ordinary_gradients if _is_plain(grads) else None
+        saved, rule = Saved(gates, cells, states), ordinary_gradients if is_plain(grads) else None
         with torch_compat.below_autograd():
             found = lstm.run_backward(call, grads, saved, wanted, "triton", rule)
             grad_input, grad_state, grad_cell, *grad_weights = found

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.ops import scan_passes
-from fusedrnn.ops.library import register, without_autograd
+from fusedrnn.ops.library import is_plain, register, without_autograd
 from fusedrnn.ops.scan_buffers import GraphCall, parse
 from fusedrnn.scan import JOINT, ScanOptions
 
@@ -79,6 +79,14 @@ def _backward_fake(
     return [counts, *gradients]
 
 
+def _run_op(op: Callable[..., Any], code: Callable[..., Any], tensors: Sequence[Any], *arguments: Any) -> Any:
+    """Where nothing needs to see the op, call its code directly, which spares the dispatcher's time."""
+    if not is_plain(tensors):
+        return without_autograd(op, *arguments)
+    with torch_compat.below_autograd():
+        return code(*arguments)
+
+
 def _result_count(graph: str) -> int:
     parsed = parse(graph)
     return len(parsed.new_states) + len(parsed.outputs)
@@ -112,9 +120,8 @@ def _differentiate(ctx: Any, given: Sequence[Tensor | None], wanted: Sequence[bo
     else:
         if not ctx.kept:  # the program was exported or traced
             saved = scan_op(inputs, flags, None, *ctx.settings, True)[len(grads) :]
-        counts, *found = without_autograd(
-            scan_backward_op, grads, saved, wanted, inputs, flags, *ctx.settings
-        )
+        arguments = grads, saved, wanted, inputs, flags, *ctx.settings
+        counts, *found = _run_op(scan_backward_op, _backward, [*grads, *inputs], *arguments)
         if ctx.counts is not None and call.options.clip_mode == JOINT:
             ctx.counts.add_(counts)
     remaining = iter(found)
@@ -183,7 +190,7 @@ class ScanFunction(torch.autograd.Function):
     def forward(
         ctx: Any, arguments: tuple[Any, ...], recompute: Recompute, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        results = without_autograd(scan_op, inputs, *arguments)
+        results = _run_op(scan_op, _forward, inputs, inputs, *arguments)
         _setup_context(ctx, (inputs, *arguments), results)
         ctx.recompute = recompute
         return tuple(results)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fusedrnn.compiler.loops import NUMBERS, BoundLoop
 from fusedrnn.compiler.schedule import CLIPPED, LIMIT, Schedule
+from fusedrnn.loop_types import Carry
 from fusedrnn.ops import scan_trials
 from fusedrnn.ops.pieces import piece_steps
 from fusedrnn.ops.scan_buffers import (
@@ -70,16 +72,14 @@ def backward(
     tensors = _backward_buffers(call, schedule, grads[count:], saved)
 
     early, late = (0, start), (stop, call.steps)
-    last = [
-        _zeros(call, graph.inputs[k].width) if grad is None else grad for k, grad in enumerate(grads[:count])
-    ]
-    grad_states, found = _across(call, last, *(early if reverse else late)), dict[int, Tensor]()
+    grad_states, found = _across(call, grads[:count], *(early if reverse else late)), dict[int, Tensor]()
     if steps:
         assert schedule.backward is not None
         grad_states = _run(call, backend, schedule.backward, tensors, grad_states, steps, not reverse)
         found |= input_gradients(call, backend, schedule, tensors, wanted)
         found |= matrix_gradients(call, backend, schedule, tensors, wanted)
-    found.update(enumerate(_across(call, grad_states, *(late if reverse else early))))
+    grad_states = _across(call, grad_states, *(late if reverse else early))
+    found |= {index: grad for index, grad in enumerate(grad_states) if grad is not None}
 
     gradients = []
     for index, input in enumerate(call.inputs):
@@ -120,14 +120,16 @@ def _zeros(call: GraphCall, width: int) -> Tensor:
     return call.inputs[0].new_zeros(call.rows, width, dtype=torch.float32)
 
 
-def _across(call: GraphCall, grads: Sequence[Tensor], start: int, stop: int) -> Sequence[Tensor]:
+def _across(
+    call: GraphCall, grads: Sequence[Tensor | None], start: int, stop: int
+) -> Sequence[Tensor | None]:
     """The states' gradients cross steps that are outside the window only in rows that skip them all."""
     if start == stop:
         return grads
     if call.flags is None:
-        return [torch.zeros_like(grad) for grad in grads]
+        return [None] * len(grads)
     skips_all = (call.flags[start:stop] & SKIP != 0).all(0).unsqueeze(1)
-    return [torch.where(skips_all, grad, 0) for grad in grads]
+    return [None if grad is None else torch.where(skips_all, grad, 0) for grad in grads]
 
 
 def _counts(call: GraphCall, tensors: Buffers) -> Tensor:
@@ -146,19 +148,25 @@ def _run(
     backend: ModuleType,
     bound: BoundLoop,
     tensors: Buffers,
-    carried: Sequence[Tensor],
+    carried: Sequence[Tensor | None],
     steps: int,
     reverse: bool,
 ) -> list[Tensor]:
-    """Run a loop from these states, or these gradients of them, and return those that it ends with."""
-    carries = [torch.stack((dense(first, torch.float32),) * 2) for first in carried]
+    """Run a loop from these states or gradients of them, None being zero. Return those that it ends with."""
+    carries: list[Any] = []
+    for first, (_, width) in zip(carried, parse(call.graph).inputs, strict=False):
+        first = None if first is None else dense(first, torch.float32)
+        if getattr(backend, "TAKES_CARRIES", False):
+            carries.append(Carry(first, call.inputs[0].new_empty(call.rows, width, dtype=torch.float32)))
+        else:
+            carries.append(torch.stack((_zeros(call, width) if first is None else first,) * 2))
     given = tensors | {("carry", index): carry for index, carry in enumerate(carries)}
     if bound.numbers:
         given[NUMBERS] = _numbers(bound.numbers, call.inputs[0].device)
     buffers = [None if source is None else given[source] for source in bound.sources]
     matrices = [matrix_of(tensors, matrix) for matrix in bound.matrices]
     backend.run_loop(bound.loop, buffers, matrices, steps, call.rows, reverse, call.dtype)
-    return [carry[steps % 2].clone() for carry in carries]
+    return [carry.final if isinstance(carry, Carry) else carry[steps % 2].clone() for carry in carries]
 
 
 @functools.lru_cache(maxsize=1024)

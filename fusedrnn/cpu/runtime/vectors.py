@@ -75,7 +75,13 @@ def _emit_masked(b: Any, name: str, result: Any, before: list[Any], count: Any, 
     return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.masked.{name}.v{LANES}f32.p0"), args)
 
 
+def _is_whole(count: Any) -> bool:
+    return isinstance(count, ir.Constant) and count.constant >= LANES
+
+
 def emit_load(b: Any, address: Any, count: Any) -> Any:
+    if _is_whole(count):
+        return b.load(address, align=4)
     result = cgutils.alloca_once(b, VECTOR)
     with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
@@ -86,6 +92,9 @@ def emit_load(b: Any, address: Any, count: Any) -> Any:
 
 
 def emit_store(b: Any, address: Any, count: Any, value: Any) -> None:
+    if _is_whole(count):
+        b.store(value, address, align=4)
+        return
     with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
             b.store(value, address, align=4)

@@ -3,4 +3,6 @@
 from fusedrnn.cpu.runtime.matmul import matmul
 from fusedrnn.cpu.scan.launch import Ends, Launch, MatrixPlace, Place, run_loop
 
-__all__ = ["Ends", "Launch", "MatrixPlace", "Place", "matmul", "run_loop"]
+TAKES_CARRIES = True  # see `loop_types.Carry`
+
+__all__ = ["TAKES_CARRIES", "Ends", "Launch", "MatrixPlace", "Place", "matmul", "run_loop"]

@@ -12,7 +12,7 @@ from fusedrnn.cpu.runtime.memory import floats
 from fusedrnn.cpu.runtime.recurrence import Packing, packed_size, packing_for, whole_lines
 from fusedrnn.cpu.scan.engine import EngineArgs, engine
 from fusedrnn.cpu.scan.row_work import RowWork, compile_row_work, stride_of
-from fusedrnn.loop_types import Loop
+from fusedrnn.loop_types import Carry, Loop
 
 _WORK_PER_THREAD = 50_000  # multiply-adds in a step that repay one more thread
 _WORK_PER_VALUE = 2  # what a column of a pass's value costs, in a product's multiply-adds
@@ -140,7 +140,7 @@ _launch = functools.lru_cache(maxsize=256)(Launch)
 
 def run_loop(
     loop: Loop,
-    tensors: Sequence[Tensor | None],
+    tensors: Sequence[Tensor | Carry | None],
     matrices: Sequence[Tensor],
     steps: int,
     rows: int,
@@ -149,12 +149,20 @@ def run_loop(
     bfloat16: bool = False,
 ) -> None:
     """As `reference.scan_loop.run_loop`, on float32 tensors. With `bfloat16` products may round to that."""
-    matrices = [matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in matrices]
-    given = [*matrices, *(tensor for tensor in tensors if tensor is not None)]
+    given = [matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in matrices]
+    layouts = tuple([MatrixPlace(Place(k), *x.shape, *x.stride()) for k, x in enumerate(given)])
+
+    def place(tensor: Tensor) -> Place:
+        given.append(tensor)
+        return Place(len(given) - 1)
+
+    places = tuple([place(x) if isinstance(x, Tensor) else None for x in tensors])
+    ends = [
+        Ends(buffer, None if x.initial is None else place(x.initial), place(x.final))
+        for buffer, x in enumerate(tensors)
+        if isinstance(x, Carry)
+    ]
     if any(tensor.dtype != torch.float32 or not tensor.is_cpu for tensor in given):
         raise TypeError("the CPU's scan needs float32 tensors on the CPU")
-    layouts = tuple(MatrixPlace(Place(k), *x.shape, *x.stride()) for k, x in enumerate(matrices))
-    numbers = iter(range(len(matrices), len(given)))
-    places = tuple(None if tensor is None else Place(next(numbers)) for tensor in tensors)
     settings = steps, rows, reverse, packing_for(steps, bfloat16), torch.get_num_threads()
-    _launch(loop, places, layouts, *settings)(given)
+    _launch(loop, places, layouts, *settings, tuple(ends))(given)

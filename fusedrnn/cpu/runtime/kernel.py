@@ -17,7 +17,7 @@ import torch
 from numba import types
 
 from fusedrnn.cpu.runtime.compilation import CFunction, compile_c_function, subroutine
-from fusedrnn.cpu.runtime.memory import LINE, floats
+from fusedrnn.cpu.runtime.memory import LINE, floats, keep_freed_memory
 from fusedrnn.cpu.runtime.pointers import at
 from fusedrnn.cpu.runtime.product import load_microkernels
 from fusedrnn.cpu.runtime.threads import COUNTERS, ThreadGroup, call_address, openmp
@@ -95,6 +95,7 @@ class Kernel:
     @functools.cached_property
     def compiled(self) -> CFunction:
         load_microkernels(paired=False)
+        keep_freed_memory()
         main = FunctionType(_thread_main.__code__, globals() | {"_body": subroutine(self._body)})
         name = f"{self._body.__module__.removeprefix('fusedrnn.cpu.')}.{self._body.__name__}"
         signature = types.void(types.CPointer(types.Tuple([_HEADER_TYPE, self._arguments_type])))

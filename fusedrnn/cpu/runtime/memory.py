@@ -1,6 +1,7 @@
 """Allocation of large buffers. Modules and optimizers import this file too, so it must not import Numba."""
 
 import ctypes
+import functools
 import mmap
 
 import torch
@@ -26,6 +27,15 @@ def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
         size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         _madvise(start, size, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Have glibc keep up to 60 MB of freed memory, rather than fault a call's buffers in again at each call.
+
+    It keeps twice the largest block that has been freed, of those under 32 MB. This one is never touched.
+    """
+    bytes(30 << 20)
 
 
 def floats(*shape: int) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch.backend import requested
@@ -25,14 +26,21 @@ def key_of(module: Any, input: Any, hx: Any, reset: Any = None) -> Hashable | No
 
     `module._short_call_settings` gets the module's sizes and options.
     """
-    if torch.compiler.is_compiling() or type(input) is not Tensor or input.dtype is not torch.float32:
+    if torch.compiler.is_compiling():
         return None
-    if not input.is_cpu or torch.is_autocast_enabled("cpu") or not torch_compat.runs_eagerly():
+    data = input.data if type(input) is PackedSequence else input
+    if type(data) is not Tensor or data.dtype is not torch.float32:
+        return None
+    if not data.is_cpu or torch.is_autocast_enabled("cpu") or not torch_compat.runs_eagerly():
         return None
     if reset is not None and type(reset) is not Tensor:
         return None
     resets = None if reset is None else (reset.shape, reset.dtype)
-    key = requested(), torch.is_grad_enabled(), module._short_call_settings(module), input.shape, resets
+    shape: Any = data.shape
+    if data is not input:  # of packed input, the choice reads the steps, the rows, and whether it is ragged
+        sizes = input.batch_sizes.tolist()
+        shape = len(sizes), *sizes[:1], sizes[:1] == sizes[-1:], shape[1:]
+    key = requested(), torch.is_grad_enabled(), module._short_call_settings(module), shape, resets
     if hx is None:
         return key
     if len(hx) not in (1, 2) or not hx[0].dtype is hx[-1].dtype is torch.float32:

@@ -70,8 +70,7 @@ class Stack(CountsClipping, nn.RNNBase):
         if backend == "native" and data.is_cuda and not is_parametrized(self):
             torch_compat.flatten_replaced_weights(self)  # as after `load_state_dict(assign=True)`
         results = stack_run.run(backend, call)
-        # `_repeat_native` handles no option, and only a batch of states whose tensors all have one shape.
-        if backend == "native" and not (call.options or call.layout.unbatched or self.proj_size):
+        if backend == "native" and not call.options:
             short_calls.remember(key, Stack._repeat_native)
         elif backend == "cpu" and key is not None and stack_short.applies(call):
             suffixes = [suffix for (suffix,) in self._suffixes()]
@@ -84,15 +83,22 @@ class Stack(CountsClipping, nn.RNNBase):
         # The key says nothing of the weights, and any of them may have been replaced or set to None.
         if NoneType in map(type, weights):
             return None
-        if weight_ih.dtype is not torch.float32 or weight_hh.shape[-1] != self.hidden_size:
+        if weight_ih.dtype is not torch.float32 or weight_hh.shape[-1] != (
+            self.proj_size or self.hidden_size
+        ):
             return None
+        layout = layout_of(input, self.batch_first, self.mode)
         if hx is None:
-            zeros = input.new_zeros(self.get_expected_hidden_size(input, None))
-            hx = (zeros, zeros) if self.mode == "LSTM" else (zeros,)
+            leading = self.num_layers * (1 + self.bidirectional), layout.rows
+            zeros = layout.data.new_zeros(*leading, self.hidden_size)
+            state = layout.data.new_zeros(*leading, self.proj_size) if self.proj_size else zeros
+            hx = (state, zeros) if self.mode == "LSTM" else (state,)
+        else:
+            hx = layout.batched_state(hx)
         dropout = self.dropout if self.training else 0.0
         stack = self.bias, self.num_layers, dropout, self.training, self.bidirectional, self.batch_first
-        results = stack_native.torch_op(self.mode, input, hx, weights, *stack)
-        return results[0], results[1:]
+        results = stack_native.torch_op(self.mode, layout.data, hx, weights, *stack, layout.packed)
+        return layout.results(results[0], results[1:])
 
     def _describe(
         self, input: Any, hx: States | None, lengths: Lengths, reset: Tensor | None, grad_window: GradWindow

@@ -25,14 +25,19 @@ class Layout(NamedTuple):
     packed: PackedSequence | None = None
 
     def checked_state(self, hx: States, shapes: Sequence[tuple[int, ...]]) -> States:
-        """The caller's state, with a batch axis, and with its rows in the order that packing gave them."""
+        """`batched_state`, for a state that must have these shapes once it has a batch axis."""
         axes = 2 if self.unbatched else 3
         if any(tensor.dim() != axes for tensor in hx):
             kind, found = "unbatched" if self.unbatched else "batched", ", ".join(f"{x.dim()}-D" for x in hx)
             names, found = ("hx", f"{found} tensor") if len(hx) == 1 else ("hx and cx", f"({found}) tensors")
             raise RuntimeError(f"For {kind} {axes}-D input, {names} should also be {axes}-D but got {found}")
-        hx = tuple(tensor.unsqueeze(1) for tensor in hx) if self.unbatched else hx
-        check_state(hx, shapes)
+        check_state(self.batched_state(hx) if self.unbatched else hx, shapes)
+        return self.batched_state(hx)
+
+    def batched_state(self, hx: States) -> States:
+        """The caller's state, with a batch axis, and with its rows in the order that packing gave them."""
+        if self.unbatched:
+            return tuple(tensor.unsqueeze(1) for tensor in hx)
         return hx if self.packed is None else _permuted(hx, self.packed.sorted_indices)
 
     def checked_reset(self, reset: Tensor | None) -> Tensor | None:

@@ -52,6 +52,9 @@ class StackCall(NamedTuple):
         """In the order that PyTorch's own op takes them."""
         return [x for layer in self.layers for direction in layer for x in direction if x is not None]
 
+    def weight_count(self) -> int:
+        return sum(x.numel() for x in self.parameters())
+
     def state_shapes(self) -> tuple[tuple[int, ...], ...]:
         """The shape of the state and, in an LSTM, that of the cell."""
         first, leading = self.layers[0][0], (len(self.layers) * len(self.layers[0]), self.layout.rows)

@@ -13,12 +13,10 @@ from fusedrnn.ops.layout import layout_of
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.options import OPTIONS
 from fusedrnn.ops.stack_call import Parameters, StackCall, layer_name, result_dtypes
+from fusedrnn.ops.stack_rule import native_is_as_fast
 from fusedrnn.ops.stack_run import run
 
 _MOST_TIMED_STEPS = 256  # by then the fixed cost of a call hardly counts
-# On a CPU, a call of fewer steps than this does not repay our fixed cost and the packing of the weights.
-_FEWEST_GRU_STEPS = 8
-_FEWEST_RNN_STEPS = 16
 
 
 def choose(call: StackCall, *, cell: bool = False) -> backend.Choice:
@@ -35,7 +33,7 @@ def choose(call: StackCall, *, cell: bool = False) -> backend.Choice:
         input.dtype,
         native_obstacle=obstacle,
         transformed=torch_compat.under_transform(),
-        prefer_native=not short and (cell or _native_is_as_fast(call, on_gpu)),
+        prefer_native=not short and (cell or native_is_as_fast(call, on_gpu)),
         timed_winner=functools.partial(_timed_winner, call) if on_gpu and not cell else None,
         # Activation checkpointing's two passes differ in grad mode, and must draw the same dropout masks.
         # So where PyTorch's op could take over, a faulty backward kernel must rule out our forward in both.
@@ -48,27 +46,6 @@ def _passes_check(call: StackCall, backward: bool) -> bool:
     passes, whole = lstm_trials.passes if call.mode == "LSTM" else rnn_run.passes, call.layout
     parts = [whole._replace(steps=steps, rows=rows.stop - rows.start) for rows, steps in call.buckets()]
     return all(passes(call._replace(layout=part), backward) for part in parts or [whole])
-
-
-def _native_is_as_fast(call: StackCall, on_gpu: bool) -> bool:
-    """The fixed rule for a call that PyTorch's own op can run.
-
-    For a projection or packed input cuDNN has no persistent kernel, and oneDNN no kernel at all. Nor has
-    PyTorch a fused GRU or RNN on a CPU. Against oneDNN's LSTM, as measured on two AVX2 cores, ours gains
-    with large weights, and on long sequences of small steps.
-    """
-    if torch.compiler.is_compiling():  # a test of the sizes would tie a compiled graph to them
-        return False
-    if call.mode != "LSTM" and not on_gpu:
-        return call.layout.steps < (_FEWEST_GRU_STEPS if call.mode == "GRU" else _FEWEST_RNN_STEPS)
-    first = call.layers[0][0]
-    if first.weight_hr is not None or call.layout.packed is not None:
-        return False
-    if on_gpu:
-        return True
-    T, B, H = call.layout.steps, call.layout.rows, first.weight_hh.shape[-1]
-    long = T >= 32 and T * H >= 6400 and T * B * H * H >= 1 << 21
-    return H < 768 and not (long and (H <= 256 or B <= 4))
 
 
 def _timed_winner(call: StackCall) -> str | None:

@@ -26,8 +26,10 @@ from fusedrnn.ops.stack_call import StackCall, check_parameters
 from fusedrnn.reference import stack_step
 from fusedrnn.scan import NO_CLIP
 
-# Beyond these, packing the weights and multiplying the inputs of all steps at once is faster.
-_MOST_STEPS, _MOST_TOKENS = 8, 64
+# A call is short if it has few steps and tokens, or else little arithmetic. Beyond that it is faster to pack
+# the weights, and to multiply the inputs of all steps at once.
+_FEW_STEPS, _FEW_TOKENS = 8, 64
+_MOST_TOKENS, _MOST_MULTIPLY_ADDS = 512, 24_000_000
 _MOST_LAYERS = 16  # a deeper stack would pass the compiler's limits
 _RECORDED_ROWS = 2  # with a single row, the compiler could not tell a state from a vector
 _CPU = torch.device("cpu")
@@ -40,14 +42,16 @@ def applies(call: StackCall) -> bool:
     layout = call.layout
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not torch_compat.runs_eagerly():
         return False
+    tokens = layout.steps * layout.rows
+    few = layout.steps <= _FEW_STEPS and tokens <= _FEW_TOKENS
     changes = {name for name in call.options if OPTIONS[name].changes_output != "never"}
     return (
         layout.data.is_cpu
         and layout.data.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and layout.packed is None
-        and layout.steps <= _MOST_STEPS
-        and 0 < layout.steps * layout.rows <= _MOST_TOKENS
+        and 0 < tokens <= _MOST_TOKENS
+        and (few or tokens * call.weight_count() <= _MOST_MULTIPLY_ADDS)
         and len(call.layers) <= _MOST_LAYERS
         and len(call.layers[0]) == 1
         and changes <= {"peephole", "reset"}

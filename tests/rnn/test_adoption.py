@@ -58,9 +58,7 @@ def test_convert_leaves_the_cell_of_a_recurrent(caplog):
     assert "left 0.cell: it is inside a Recurrent" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("kind", "fewest"), [("GRU", stack_choice._FEWEST_GRU_STEPS), ("RNN", stack_choice._FEWEST_RNN_STEPS)]
-)
+@pytest.mark.parametrize(("kind", "fewest"), [("GRU", 5), ("RNN", 16)])
 def test_auto_leaves_short_calls_to_pytorch_as_explain_says(kind, fewest):
     module, hx = getattr(fusedrnn, kind)(3, 5), torch.zeros(1, 2, 5)
     for steps, backend in ((fewest - 1, "native"), (fewest, "cpu")):

@@ -23,7 +23,7 @@ import fusedrnn
 
 FIRST_UNSEEN_SEED = 100
 MOST_MULTIPLY_ADDS = 1e9  # in a forward pass
-CASE_SECONDS, LEAST_ROUNDS = 0.4, 7
+CASE_SECONDS, LEAST_ROUNDS = 0.8, 7
 
 
 class Case(NamedTuple):

@@ -69,7 +69,7 @@ class Layout(NamedTuple):
     def results(self, output: Tensor, state: States) -> tuple[Any, Any]:
         """The output and the final state, in the caller's form."""
         if self.packed is not None:
-            return PackedSequence(output, *self.packed[1:]), _permuted(state, self.packed.unsorted_indices)
+            return PackedSequence._make((output, *self.packed[1:])), _permuted(state, self.packed.unsorted_indices)
         if self.unbatched:
             return output.squeeze(0 if self.batch_first else 1), tuple(tensor.squeeze(1) for tensor in state)
         return output, state
@@ -87,9 +87,10 @@ def layout_of(input: Tensor | PackedSequence, batch_first: bool, layer_name: str
     if isinstance(input, PackedSequence):
         if input.data.dim() != 2:
             raise RuntimeError(f"input must have 2 dimensions, got {input.data.dim()}")
-        rows = int(input.batch_sizes[0]) if input.sorted_indices is None else len(input.sorted_indices)
-        torch_compat.assume(rows > 0)  # torch.compile cannot work this out
-        return Layout(input.data, len(input.batch_sizes), rows, packed=input)
+        rows = int(input.batch_sizes[0]) if input.sorted_indices is None else input.sorted_indices.shape[0]
+        if torch.compiler.is_compiling():
+            torch_compat.assume(rows > 0)  # the compiler cannot work this out
+        return Layout(input.data, input.batch_sizes.shape[0], rows, packed=input)
     axes = input.dim()
     if axes not in (2, 3):
         raise ValueError(f"{layer_name}: Expected input to be 2D or 3D, got {axes}D instead")
@@ -122,4 +123,4 @@ def run_stack(
 
 
 def _permuted(hx: States, order: Tensor | None) -> States:
-    return hx if order is None else tuple(tensor.index_select(1, order) for tensor in hx)
+    return hx if order is None else tuple([tensor.index_select(1, order) for tensor in hx])

@@ -29,7 +29,7 @@ from fusedrnn.scan import NO_CLIP
 # A call is short if it has few steps and tokens, or else little arithmetic. Beyond that it is faster to pack
 # the weights, and to multiply the inputs of all steps at once.
 _FEW_STEPS, _FEW_TOKENS = 8, 64
-_MOST_TOKENS, _MOST_MULTIPLY_ADDS = 512, 24_000_000
+_MOST_TOKENS, _MOST_MULTIPLY_ADDS = 256, 24_000_000
 _MOST_LAYERS = 16  # a deeper stack would pass the compiler's limits
 _RECORDED_ROWS = 2  # with a single row, the compiler could not tell a state from a vector
 _CPU = torch.device("cpu")

@@ -40,7 +40,8 @@ def key_of(module: Any, input: Any, hx: Any, reset: Any = None) -> Hashable | No
     if data is not input:  # of packed input, the choice reads the steps, the rows, and whether it is ragged
         sizes = input.batch_sizes.tolist()
         shape = len(sizes), *sizes[:1], sizes[:1] == sizes[-1:], shape[1:]
-    key = requested(), torch.is_grad_enabled(), module._short_call_settings(module), shape, resets
+    modes = requested(), torch.is_grad_enabled(), torch.get_num_threads()
+    key = modes, module._short_call_settings(module), shape, resets
     if hx is None:
         return key
     if len(hx) not in (1, 2) or not hx[0].dtype is hx[-1].dtype is torch.float32:

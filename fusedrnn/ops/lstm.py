@@ -145,11 +145,17 @@ def _differentiate(
 
     if not ctx.kept:  # the program was traced, or exported under no_grad
         *_, gates, cell, state = lstm_op(*_flatten(call._replace(counts=None)), ctx.backend, True)
-    donated = ctx.may_donate and not torch_compat.backward_retains_graph()
-    if donated:  # should this pass fail halfway, a second attempt must raise
-        torch.autograd.graph.increment_version(gates)
-    saved = Saved(gates, cell, state, donated)
+    saved = Saved(gates, cell, state)
+    saved = donated_if_last(saved) if ctx.may_donate else saved
     return run_backward(call, grads, saved, ctx.needs_input_grad, ctx.backend, ctx.rule)
+
+
+def donated_if_last(saved: Saved) -> Saved:
+    """Let this backward pass write over the gates, unless another may follow."""
+    if torch_compat.backward_retains_graph():
+        return saved
+    torch.autograd.graph.increment_version(saved.gates)  # should this pass fail halfway, a second must raise
+    return saved._replace(donated=True)
 
 
 def run_backward(

@@ -1,4 +1,4 @@
-"""The short path to the Triton kernels, for eager training, where the host can be slower than the card.
+"""The short path to the kernels for eager training, where the host can take as long as they do.
 
 `LSTMFunction` takes weights that autograd's own ops have stacked, and calls the registered ops. This Function
 takes the parameters themselves and calls the ops' code directly, which spares the host their overhead.
@@ -34,11 +34,13 @@ class EagerLayer(torch.autograd.Function):
     """`sources` is the input, the state, the cell, and each direction's `Parameters` in turn."""
 
     @staticmethod
-    def forward(ctx: Any, assemble: Callable[..., LayerCall], *sources: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        ctx: Any, backend: str, assemble: Callable[..., LayerCall], *sources: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
         with torch_compat.below_autograd():
             call = assemble(*sources)
-            output, state, cell, *saved = run_forward(call, "triton", keep=True)
-        ctx.assemble, ctx.output_shape = assemble, output.shape
+            output, state, cell, *saved = run_forward(call, backend, keep=True)
+        ctx.backend, ctx.assemble, ctx.output_shape = backend, assemble, output.shape
         ctx.settings = call.options, call.flags, call.state_mask, call.counts
         ctx.save_for_backward(*saved, *call.weights, *sources)
         ctx.set_materialize_grads(False)
@@ -50,20 +52,21 @@ class EagerLayer(torch.autograd.Function):
         weights, sources = Weights(*rest[: len(Weights._fields)]), rest[len(Weights._fields) :]
         input, state, cell, *parameters = sources
         call = LayerCall(input, state, cell, weights, *ctx.settings)
-        _, *wants = ctx.needs_input_grad
+        _, _, *wants = ctx.needs_input_grad
         grads = lstm.with_zeros(call, ctx.output_shape, *given)
         if torch.is_grad_enabled() or lstm.is_batched(grads):
-            return None, *lstm.through_reference(ctx.assemble, sources, grads, wants)
+            return None, None, *lstm.through_reference(ctx.assemble, sources, grads, wants)
 
         wants_input, wants_state, wants_cell, *wants_parameters = wants
         wanted = [wants_input, wants_state, wants_cell, *_wanted_weights(wants_parameters)]
         # Naming the rule bypasses the registered op, which only plain gradients may do.
-        saved, rule = Saved(gates, cells, states), ordinary_gradients if is_plain(grads) else None
+        rule = ordinary_gradients if is_plain(grads) else None
+        saved = lstm.donated_if_last(Saved(gates, cells, states))
         with torch_compat.below_autograd():
-            found = lstm.run_backward(call, grads, saved, wanted, "triton", rule)
+            found = lstm.run_backward(call, grads, saved, wanted, ctx.backend, rule)
             grad_input, grad_state, grad_cell, *grad_weights = found
             by_parameter = _unstack(grad_weights, parameters, wants_parameters)
-        return None, grad_input, grad_state, grad_cell, *by_parameter
+        return None, None, grad_input, grad_state, grad_cell, *by_parameter
 
 
 def _wanted_weights(wants: list[bool]) -> list[bool]:

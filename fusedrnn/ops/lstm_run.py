@@ -44,10 +44,10 @@ def run_layer(
     dropouts = {name: p for name, p in call.options.items() if name.endswith("_dropout")}
     rule = call.options["natural_gradient"][layer] if "natural_gradient" in call.options else None
     keep = differentiable(*sources)
-    if backend == "triton" and keep and not dropouts and rule is None and lstm_eager.applies(sources):
-        output, last_state, last_cell = lstm_eager.EagerLayer.apply(assemble, *sources)
+    backend = with_products_in(dtype, backend)
+    if backend != "reference" and keep and not dropouts and rule is None and lstm_eager.applies(sources):
+        output, last_state, last_cell = lstm_eager.EagerLayer.apply(backend, assemble, *sources)
     else:
-        backend = with_products_in(dtype, backend)
         output, last_state, last_cell, *_ = lstm.apply(backend, assemble(*sources, **dropouts), keep, rule)
     return cast(output, dtype), (cast(last_state, dtype), cast(last_cell, cell.dtype))
 

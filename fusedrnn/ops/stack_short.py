@@ -1,6 +1,6 @@
-"""Inference of a few steps on a CPU, as in streaming: the whole stack in one launch of the scan's engine.
+"""Short inference on a CPU, as in streaming: the whole stack in one launch of the scan's engine.
 
-It reads the parameters where they lie, so no copy of them can go stale.
+Each call reads the parameters themselves, so no copy of them can go stale.
 """
 
 import functools
@@ -26,10 +26,8 @@ from fusedrnn.ops.stack_call import StackCall, check_parameters
 from fusedrnn.reference import stack_step
 from fusedrnn.scan import NO_CLIP
 
-# A call is short if it has few steps and tokens, or else little arithmetic. Beyond that it is faster to pack
-# the weights, and to multiply the inputs of all steps at once.
-_FEW_STEPS, _FEW_TOKENS = 8, 64
-_MOST_TOKENS, _MOST_MULTIPLY_ADDS = 256, 24_000_000
+_MOST_TOKENS = 4096
+_CACHED_WEIGHTS = 400_000  # a step can read this many at every step, the input's included, from the cache
 _MOST_LAYERS = 16  # a deeper stack would pass the compiler's limits
 _RECORDED_ROWS = 2  # with a single row, the compiler could not tell a state from a vector
 _CPU = torch.device("cpu")
@@ -42,21 +40,30 @@ def applies(call: StackCall) -> bool:
     layout = call.layout
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not torch_compat.runs_eagerly():
         return False
-    tokens = layout.steps * layout.rows
-    few = layout.steps <= _FEW_STEPS and tokens <= _FEW_TOKENS
     changes = {name for name in call.options if OPTIONS[name].changes_output != "never"}
     return (
         layout.data.is_cpu
         and layout.data.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and layout.packed is None
-        and 0 < tokens <= _MOST_TOKENS
-        and (few or tokens * call.weight_count() <= _MOST_MULTIPLY_ADDS)
+        and _is_short(layout.steps, layout.rows, call.weight_count())
         and len(call.layers) <= _MOST_LAYERS
         and len(call.layers[0]) == 1
         and changes <= {"peephole", "reset"}
         and not (call.dropout or call.flags is not None)
     )
+
+
+def _is_short(T: int, B: int, weights: int) -> bool:
+    """Whether our usual set-up would cost more than multiplying the inputs of all steps at once saves."""
+    if not 0 < T * B <= _MOST_TOKENS:
+        return False
+    return _reads_in_place(T, B) or weights <= _CACHED_WEIGHTS or (4 <= T <= 32 and T * B * weights <= 6e8)
+
+
+def _reads_in_place(T: int, B: int) -> bool:
+    """Whether the call is too short to repay packing the weights."""
+    return T <= 8 and T * B <= 32
 
 
 class ShortCall(NamedTuple):
@@ -109,7 +116,8 @@ def prepare(call: StackCall) -> ShortCall:
         inputs = widths[0] if layer.weight_hr is None else len(layer.weight_hr)
     shapes = tuple(tuple(None if x is None else x.shape for x in layer) for (layer,) in call.layers)
     stack = _Stack(call.mode, shapes, widths, call.decay, "reset" in call.options)
-    return _prepare(stack, layout.steps, layout.rows, layout.batch_first, call.reverse, call.hx is not None)
+    order = layout.batch_first, call.reverse
+    return _prepare(stack, layout.steps, layout.rows, *order, call.hx is not None, torch.get_num_threads())
 
 
 def route(call: StackCall, suffixes: Sequence[str], output: Tensor, states: States) -> Route:
@@ -127,7 +135,9 @@ def route(call: StackCall, suffixes: Sequence[str], output: Tensor, states: Stat
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepare(stack: _Stack, T: int, B: int, batch_first: bool, reverse: bool, has_state: bool) -> ShortCall:
+def _prepare(
+    stack: _Stack, T: int, B: int, batch_first: bool, reverse: bool, has_state: bool, threads: int
+) -> ShortCall:
     cpu, (bound, inputs), layers = launchers("cpu", "scan"), _compile(stack), len(stack.layers)
     shapes = [shape for layer in stack.layers for shape in layer if shape is not None]
     places = {NUMBERS: cpu.Place(_NUMBERS), ("output", 0): cpu.Place(_OUTPUT)}
@@ -148,7 +158,8 @@ def _prepare(stack: _Stack, T: int, B: int, batch_first: bool, reverse: bool, ha
             )
 
     buffers = [None if source is None else places.get(source) for source in bound.sources]
-    launch = cpu.Launch(bound.loop, buffers, matrices, T, B, reverse, ends=ends)
+    packing = cpu.Packing(ahead=not _reads_in_place(T, B), paired=False)
+    launch = cpu.Launch(bound.loop, buffers, matrices, T, B, reverse, packing, threads, ends)
     outputs = bound.loop.buffers[bound.sources.index(("output", 0))].width
     transposes = batch_first and T > 1 and B > 1
     return ShortCall(

@@ -55,7 +55,7 @@ def assert_one_launch_matches(module, input, hx=None, **options):
     torch.testing.assert_close(hx, before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("T", "B"), [(1, 1), (1, 7), (2, 1), (3, 5)])
+@pytest.mark.parametrize(("T", "B"), [(1, 1), (1, 7), (2, 1), (3, 5), (11, 4)])
 @pytest.mark.parametrize("name", LAYERS)
 def test_values(name, T, B):
     module = with_peepholes(LAYERS[name]()).eval()

@@ -18,8 +18,6 @@ _WORK_PER_THREAD = 50_000  # multiply-adds in a step that repay one more thread
 _WORK_PER_VALUE = 2  # what a column of a pass's value costs, in a product's multiply-adds
 _FLOAT_BYTES = 4
 _MOST_KEPT_FLOATS = 1 << 14  # allocating less scratch memory than this would be a large part of a call
-_UNPACKED = Packing(ahead=False, paired=False)
-_ANY_THREADS = 1 << 10  # with nothing packed, the scratch memory does not depend on the threads
 
 
 class Place(NamedTuple):
@@ -65,9 +63,9 @@ class Launch:
         steps: int,
         rows: int,
         reverse: bool,
-        packing: Packing = _UNPACKED,
-        most_threads: int = _ANY_THREADS,
-        ends: Sequence[Ends] = (),
+        packing: Packing,
+        most_threads: int,
+        ends: Sequence[Ends],
     ) -> None:
         products = [product for stage in loop.stages for product in stage.products]
         weights = sum(matrices[each.matrix].depth * matrices[each.matrix].width for each in products)

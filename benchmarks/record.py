@@ -1,7 +1,7 @@
 """Run the benchmarks and write this machine's results file, a row at a time.
 
 python -m benchmarks.record          # with a GPU: also check, train lm and the tests, in eight minutes
-python -m benchmarks.record --avx2   # the LSTM on the CPU, with both sides held to AVX2
+python -m benchmarks.record --avx2   # the sweep on the CPU, with both sides held to AVX2
 """
 
 import argparse
@@ -166,13 +166,13 @@ def main():
         if machine.ON_GPU:
             recording.on_gpu()
         else:
-            chosen = ["benchmarks/test_lstm.py"] if arguments.avx2 else BENCHMARKS
+            chosen = ["benchmarks/test_everyday.py::test_sweep"] if arguments.avx2 else BENCHMARKS
             recording.time(chosen, math.inf, "the benchmarks")
 
     run = save()
     print("", *results_file.summary(run), f"The results are in {folder}.", sep="\n")
     verdicts = [run[part] for part in ("check", "train", "tests") if part in run]
-    return 0 if run["rows"] and not run["failed"] and FAILED not in verdicts else 1
+    return 0 if (run["rows"] or "sweep" in run) and not run["failed"] and FAILED not in verdicts else 1
 
 
 if __name__ == "__main__":

@@ -63,7 +63,10 @@ def section(title, run):
         notes.append(f"Measured peak: {', '.join(f'{x:,} GFLOP/s in {kind}' for kind, x in peaks.items())}.")
     notes += results_file.notes(run)
     notes += [f"In {label(row)}: {text}" for row in rows for text in row.get("warnings", ())]
-    parts = [f"## {title}", "\n".join(notes), times_table(rows)]
+    parts = [f"## {title}", "\n".join(notes)]
+    if not rows:
+        return "\n\n".join(parts)
+    parts.append(times_table(rows))
     lost = sorted(filter(is_lost, rows), key=lambda row: strongest(row)[1])
     if not lost:
         return "\n\n".join([*parts, "No peer was faster in any row."])
@@ -74,16 +77,18 @@ def section(title, run):
 
 
 def headline(title, run):
-    lines = [
-        [label(row), "; ".join(f"**{ratio:.2f}×** {name}" for name, ratio in ratios(row).items())]
-        for row in with_peers(run["rows"])
-        if row["headline"]
-    ]
+    """The rows that have a `headline`, which says in plain words what the work is, beside their first peer."""
+    lines = []
+    for row in with_peers(run["rows"]):
+        if row["headline"]:
+            peer, ratio = next(iter(ratios(row).items()))
+            precision = "" if row["precision"] == "float32" else f" ({row['precision']})"
+            lines.append([row["headline"] + precision, peer, f"**{ratio:.1f}×**"])
     lost = [strongest(row)[1] for row in run["rows"] if is_lost(row)]
     note = f"Measured on {title}. A peer is faster in {len(lost)} of "
     note += f"[all {len(run['rows'])} cases](docs/benchmarks.md)"
     note += f"; the worst ratio is {min(lost):.2f}×." if lost else "."
-    return f"{table(['Work (forward and backward unless stated)', 'Times as fast as'], lines)}\n\n{note}"
+    return f"{table(['Work', 'Beside', 'Times as fast'], lines)}\n\n{note}"
 
 
 def chart(runs):
@@ -122,12 +127,13 @@ def with_block(path, name, block):
 
 
 def write(results, root):
-    runs = {title: run for title, run in results_file.load(results).items() if with_peers(run["rows"])}
+    everything = results_file.load(results)
+    runs = {title: run for title, run in everything.items() if with_peers(run["rows"])}
     if not runs:
         sys.exit(f"{results} holds no results: run python -m benchmarks.record")
     sections = [
         f"![Each case's ratio to its fastest peer]({CHART})",
-        *(section(*item) for item in runs.items()),
+        *(section(title, run) for title, run in everything.items() if title in runs or "sweep" in run),
     ]
     headlines = [headline(title, run) for title, run in runs.items() if "held to" not in title]
     blocks = (root / "docs/benchmarks.md", "results", sections), (root / "README.md", "headline", headlines)

@@ -45,6 +45,11 @@ def describe(row):
 def notes(run):
     """A sentence for each part of a run that is not a row."""
     lines = [f"{name} {run[part]}." for part, name in VERDICTS.items() if part in run]
+    if sweep := run.get("sweep"):
+        lines.append(
+            f"The sweep of {sweep['cases']} random calls: the median is {sweep['median']:.2f}× stock, "
+            f"and the worst {sweep['worst']:.2f}× ({sweep['worst_case']})."
+        )
     if counts := run.get("test_counts"):
         lines.append(f"Of those tests: {', '.join(f'{n} {status}' for status, n in counts.items())}.")
     for field, text in (("failed", "These benchmarks failed"), ("out_of_time", "No time was left for")):

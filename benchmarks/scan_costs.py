@@ -3,6 +3,7 @@
 python -m benchmarks.scan_costs
 """
 
+import functools
 import statistics
 import time
 from unittest import mock
@@ -32,26 +33,23 @@ def median_ms(step, rounds):
     return 1e3 * statistics.median(machine.seconds(step, CPU) for _ in range(rounds))
 
 
-def host_ms(layer):
-    """The forward call, and forward with backward, with kernels that return at once."""
-    input, step = torch.randn(4, 8, 80), training(layer, 4, 8)
-    step()
+def host_ms(*layers):
+    """Each layer's forward call, in turn, with kernels that return at once."""
+    input = torch.randn(4, 8, 80)
+    calls = [functools.partial(layer, input) for layer in layers]
     with mock.patch.object(Kernel, "start", lambda *_: None):
-        return median_ms(lambda: layer(input), 500), median_ms(step, 500)
+        rounds = [[machine.seconds(call, CPU) for call in calls] for _ in range(1000)]
+    return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def main():
     training(fusedrnn.Recurrent(nn.RNNCell(80, 16)), 4, 8)()  # this loads the engine
-    print(
-        "The hand-written LSTM's host time: {:.2f} ms forward, {:.2f} ms with backward".format(
-            *host_ms(fusedrnn.LSTM(80, 256))
-        )
-    )
     for name, make in CELLS.items():
         layer, start = fusedrnn.Recurrent(make(80, 256)), time.perf_counter()
         training(layer, 4, 8)()
         print(f"{name}: ready in {time.perf_counter() - start:.2f} s")
-        print("  host time: {:.2f} ms forward, {:.2f} ms with backward".format(*host_ms(layer)))
+        ours, by_hand = host_ms(layer, fusedrnn.LSTM(80, 256))
+        print(f"  {ours:.2f} ms of Python a call, {ours - by_hand:.2f} more than the hand-written LSTM's")
         for T, B in ((200, 8), (2000, 8), (200, 80)):
             step = training(layer, T, B)
             print(f"  T {T}, B {B}: {median_ms(step, 7):.0f} ms, {machine.peak_megabytes(step, CPU):.0f} MB")

@@ -20,6 +20,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fusedrnn
+from tests.helpers.compare import assert_matches
 
 FIRST_UNSEEN_SEED = 100
 MOST_MULTIPLY_ADDS = 1e9  # in a forward pass
@@ -70,9 +71,8 @@ def step_of(module, input, training):
     def step():
         with torch.set_grad_enabled(training):
             output = module(input)[0]
-        if training:
-            output = output if isinstance(output, torch.Tensor) else output.data
-            torch.autograd.grad(output.sum(), leaves)
+        output = output if isinstance(output, torch.Tensor) else output.data
+        return torch.autograd.grad(output.sum(), leaves)[0] if training else output
 
     return step
 
@@ -92,6 +92,8 @@ def measure(case, backends=("auto",)):
     ours = fusedrnn.convert(copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()}))
     steps = {name: step_of(ours, input, case.training) for name in backends}
     steps["stock"] = step_of(stock, input, case.training)
+
+    assert_matches(steps["auto"](), steps["stock"](), tolerance=1e-3)
 
     def seconds(name):
         with fusedrnn.use_backend(name.replace("stock", "auto")):

@@ -69,7 +69,13 @@ def test_layer_norm_lstm(race, like, precision, name):
     peers = {LOOP: training(ours, input, functools.partial(cell_peers.layer_norm_lstm_loop, cell))}
     peers |= plain_lstm(shape, input, like) | with_jax(cell_peers.jax_layer_norm_lstm, ours, input)
     options = {"agree": agree_if_comparable, "graphed": LOOP if ON_GPU else None, "precision": precision}
-    race(f"layer-norm LSTM, {shape}", training(ours, input), peers, **options, headline=name == "speech")
+    race(
+        f"layer-norm LSTM, {shape}",
+        training(ours, input),
+        peers,
+        **options,
+        headline=name == "speech" and "Training a layer-norm LSTM, written as one step of PyTorch",
+    )
 
 
 @pytest.mark.parametrize("heads", [1, 4])
@@ -79,7 +85,7 @@ def test_slstm(race, like, precision, heads):
     peers = {LOOP: training(ours, input, functools.partial(cell_peers.slstm_loop, cell))}
     options = {"agree": agree_if_comparable, "graphed": LOOP if ON_GPU else None, "precision": precision}
     work = f"sLSTM with {heads} head{'s' * (heads > 1)}, {SPEECH}"
-    race(work, training(ours, input), peers | plain_lstm(SPEECH, input, like), **options, headline=heads == 4)
+    race(work, training(ours, input), peers | plain_lstm(SPEECH, input, like), **options)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -90,7 +96,11 @@ def test_stock_layer(race, like, precision, kind, name):
     ours.load_state_dict(stock.state_dict())
     input = sequence(shape, like)
     (choice,) = fusedrnn.explain(ours[0], input).choices
-    fields = {"backend": choice.name, "precision": precision, "headline": (kind, name) == ("GRU", "speech")}
+    fields = {
+        "backend": choice.name,
+        "precision": precision,
+        "headline": (kind, name) == ("GRU", "speech") and "Training a GRU",
+    }
     race(
         f"{kind}, {shape}",
         training(ours, input),

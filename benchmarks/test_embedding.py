@@ -43,7 +43,12 @@ def test_sparse_adam_step(race, device, num_rows):
     rows = batches[:3].unique()
     torch.testing.assert_close(table.weight[rows], stock.weight[rows], rtol=0, atol=2e-5)
     work = f"{num_rows:,} × {WIDTH} table, {IDS:,} ids, lookup to Adam step"
-    race(work, ours, {"nn.Embedding and SparseAdam": peer}, headline=num_rows == 1_000_000)
+    race(
+        work,
+        ours,
+        {"nn.Embedding and SparseAdam": peer},
+        headline=num_rows == 1_000_000 and "Training an embedding of a million rows",
+    )
 
 
 def test_bags_with_adagrad(race, device):

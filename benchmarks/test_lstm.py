@@ -41,6 +41,11 @@ SHAPES = {
 if ON_GPU:
     SHAPES["encoder"] = Shape(500, 32, (80, 250), {"num_layers": 3, "bidirectional": True})
 INFERRED = ["stream", "one-step"] if ON_GPU else SHAPES  # on a GPU, each takes seconds to compile
+HEADLINES = {
+    "kaldi": "Training a projected LSTM",
+    "awd": "Training a wide, plain LSTM",
+    "encoder": "Training a deep bidirectional LSTM",
+}
 CLIPPED = {"peephole": True, "clip_threshold": 30.0}
 
 
@@ -119,7 +124,7 @@ def test_training(race, device, precision, name):
         training(ours, input),
         **beside("nn.LSTM", training(stock, input)),
         **facts(ours, input, precision),
-        headline=name in ("kaldi", "awd", "encoder"),
+        headline=HEADLINES.get(name, False),
     )
 
 
@@ -141,7 +146,6 @@ def test_inference(race, device, precision, name):
         inference(ours, input),
         **beside("nn.LSTM", inference(stock, input)),
         **facts(ours, input, precision, 1),
-        headline=name == "stream",
     )
 
 
@@ -167,7 +171,6 @@ def test_peepholes_and_clip(race, device, precision, name):
         training(ours, input),
         **beside("plain nn.LSTM", training(stock, input), {"a PyTorch loop": training(twin, input, loop)}),
         **facts(ours, input, precision),
-        headline=name == "speech",
     )
 
 
@@ -177,7 +180,13 @@ def test_packed(race, device, precision):
     packed = pack_padded_sequence(input.detach(), torch.linspace(shape.T, shape.T // 2, shape.B).long())
     packed.data.requires_grad_()
     sides = training(ours, packed), {"nn.LSTM": training(stock, packed)}
-    race(f"LSTM, {shape}, packed", *sides, agree=agree, **facts(ours, packed, precision), headline=True)
+    race(
+        f"LSTM, {shape}, packed",
+        *sides,
+        agree=agree,
+        **facts(ours, packed, precision),
+        headline="Training an LSTM on packed sequences",
+    )
 
 
 @pytest.mark.parametrize("name", ["speech", "kaldi"])

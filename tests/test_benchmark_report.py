@@ -28,7 +28,7 @@ def record(root, monkeypatch, setup, rows, failed=()):
 
 
 def test_the_tables_show_wins_losses_and_hardware(root, monkeypatch):
-    won = row("won", 2.0, {"stock": 5.0}, headline=True, gigaflops=50.0, peak_gigaflops=200)
+    won = row("won", 2.0, {"stock": 5.0}, headline="Plain words", gigaflops=50.0, peak_gigaflops=200)
     record(root, monkeypatch, "AVX512", [won, row("lost", 4.0, {"loop": 8.0, "stock": 3.0})], ["test_broken"])
     record(root, monkeypatch, "held to AVX2", [won | {"ms": 4.0}])
     assert [path.name for path in (root / "results").iterdir()] == ["some-cpu-r.json"]
@@ -39,13 +39,23 @@ def test_the_tables_show_wins_losses_and_hardware(root, monkeypatch):
     assert "stale" not in page and "`test_broken`" in page and "## Some CPU (R) (held to AVX2)" in page
     assert "| won | cpu | 2 | 10 | 25% | stock | 5 | 20 | 2.50× |" in page
     assert "| lost | cpu | stock | 0.75× |" in page.partition("Where a peer is faster")[2]
-    assert "| won | **2.50×** stock |" in readme and "Some CPU (R) (AVX512)" in readme
+    assert "| Plain words | stock | **2.5×** |" in readme and "Some CPU (R) (AVX512)" in readme
     assert "worst ratio is 0.75×" in readme and "held to" not in readme
     assert (root / "docs" / report.CHART).read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_run_of_the_sweep_alone_is_shown(root, monkeypatch):
+    record(root, monkeypatch, "AVX512", [row("won", 2.0, {"stock": 5.0})])
+    record(root, monkeypatch, "held to AVX2", [])
+    sweep = {"cases": 40, "worst_case": "a tiny RNN", "worst": 0.971, "median": 1.5}
+    results_file.save(root / "results", torch.device("cpu"), sweep=sweep)
+    report.write(root / "results", root)
+    held = (root / "docs/benchmarks.md").read_text(encoding="utf-8").partition("(held to AVX2)")[2]
+    assert "median is 1.50× stock, and the worst 0.97× (a tiny RNN)" in held
+
+
 def test_what_a_gpu_run_lacks_is_shown(root, monkeypatch):
-    alone = row("alone", 3.0, {}, headline=True, failed_peers={"torchaudio": "ImportError"})
+    alone = row("alone", 3.0, {}, headline="Alone", failed_peers={"torchaudio": "ImportError"})
     record(root, monkeypatch, "CUDA", [row("won", 2.0, {"stock": 5.0}, warnings=["a slower path"]), alone])
     parts = {"check": "passed", "tests": "did not finish", "test_counts": {"passed": 7, "out of time": 2}}
     results_file.save(root / "results", torch.device("cpu"), out_of_time=["test_late"], **parts)

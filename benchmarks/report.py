@@ -77,7 +77,7 @@ def section(title, run):
 
 
 def headline(title, run):
-    """The rows that have a `headline`, which says in plain words what the work is, beside their first peer."""
+    """The rows that have a `headline`, which names the work in plain words, beside their first peer."""
     lines = []
     for row in with_peers(run["rows"]):
         if row["headline"]:

@@ -1,16 +1,18 @@
 """`clip_gradient` and `max_change`, beside what one would write with PyTorch's hooks and utilities."""
 
+import pytest
 import torch
 
 import fusedrnn
 
 
-def test_clip_gradient(race, device):
+@pytest.mark.parametrize("copy", [True, False])
+def test_clip_gradient(race, device, copy):
     input, upstream = torch.randn(2, 4000, 512, device=device)
     input.requires_grad_()
 
     def ours():
-        return torch.autograd.grad(fusedrnn.functional.clip_gradient(input, 22.0), input, upstream)
+        return torch.autograd.grad(fusedrnn.functional.clip_gradient(input, 22.0, copy=copy), input, upstream)
 
     def hooked():
         output = input.view_as(input)
@@ -18,7 +20,7 @@ def test_clip_gradient(race, device):
         return torch.autograd.grad(output, input, upstream)
 
     torch.testing.assert_close(ours(), hooked())
-    race("clip_gradient, 4,000 rows of 512", ours, {"a hook": hooked})
+    race("clip_gradient, 4,000 rows of 512" + ("" if copy else ", copy=False"), ours, {"a hook": hooked})
 
 
 def test_max_change(race, device):

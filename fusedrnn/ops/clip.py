@@ -35,20 +35,35 @@ def check_clip_arguments(threshold: float | None, mode: str, grad_scale: GradSca
 
 
 def clip_gradient(
-    input: Tensor, threshold: float | None, mode: str = "norm", *, grad_scale: GradScale = None
+    input: Tensor,
+    threshold: float | None,
+    mode: str = "norm",
+    *,
+    grad_scale: GradScale = None,
+    copy: bool = True,
 ) -> Tensor:
     """Return `input` unchanged, and clip its gradient on the way back.
 
     With "norm" each row (the last axis) is scaled down to a norm of at most `threshold`; with
     "value" each element is clamped. A gradient that is not finite stays so.
+
+    With `copy=False` the result is a view of `input`. Autograd then raises if the result is changed in
+    place, or is used after `input` was.
     """
     check_clip_arguments(threshold, mode, grad_scale)
     differentiable = torch.is_grad_enabled() and input.requires_grad
     if threshold is None or not (differentiable or torch.compiler.is_exporting()):
         return input
     scaled = threshold * threshold_scale("threshold", grad_scale, input.device, differentiable)
-    run = clip_gradient_op if torch.compiler.is_compiling() else ClipGradientFunction.apply
-    return run(input, scaled, mode == "value")
+    if torch.compiler.is_compiling():
+        return clip_gradient_op(input, scaled, mode == "value")  # a registered op may not return a view
+    function = ClipGradientFunction if copy or not _allows_view(input) else _ClipViewFunction
+    return function.apply(input, scaled, mode == "value")
+
+
+def _allows_view(input: Tensor) -> bool:
+    """A `torch.func` transform would not know that the result is a view, and would miss a change in place."""
+    return input.layout == torch.strided and not (input.is_nested or torch_compat.transforms_active())
 
 
 def _identity(input: Tensor, threshold: float, by_element: bool) -> Tensor:
@@ -95,6 +110,15 @@ class ClipGradientFunction(torch.autograd.Function):
         if ctx.backend in ("reference", "native") or grad.is_sparse or backward_needs_reference(grad):
             return reference.ClipGradientFunction.backward(ctx, grad)[:3]
         return without_autograd(_backward_op, grad, ctx.threshold, ctx.by_element, ctx.backend), None, None
+
+
+class _ClipViewFunction(ClipGradientFunction):
+    """Forward returns a view. Unlike with `detach`, autograd then refuses changes in place to either side."""
+
+    @staticmethod
+    @with_signature
+    def forward(input: Tensor, threshold: float, by_element: bool) -> Tensor:
+        return input.view_as(input)
 
 
 def _passes_check(input: Tensor, by_element: bool) -> bool:

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from fusedrnn import ClipGradient, use_backend
 from fusedrnn.functional import clip_gradient, max_change
 from tests.helpers.backends import OURS, running_on
 from tests.helpers.compare import assert_matches
@@ -44,6 +45,41 @@ def test_clip_gradient(backend, shape, dtype):
     assert torch.equal(clipped(backend, upstream, 0.5, "value"), upstream.clamp(-0.5, 0.5))
 
 
+@pytest.mark.parametrize(("mode", "expected"), [("norm", [0.6, 0.8]), ("value", [1.0, 1.0])])
+def test_without_a_copy_the_result_is_a_view(backend, mode, expected):
+    def clip(leaves):
+        output = ClipGradient(1.0, mode, copy=False)(leaves[0])
+        assert output.data_ptr() == leaves[0].data_ptr()
+        return output
+
+    assert_matches(gradients(backend, clip, [torch.tensor([3.0, 4.0])])[0], torch.tensor(expected))
+
+
+def test_a_change_in_place_raises_without_a_copy_and_is_right_with_one(backend):
+    def doubled(leaves, copy, changed):
+        input = leaves[0] * 1
+        output = clip_gradient(input, 1.0, copy=copy)
+        part = output[:]
+        {"input": input, "output": output, "part": part}[changed].mul_(2)
+        return input + part
+
+    upstream = [torch.tensor([3.0, 4.0])]
+    for changed in ("input", "output", "part"):
+        with pytest.raises(RuntimeError, match="modified inplace"):
+            gradients(backend, lambda leaves, changed=changed: doubled(leaves, False, changed), upstream)
+    (got,) = gradients(backend, lambda leaves: doubled(leaves, True, "output"), upstream)
+    assert_matches(got, torch.tensor([3.6, 4.8]))
+
+
+def test_a_transform_gets_a_copy_so_that_a_change_in_place_is_right(backend):
+    def loss(leaf):
+        input = leaf * 1
+        return (clip_gradient(input, 9.0, copy=False).mul_(2) + input.square()).sum()
+
+    with use_backend(backend):
+        assert torch.func.grad(loss)(torch.tensor([3.0])).tolist() == [8.0]
+
+
 def test_rows_that_are_huge_tiny_or_not_finite(backend):
     upstream = torch.tensor([[3e30, -4e30], [3e-25, 4e-25], [0, 0], [math.inf, 9], [9, math.nan]])
     for threshold, first_two in [(1.0, [[0.6, -0.8], [3e-25, 4e-25]]), (math.inf, upstream[:2].tolist())]:
@@ -69,7 +105,10 @@ def test_max_change(backend, scale):
         assert_matches(got.to_dense(), factor * value, got.dtype)
 
 
-@pytest.mark.parametrize("limit", [lambda x: clip_gradient(x, 1.0), lambda x: max_change(x, 1.0, 1.0)])
+@pytest.mark.parametrize(
+    "limit",
+    [lambda x: clip_gradient(x, 1.0), ClipGradient(1.0, copy=False), lambda x: max_change(x, 1.0, 1.0)],
+)
 def test_a_compiled_backward_keeps_the_back_end(backend, limit):
     torch.compiler.reset()
     compiled = torch.compile(limit, fullgraph=True, backend="aot_eager")

@@ -74,8 +74,9 @@ def padding_row(padding_idx: int | None, num_rows: int, error: type[Exception]) 
 
 
 def renormalize(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
-    if weight.is_cpu and not torch.compiler.is_compiling():
-        check_range(ids, len(weight))  # torch would first change rows, counting negative ids from the end
+    # The lookup checks the ids too late: by then torch would have written to the rows that bad ids name.
+    if not torch.compiler.is_compiling():
+        (check_range if weight.is_cpu else assert_range)(ids, len(weight))
     torch.embedding_renorm_(weight, ids.contiguous(), max_norm, norm_type)
 
 
@@ -83,6 +84,12 @@ def check_range(ids: Tensor, num_rows: int) -> None:
     for extreme in ids.aminmax() if ids.numel() else ():
         if not 0 <= int(extreme) < num_rows:
             raise IndexError(f"index out of range: id {int(extreme)} in a table of {num_rows} rows")
+
+
+def assert_range(ids: Tensor, num_rows: int) -> None:
+    """`check_range` as a device-side assertion, for which the host does not wait."""
+    inside = ((ids >= 0) & (ids < num_rows)).all()
+    torch_compat.assert_async(inside, f"index out of range in a table of {num_rows} rows")
 
 
 def _lookup(ids: Tensor, weight: Tensor, padding_idx: int, mean: bool, sparse: bool, backend: str) -> Tensor:

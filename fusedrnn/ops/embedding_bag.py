@@ -54,14 +54,16 @@ def embedding_bag(
     if learning and sparse:
         native_obstacle = "PyTorch's sparse gradient repeats rows"
     elif learning and scale_grad_by_freq:
-        native_obstacle = "PyTorch's op can scale a row's gradient by another row's frequency"
+        native_obstacle = "some versions of PyTorch scale a row's gradient by another row's frequency"
+    # PyTorch's CPU op reads a 16-bit table where it lies, but it also sums that table's gradient in 16 bits.
+    suits_native = not learning if weight.itemsize < 4 else input.numel() <= _FEW_IDS
     backend = choose(
         weight.device,
         weight.dtype,
         native_obstacle=native_obstacle,
         kernel_obstacle=subclass_obstacle(input, weight, offsets, sample_weights),
         transformed=transformed,
-        prefer_native=weight.is_cpu and not compiling and (input.numel() <= _FEW_IDS or weight.itemsize < 4),
+        prefer_native=weight.is_cpu and not compiling and suits_native,
         passes_check=self_check.check_of(
             "embedding bag", weight, _trial, weight.shape[1] or 1, mode, sample_weights is not None
         ),
@@ -102,8 +104,10 @@ def _native(
     """PyTorch's op, with our error for a bad id."""
     if ids.is_cpu:
         check_range(ids, len(weight))
+    if len(bounds) == 1:  # there is no bag, so every id is past the last one
+        bounds, may_leave_ids = torch.zeros_like(bounds), True
     # PyTorch's paths disagree about ids past the last offset, so those form one more bag, which is dropped.
-    starts = bounds if may_leave_ids or len(bounds) == 1 else bounds[:-1]
+    starts = bounds if may_leave_ids else bounds[:-1]
     output = F.embedding_bag(
         ids, weight, starts, mode=mode, per_sample_weights=sample_weights, padding_idx=padding_idx
     )

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from fusedrnn import torch_compat
 from fusedrnn.dispatch.backend import launchers
-from fusedrnn.ops.embedding import check_range, fake_gradient, sum_by_id
+from fusedrnn.ops.embedding import assert_range, check_range, fake_gradient, sum_by_id
 from fusedrnn.ops.library import register, with_signature, without_autograd
 from fusedrnn.ops.plain_tensors import backward_needs_reference
 from fusedrnn.reference import embedding as table_reference
@@ -41,11 +41,7 @@ def _forward(
     sparse: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if ids.is_cpu:
-        check_range(ids, len(weight))
-    else:
-        inside = ((ids >= 0) & (ids < len(weight))).all()
-        torch_compat.assert_async(inside, f"index out of range in a table of {len(weight)} rows")
+    (check_range if ids.is_cpu else assert_range)(ids, len(weight))
     results = _new_results(ids, weight, bounds, mode)
     launchers(backend, "embedding_bag").reduce_bags(
         weight, ids.contiguous(), bounds.contiguous(), _as_scales(sample_weights), mode, padding_idx, *results
@@ -107,13 +103,15 @@ class EmbeddingBagFunction(torch.autograd.Function):
         ids, weight, sample_weights, bags, sizes, winners = ctx.saved_tensors
         winners = winners if ctx.mode == "max" else None
         if ctx.mode == "mean":
-            grad = (grad / sizes.clamp(min=1).float()[:, None]).to(grad.dtype)
+            # Each id's share is a float32 weight, since a long bag's gradient over its size can underflow
+            # in 16 bits. The padding at the end is what the bag -1 reads.
+            sample_weights = F.pad(1 / sizes.clamp(min=1).float(), (0, 1))[bags]
         grad_weight = grad_samples = None
         if backward_needs_reference(grad):
             rows = reference.row_gradients(grad, bags, winners)
             if ctx.needs_input_grad[1]:
                 scaled = rows if sample_weights is None else rows * sample_weights[:, None]
-                grad_weight = table_reference.gradient(scaled, ids, *ctx.table)
+                grad_weight = table_reference.gradient(scaled, ids, *ctx.table).to(grad.dtype)
             if weight is not None:
                 grad_samples = torch.where(bags >= 0, (rows * weight[ids]).sum(1), 0)
         else:

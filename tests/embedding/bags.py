@@ -35,7 +35,7 @@ def results(function, arguments, device="cpu", dtype=None):
 
 
 def stock(scale_grad_by_freq=False, **arguments):
-    """PyTorch's op, except that its CPU kernel mixes up the rows' frequencies."""
+    """PyTorch's op, except that in torch 2.11 its CPU kernel mixes up the rows' frequencies."""
     if scale_grad_by_freq:
         ids, weight = arguments["input"].flatten(), arguments["weight"]
         uses = ids.bincount(minlength=len(weight)).clamp(min=1)

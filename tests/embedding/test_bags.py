@@ -13,6 +13,7 @@ from torch.nn import functional as F
 import fusedrnn
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.functional import embedding_bag
+from fusedrnn.ops.embedding import renormalize
 from tests.embedding.bags import MODES, assert_like_pytorch, make, results, stock
 from tests.helpers.backends import OURS, running_on
 from tests.helpers.compare import assert_matches
@@ -65,6 +66,22 @@ def test_one_id_used_thousands_of_times(backend, mode):
     elif backend == "triton":  # the interpreter is slow, and a maximum takes its ids one by one
         arguments["input"] = ids[:, :40]
     assert_like_pytorch(backend, arguments)
+
+
+@pytest.mark.parametrize("uses", [512, 1024])
+def test_auto_sums_a_16_bit_gradient_in_float32(uses):
+    """A sum of ones in bfloat16 would stop at 256."""
+    weight = torch.ones(1, 2, dtype=torch.bfloat16, requires_grad=True)
+    with running_on("auto"):
+        embedding_bag(torch.zeros(1, uses, dtype=torch.int64), weight, mode="sum").sum().backward()
+    assert weight.grad.tolist() == [[uses, uses]]
+
+
+@on_the_cpu
+def test_ids_but_no_bag(backend):
+    with running_on(backend):
+        got = results(embedding_bag, make("sum") | {"offsets": torch.zeros(0, dtype=torch.int64)})
+    assert got["output"].shape == (0, 5) and not got["grad weight"].any()
 
 
 @every_backend
@@ -161,6 +178,24 @@ def test_an_id_out_of_range(backend, bad, max_norm):
     with fusedrnn.use_backend(backend), pytest.raises(IndexError, match="out of range"):
         embedding_bag(**arguments, max_norm=max_norm)
     assert torch.equal(arguments["weight"], before)
+
+
+@pytest.mark.parametrize("bad", [-1, 8])
+def test_on_a_gpu_the_ids_are_asserted_before_max_norm_writes(bad):
+    """The table is on `meta`, which is no CPU either. The ids stay here, so the assertion raises at once."""
+    with pytest.raises(RuntimeError, match="out of range in a table of 8 rows"):
+        renormalize(torch.empty(8, 2, device="meta"), torch.tensor([0, bad]), 1.0, 2.0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_long_bags_mean_does_not_underflow_in_float16(backend, create_graph):
+    """Each of the 128 shares is below the smallest float16, and their sum is not."""
+    with running_on(backend) as device:
+        weight = torch.zeros(2, 1, dtype=torch.float16, device=device, requires_grad=True)
+        output = embedding_bag(torch.zeros(1, 128, dtype=torch.int64, device=device), weight)
+    (grad,) = torch.autograd.grad(output, weight, torch.full_like(output, 2**-19), create_graph=create_graph)
+    assert grad.tolist() == [[2**-19], [0]]
 
 
 @pytest.mark.parametrize("mode", ["sum", "max"])

@@ -81,7 +81,7 @@ class Recurrent(CountsClipping):
         layout = self._layout(input, lengths, reset)
         hx = None if hx is None else _batched_state(hx, layout)
         buckets = buckets_of(layout)
-        if buckets and self._treats_rows_alike(layout, hx, all_states):
+        if buckets and self._treats_rows_alike(buckets, layout, hx, all_states):
             output, state = self._run_buckets(buckets, layout, hx, grad_window, all_states)
         else:
             output, state = self._run(layout, hx, lengths, reset, grad_window, all_states)
@@ -129,7 +129,7 @@ class Recurrent(CountsClipping):
         outputs, states = run_buckets(run, buckets, layout, initial, batch_axis=0)
         return forms["output"].holding(outputs), forms["state"].holding(states)
 
-    def _treats_rows_alike(self, layout: Layout, hx: Any, all_states: bool) -> bool:
+    def _treats_rows_alike(self, buckets: list[Bucket], layout: Layout, hx: Any, all_states: bool) -> bool:
         def one_step(rows: int) -> StepCall:
             def first_row(x: Tensor) -> Tensor:
                 return x[:1].repeat_interleave(rows, 0)
@@ -142,7 +142,9 @@ class Recurrent(CountsClipping):
                 Layout(first_row(layout.data)[None], 1, rows), state, None, None, None, all_states
             )
 
-        return scan_choice.treats_rows_alike(one_step(layout.rows), one_step(layout.rows + 1))
+        # The whole batch goes first, since `zero_state` may call the cell, which may fail on a single row.
+        sizes = {bucket.rows.stop - bucket.rows.start for bucket in buckets}
+        return scan_choice.treats_rows_alike(map(one_step, (layout.rows, *sizes)))
 
     def _describe(
         self, input: Any, hx: Any, lengths: Lengths, reset: Tensor | None, grad_window: GradWindow

@@ -3,12 +3,14 @@
 import contextlib
 import warnings
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.batch_size import does_the_same
 from fusedrnn.compiler.calls import Record
 from fusedrnn.compiler.errors import TracingError, Unsupported
 from fusedrnn.compiler.record import record
@@ -63,14 +65,16 @@ def choose(call: StepCall) -> ScanChoice:
     return ScanChoice(backend.Choice(choice.name, "the step compiled"), compiled)
 
 
-def treats_rows_alike(call: StepCall, with_another_batch: StepCall) -> bool:
-    """Whether a batch may be divided: the step keeps rows apart, and closes over nothing that has rows."""
+def treats_rows_alike(calls: Iterable[StepCall]) -> bool:
+    """Whether a batch may be divided, given the step's calls on the whole and then on each size of part.
+
+    The step must keep rows apart, close over nothing that has rows, and do the same work in all the calls.
+    """
     try:
-        both = _compile(call), _compile(with_another_batch)
+        whole, *parts = map(_compile, calls)
     except Unsupported:
         return False
-    first, second = ((each.step.graph, [x.shape for x in each.closed_over]) for each in both)
-    return first == second
+    return all(does_the_same(whole, part) for part in parts)
 
 
 def _compile(call: StepCall) -> Compiled:

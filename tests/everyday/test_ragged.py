@@ -77,6 +77,55 @@ def test_a_cell_of_the_users_own(kind, has_state):
     assert run.call_count == (1 if kind is WithAMaskForEachRow else 4)
 
 
+class Around(nn.GRUCell):
+    def __init__(self, before=lambda x: x, after=lambda x: x):
+        super().__init__(3, 7)
+        self.before, self.after = before, after
+
+    def forward(self, input, state):
+        return self.after(super().forward(self.before(input), state))
+
+
+TABLE = torch.linspace(0, 1, 20)[:, None]
+# Each cell, and the number of buckets in which it runs.
+USES_OF_THE_BATCH = {
+    "squeezes": (lambda: Around(after=lambda h: h * h.mean(1, keepdim=True).squeeze().unsqueeze(1)), 1),
+    "branches on one row": (lambda: Around(after=lambda h: h if len(h) == 1 else h / 2), 1),
+    "divides by the rows": (lambda: Around(lambda x: x.cumsum(1) / len(x)), 1),
+    "slices a table": (lambda: Around(lambda x: x * TABLE.exp()[: len(x)]), 1),
+    "scales a weight by the rows": (lambda: Around(lambda x: x * (TABLE[5] / len(x))), 1),
+    "computes a weight": (lambda: Around(lambda x: x * TABLE[5].exp()), 4),
+    "reshapes": (lambda: Around(lambda x: x.view(len(x), 3, 1).cumsum(1).view(len(x), 3)), 4),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_THE_BATCH)
+def test_a_cell_that_depends_on_the_batch_size_gets_the_whole_batch(use):
+    make, calls = USES_OF_THE_BATCH[use]
+    module, input = fusedrnn.Recurrent(make()), torch.randn(9, 7, 3)
+    with running_on("reference"):
+        expected = results(copy.deepcopy(module), input, pack=LENGTHS)
+    with small_buckets(), running_on("cpu"), mock.patch.object(module, "_run", wraps=module._run) as run:
+        assert_matches(results(module, input, pack=LENGTHS), expected)
+    assert run.call_count == calls
+
+
+@pytest.mark.parametrize(
+    ("make", "calls"),
+    [
+        (lambda: fusedrnn.cells.Zoneout(nn.GRUCell(3, 7), 0.5), 4),
+        (lambda: Around(nn.Dropout(0.5)), 4),
+        (lambda: Around(lambda x: x * torch.rand(len(x), 3)), 4),
+        (lambda: Around(lambda x: x * torch.rand(3)), 1),
+    ],
+)
+def test_a_draw_that_all_rows_share_keeps_them_together(make, calls):
+    module = fusedrnn.Recurrent(make())
+    with small_buckets(), running_on("cpu"), mock.patch.object(module, "_run", wraps=module._run) as run:
+        module(packed(LENGTHS, 3))
+    assert run.call_count == calls
+
+
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 @pytest.mark.parametrize("training", [False, True])
 def test_memory_follows_the_tokens(kind, training):

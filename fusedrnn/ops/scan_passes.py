@@ -98,6 +98,7 @@ def _backward_buffers(
 ) -> Buffers:
     """All that the backward loop reads and writes, for the steps inside the window."""
     options, steps = call.options, call.options.stop - call.options.start
+    saved = [x.contiguous() for x in saved]  # a hook on saved tensors may give them back with other strides
     tensors = input_buffers(call, schedule) | dict(zip(schedule.saved, saved, strict=True))
     for index, grad in enumerate(grad_outputs):
         if grad is not None:

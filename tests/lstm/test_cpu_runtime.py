@@ -4,6 +4,7 @@ import copy
 import ctypes
 import multiprocessing
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -98,6 +99,34 @@ def beside_a_users_program():
 
 def test_threads_workers_and_process_settings():
     assert in_child(beside_a_users_program, env=PASSIVE) == [3, None]
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+def test_saved_tensors_that_a_hook_gives_back_with_other_strides(kind):
+    module, input = getattr(fusedrnn, kind)(3, 5), torch.randn(6, 4, 3)
+    expected = run_layer(module, input)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.transpose(0, -1).contiguous(), lambda x: x.transpose(0, -1)
+    ):
+        assert_matches(run_layer(module, input), expected)
+
+
+def test_a_running_kernel_keeps_its_code_when_another_thread_replaces_it():
+    """From Python 3.12 on, two threads may both compute a `cached_property`, and the later result stays."""
+    from fusedrnn.cpu.runtime.kernel import CFunction, Kernel
+    from fusedrnn.cpu.runtime.matmul import _matmul
+
+    kernel, library, alive = Kernel(_matmul._body), torch.empty(0), []
+    watched = weakref.ref(library)
+
+    def call(_):
+        del kernel.compiled
+        alive.append(watched() is not None)
+
+    kernel.compiled = CFunction(0, call, library)
+    del library
+    kernel.start([0] * len(kernel._format), threads=1)
+    assert alive == [True]
 
 
 def threads_of_a_kernel():

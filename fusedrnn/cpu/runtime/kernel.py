@@ -154,7 +154,9 @@ class Kernel:
             for index, stride in (batch_strides or {}).items():
                 values[index] += stride
             packed += self._struct.pack(*header, *values)
+        # If two threads make the first call, the later one replaces `self.compiled`, which frees its code.
+        compiled = self.compiled
         if runtime:
-            runtime.parallel(self.compiled.address, packed, threads, 0)
+            runtime.parallel(compiled.address, packed, threads, 0)
         else:
-            self.compiled.call(packed)
+            compiled.call(packed)

@@ -65,10 +65,38 @@ def test_the_key_follows_every_source_of_a_kernel(tmp_path, monkeypatch):
         Path(fusedrnn.__file__).parent, tmp_path / "fusedrnn", ignore=lambda *_: ["__pycache__"]
     )
     monkeypatch.setattr(sources, "__file__", str(package / "cpu" / "sources.py"))
-    for source in [*(package / "cpu").rglob("*.py"), package / "optimizer_table.py"]:
+    for source in [
+        *(package / "cpu").rglob("*.py"),
+        package / "optimizer_table.py",
+        package / "reference" / "rnnt.py",
+    ]:
         before = sources.digest()
         source.write_text(source.read_text() + "\n")
         assert sources.digest() != before, source
+
+
+def test_a_package_without_its_sources_stores_nothing(compile, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        sources, "__file__", str(tmp_path / "program.zip" / "fusedrnn" / "cpu" / "sources.py")
+    )
+    monkeypatch.setattr(sources, "AT_IMPORT", sources.digest())
+    code_cache.cached("kernel", compile)
+    assert code_cache.cached("kernel", lambda: b"of a later version") == b"of a later version"
+
+
+def test_an_editors_lock_file_is_no_source(monkeypatch, tmp_path):
+    (tmp_path / "cpu").mkdir()
+    (path := tmp_path / "cpu" / "sources.py").touch()
+    monkeypatch.setattr(sources, "__file__", str(path))
+    before = sources.digest()
+    path.with_name(".#sources.py").symlink_to("nothing")
+    assert sources.digest() == before is not None
+
+
+def test_a_file_system_with_no_locks(compile, monkeypatch):
+    monkeypatch.setattr(code_cache.filelock, "FileLock", mock.Mock(side_effect=NotImplementedError))
+    assert code_cache.cached("kernel", compile) == code_cache.cached("kernel", compile)
+    assert compile.call_count == 1
 
 
 def test_an_upgrade_under_a_running_program_neither_reads_nor_writes(compile, monkeypatch, tmp_path):

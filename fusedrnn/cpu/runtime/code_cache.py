@@ -37,13 +37,15 @@ def _announce() -> None:
 
 def cached(name: str, compile: Callable[[], bytes]) -> bytes:
     """The object file of this name. If its file is missing or damaged, `compile` makes it again."""
-    if sources.digest() != sources.AT_IMPORT:
-        return (
-            compile()
-        )  # the package was upgraded under this program, which may have modules of both versions
+    # Without its sources, one version of the package cannot be told from another. And a program under which
+    # the package was upgraded may have modules of both versions.
+    if sources.AT_IMPORT is None or sources.digest() != sources.AT_IMPORT:
+        _announce()
+        return compile()
     path = _folder() / name
     with contextlib.ExitStack() as lock:
-        with contextlib.suppress(OSError):  # a folder that cannot be written may still be read
+        # A folder that cannot be written, or that is on a file system with no locks, may still be read.
+        with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)
             lock.enter_context(filelock.FileLock(f"{path}.lock"))  # torchrun's workers all start at once
         with contextlib.suppress(OSError):

@@ -44,9 +44,8 @@ class LoopBuilder:
         self._results: dict[Expr, Source] = {}  # the products that are written to a buffer of the caller's
         self._ready: dict[Source, int] = {}  # the first stage that may read such a buffer
         self._stages: dict[Expr, int] = {}
-        self._computed: dict[
-            Expr, tuple[list[_Write], Expr]
-        ] = {}  # a costly value's pass, and its form there
+        # For each costly value, the pass that computes it, and its expression in that pass.
+        self._computed: dict[Expr, tuple[list[_Write], Expr]] = {}
         self._kept: dict[Expr, Expr] = {}  # the load that replaces such a value in later stages
         self._numbers: dict[float, int] = {}
         self._flatten = ex.rewriter(self._as_load)
@@ -71,7 +70,8 @@ class LoopBuilder:
     def _as_load(self, expr: Expr) -> Expr | None:
         """Schedule a sum or a product, and stand in for it with a load of its result."""
         if expr.op == "constant" and expr.data not in _LITERALS:
-            number = math.nan if math.isnan(expr.data) else expr.data  # a dict finds this very NaN
+            # No NaN equals another, so a dict finds one only if it is the same object.
+            number = math.nan if math.isnan(expr.data) else expr.data
             return ex.load(NUMBERS, self._numbers.setdefault(number, len(self._numbers)), 1)
         if expr.op == "slice":
             return ex.select(self._flatten(expr.operands[0]), expr.data, expr.width)

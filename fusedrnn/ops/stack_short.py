@@ -27,7 +27,7 @@ from fusedrnn.reference import stack_step
 from fusedrnn.scan import NO_CLIP
 
 _MOST_TOKENS = 4096
-_CACHED_WEIGHTS = 400_000  # a step can read this many at every step, the input's included, from the cache
+_CACHED_WEIGHTS = 400_000  # this many weights, the input's included, stay in the cache from step to step
 _MOST_LAYERS = 16  # a deeper stack would pass the compiler's limits
 _RECORDED_ROWS = 2  # with a single row, the compiler could not tell a state from a vector
 _CPU = torch.device("cpu")
@@ -55,7 +55,10 @@ def applies(call: StackCall) -> bool:
 
 
 def _is_short(T: int, B: int, weights: int) -> bool:
-    """Whether our usual set-up would cost more than multiplying the inputs of all steps at once saves."""
+    """Whether one launch, which multiplies the input step by step, beats the usual path.
+
+    That path multiplies the inputs of all steps at once, which is faster, but it costs more to set up.
+    """
     if not 0 < T * B <= _MOST_TOKENS:
         return False
     return _reads_in_place(T, B) or weights <= _CACHED_WEIGHTS or (4 <= T <= 32 and T * B * weights <= 6e8)

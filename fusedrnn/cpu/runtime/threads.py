@@ -65,7 +65,7 @@ def openmp() -> OpenMP | None:
 
 @intrinsic
 def call_address(_: Any, address: Any) -> Any:
-    """Call the C function `int f(void)` at an address. Numba cannot cache a kernel that uses ctypes."""
+    """Call the C function `int f(void)` at an address. A ctypes call would not survive the cache."""
     pointer = ir.FunctionType(ir.IntType(32), []).as_pointer()
     return types.int32(types.int64), lambda c, b, s, args: b.call(b.inttoptr(args[0], pointer), [])
 

@@ -17,7 +17,7 @@ from fusedrnn.loop_types import Carry, Loop
 _WORK_PER_THREAD = 50_000  # multiply-adds in a step that repay one more thread
 _WORK_PER_VALUE = 2  # what a column of a pass's value costs, in a product's multiply-adds
 _FLOAT_BYTES = 4
-_MOST_KEPT_FLOATS = 1 << 14  # allocating less scratch memory than this would be a large part of a call
+_MOST_KEPT_FLOATS = 1 << 14  # scratch up to this size is kept, since allocating it would slow so small a call
 
 
 class Place(NamedTuple):
@@ -32,7 +32,7 @@ class MatrixPlace(NamedTuple):
     depth: int
     width: int
     depth_stride: int
-    width_stride: int  # this or the last is 1
+    width_stride: int  # one of the two strides is 1
 
 
 class Ends(NamedTuple):

@@ -75,6 +75,7 @@ tensor_without_data = _find("torch:Tensor._make_wrapper_subclass")
 forbid_data_pointer = _find("torch:_C._set_throw_on_mutable_data_ptr")
 without_torch_function = _find("torch:_C.DisableTorchFunction")
 no_torch_function = _find("torch:_C._disabled_torch_function_impl")
+_tree_map_only = _find("torch.utils._pytree:tree_map_only")
 _forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled")
 
 
@@ -101,6 +102,21 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     written = (x.name for x in op._schema.arguments if x.alias_info is not None and x.alias_info.is_write)
     return [given[name] for name in written if name in given]
+
+
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    """The same tuples, lists and dicts, with `function(tensor)` in place of each tensor."""
+    return _tree_map_only(Tensor, function, nest)
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows with each write to the tensor. An inference tensor keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def scan_operator() -> Callable[..., Any]:
+    """Takes `body`, and lists of the states, the sequences, and the other tensors that `body` is given."""
+    return _find("torch._higher_order_ops.scan:scan_op")
 
 
 def module_contents(module: nn.Module) -> tuple[list[dict[Any, Any]], list[Any]]:

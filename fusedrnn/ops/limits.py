@@ -18,6 +18,16 @@ def check_limit(name: str, value: float | None, *, optional: bool = True) -> Non
         raise ValueError(f"{name} must be a positive number{hint}, got {value!r}")
 
 
+def as_argument(limit: float) -> float:
+    """A limit as a registered op takes it: zero for infinity, which AOTInductor writes and cannot read."""
+    return 0.0 if limit == math.inf else limit
+
+
+def from_argument(limit: float) -> float:
+    """Undoes `as_argument`. Older programs hold infinity itself."""
+    return limit or math.inf
+
+
 def check_grad_scale(grad_scale: GradScale) -> None:
     if not callable(grad_scale):
         check_limit("grad_scale", grad_scale)

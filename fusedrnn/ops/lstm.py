@@ -13,6 +13,7 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import GradientRule, LayerCall, Saved, Weights
 from fusedrnn.ops.library import register, without_autograd
+from fusedrnn.ops.limits import as_argument, from_argument
 from fusedrnn.ops.lstm_forward import run_forward
 from fusedrnn.ops.lstm_gradients import DIFFERENTIABLE, gradients, ordinary_gradients
 from fusedrnn.reference import lstm as reference
@@ -52,12 +53,15 @@ def apply(backend: str, call: LayerCall, keep: bool, rule: GradientRule | None =
 
 def _flatten(call: LayerCall) -> tuple[Any, ...]:
     """The forward op's arguments, up to `backend`."""
-    return *call.differentiable(), call.flags, call.state_mask, call.counts, *call.options
+    *options, clip_threshold, zeroing_threshold = call.options
+    limits = as_argument(clip_threshold), as_argument(zeroing_threshold)
+    return *call.differentiable(), call.flags, call.state_mask, call.counts, *options, *limits
 
 
 def _unflatten(input: Tensor, state: Tensor, cell: Tensor, *rest: Any) -> LayerCall:
     weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole, flags, state_mask, counts, *options = rest
     weights = Weights(weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole)
+    options[-2:] = from_argument(options[-2]), from_argument(options[-1])
     cut = ScanOptions(*options).within(input.shape[0])
     return LayerCall(input, state, cell, weights, cut, flags, state_mask, counts)
 

@@ -10,13 +10,14 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.ops import scan_passes
 from fusedrnn.ops.library import is_plain, register, without_autograd
+from fusedrnn.ops.limits import as_argument, from_argument
 from fusedrnn.ops.scan_buffers import GraphCall, parse
 from fusedrnn.scan import JOINT, ScanOptions
 
 # Computes a call's results again, from copies of its inputs, in a way that autograd can follow.
 Recompute = Callable[[GraphCall, Tensor | None], Sequence[Tensor]]
 
-# Exported programs name these arguments. With no clip the threshold is unused, and is stored as zero.
+# Exported programs name these arguments.
 _SETTINGS = (
     "str graph, SymInt steps, SymInt rows, SymInt start, SymInt stop, bool reverse, int bptt_steps, "
     "int clip_mode, float clip_threshold, ScalarType dtype, str backend"
@@ -26,7 +27,7 @@ _FROM_INPUTS = -1  # in place of `steps` and `rows`, which torch.jit.trace would
 
 def _settings(call: GraphCall, backend: str) -> tuple[Any, ...]:
     options = call.options
-    limits = options.bptt_steps, options.clip_mode, options.clip_threshold if options.clip_mode else 0.0
+    limits = options.bptt_steps, options.clip_mode, as_argument(options.clip_threshold)
     window = options.start, options.stop, options.reverse
     sizes = (_FROM_INPUTS, _FROM_INPUTS) if torch.jit.is_tracing() else (call.steps, call.rows)
     return call.graph, *sizes, *window, *limits, call.dtype, backend
@@ -37,6 +38,7 @@ def _call_of(inputs: Sequence[Tensor], flags: Tensor | None, *settings: Any) -> 
     if type(steps) is int and steps == _FROM_INPUTS:
         kinds = [input.kind for input in parse(graph).inputs]
         steps, rows = inputs[kinds.index("step")].shape[:2]
+    threshold = from_argument(threshold)
     options = ScanOptions(start, stop, reverse, bptt_steps, clip_mode=clip_mode, clip_threshold=threshold)
     return GraphCall(graph, inputs, flags, steps, rows, options.within(steps), dtype), backend
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.ops import flags, options, scan_choice
+from fusedrnn.ops import flags, onnx_export, onnx_scan, options, scan_choice
 from fusedrnn.ops.limits import GradScale, autocast_dtype, threshold_scale
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.scan_compiled import run_compiled
@@ -126,6 +126,17 @@ def _without_padding(input: Tensor, padding: Tensor, lengths: Tensor) -> Tensor:
 
 def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
     """The last state and the outputs, in the step's own forms. `counts` [3] gains the clip's counts."""
+    if onnx_export.is_running():
+        onnx_export.refuse_torchscript("a cell's loop over time")
+        arguments = call.step, call.states, call.inputs, call.flags, call.options.reverse
+        results = onnx_scan.scan(*arguments, call.step.function)
+    else:
+        results = _run_on_backend(call, counts)
+    count = len(call.states)
+    return call.step.state.holding(results[:count]), call.step.outputs.holding(results[count:])
+
+
+def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:
     choice, compiled, warns = scan_choice.choose(call)
     scan_options = call.options
     if scan_options.clip_mode != NO_CLIP:
@@ -141,5 +152,4 @@ def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
         results = reference.scan(call.step, call.states, call.inputs, call.flags, scan_options, counts)
         if warns:  # only now, since a step that has a mistake needs its exception and no warning
             scan_choice.warn_of_loop(call.owner, choice.reason)
-    count = len(call.states)
-    return call.step.state.holding(results[:count]), call.step.outputs.holding(results[count:])
+    return results

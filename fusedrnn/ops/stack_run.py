@@ -5,7 +5,16 @@ from typing import Any
 
 import torch
 
-from fusedrnn.ops import lstm, lstm_run, lstm_trials, rnn_run, stack_native, stack_short
+from fusedrnn.ops import (
+    lstm,
+    lstm_run,
+    lstm_trials,
+    onnx_export,
+    onnx_stack,
+    rnn_run,
+    stack_native,
+    stack_short,
+)
 from fusedrnn.ops.buckets import Bucket, run_buckets
 from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.layout import Layout, States, run_stack
@@ -16,7 +25,11 @@ def run(backend: str, call: StackCall) -> tuple[Any, Any]:
     """The output and the tuple of final states, in the form of the caller's input."""
     layout, parameters = call.layout, call.parameters()
     hx: Any = None if call.hx is None else layout.checked_state(call.hx, call.state_shapes())
-    if backend == "native":
+    # The TorchScript exporter knows PyTorch's own op. The other exporter gets the same nodes on any back end.
+    to_onnx = onnx_export.is_running() and not (backend == "native" and torch.jit.is_tracing())
+    if to_onnx:
+        onnx_stack.check(call)
+    elif backend == "native":
         hx = _zero_state(call, result_dtypes(layout.data, None, ())[1]) if hx is None else hx
         return layout.results(*stack_native.run(call, hx, parameters))
 
@@ -32,14 +45,17 @@ def run(backend: str, call: StackCall) -> tuple[Any, Any]:
     hx = _zero_state(call, cell_dtype) if hx is None else hx
     if call.mode == "LSTM":
         hx = hx[0], cast(hx[1], cell_dtype)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and not to_onnx:
             hx = lstm_trials.check_when_run(backend, call, hx)
     input, lengths, reset = layout.time_major(call.options.get("lengths"), call.options.get("reset"))
     reverse = [False, True] if len(call.layers[0]) == 2 else [call.reverse]
     flags = step_flags(input, lengths, reset, reverse) if call.flags is None else call.flags
-    options = call.scan_options(differentiable(input, *hx, *parameters))
-    layers: Any = lstm_run if call.mode == "LSTM" else rnn_run
-    run_layer = functools.partial(layers.run_layer, backend, call, options, flags, dtype)
+    if to_onnx:
+        run_layer = functools.partial(onnx_stack.run_layer, call, flags, dtype)
+    else:
+        options = call.scan_options(differentiable(input, *hx, *parameters))
+        layers: Any = lstm_run if call.mode == "LSTM" else rnn_run
+        run_layer = functools.partial(layers.run_layer, backend, call, options, flags, dtype)
     output, state = run_stack(run_layer, len(call.layers), input, hx, call.dropout)
     return layout.results(layout.from_time_major(output), state)
 

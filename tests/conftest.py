@@ -27,6 +27,7 @@ SLOW = (
     "adoption/test_import.py",
     "auto/test_autotune.py",
     "auto/test_self_check.py",
+    "deployment/",
     "distributed/",
     "lstm/test_barriers.py",
     "lstm/test_compilation.py",

@@ -74,7 +74,7 @@ def convert(model: Model, **lstm_options: Any) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, in place, for tools that know only stock modules, such as ONNX export and quantization.
+    """Undo `convert`, in place, for tools that know only stock modules, such as quantization.
 
     Options that act only on gradients are dropped. One that would change the forward result raises,
     and then nothing changes.

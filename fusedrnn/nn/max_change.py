@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fusedrnn.ops import onnx_export
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit
 from fusedrnn.ops.max_change import Rate, check_rate, max_change
 
@@ -33,7 +34,7 @@ class MaxChange(nn.Module):
         self.training = module.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or onnx_export.is_running():
             return self.module(*args, **kwargs)
         params = dict(self.module.named_parameters())
         limited = max_change(list(params.values()), self.max_change, self.lr, grad_scale=self.grad_scale)

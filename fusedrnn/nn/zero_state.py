@@ -1,5 +1,6 @@
 """The zeros that `hx=None` stands for, in the shapes that `cell(x, None)` returns."""
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from fusedrnn import torch_compat
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.compiler.python_state import Snapshot
 from fusedrnn.compiler.record import record
+from fusedrnn.ops import onnx_export
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.scan_step import Form, flatten
 
@@ -50,12 +52,13 @@ def _find_state_shapes(cell: nn.Module, sequence: Tensor) -> _StateShapes:
         forms.append(form)
         return states
 
-    try:
-        traced, _ = record(first_step, (), (sequence,), autocast_dtype(sequence.device) is not None, cell)
-        specs = (traced.specs[number] for number in traced.results)
-        return forms[0], [(spec.shape[1:], spec.dtype) for spec in specs]
-    except Unsupported:
-        pass
+    if onnx_export.is_running():  # placeholders would fix the exported batch size
+        onnx_export.refuse_torchscript("a cell's loop over time")
+    else:
+        with contextlib.suppress(Unsupported):
+            traced, _ = record(first_step, (), (sequence,), autocast_dtype(sequence.device) is not None, cell)
+            specs = (traced.specs[number] for number in traced.results)
+            return forms[0], [(spec.shape[1:], spec.dtype) for spec in specs]
 
     snapshot, buffers = Snapshot(cell), {name: buffer.clone() for name, buffer in cell.named_buffers()}
     try:

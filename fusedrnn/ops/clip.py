@@ -9,6 +9,7 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose, launchers
+from fusedrnn.ops import onnx_export
 from fusedrnn.ops.library import register, with_signature, without_autograd
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, threshold_scale
 from fusedrnn.ops.plain_tensors import backward_needs_reference, subclass_obstacle
@@ -44,9 +45,11 @@ def clip_gradient(
     """
     check_clip_arguments(threshold, mode, grad_scale)
     differentiable = torch.is_grad_enabled() and input.requires_grad
-    if threshold is None or not (differentiable or torch.compiler.is_exporting()):
+    if threshold is None or not (differentiable or torch.compiler.is_exporting()) or onnx_export.is_running():
         return input
     scaled = threshold * threshold_scale("threshold", grad_scale, input.device, differentiable)
+    if scaled == math.inf and torch.compiler.is_exporting():  # AOTInductor cannot store this number
+        return input.clone()
     run = clip_gradient_op if torch.compiler.is_compiling() else ClipGradientFunction.apply
     return run(input, scaled, mode == "value")
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose
+from fusedrnn.ops import onnx_export
 from fusedrnn.ops.cross_entropy_passes import losses_and_gradients, new_results
 from fusedrnn.ops.library import register, with_signature, without_autograd
 from fusedrnn.ops.limits import autocast_dtype
@@ -56,7 +57,7 @@ def linear_cross_entropy(
         prefer_native=not torch.compiler.is_compiling() and labels.numel() * weight.shape[0] <= _FEW_LOGITS,
         passes_check=self_check.check_of("cross-entropy", rows, _trial, weight.shape[0]),
     ).name
-    if backend == "native":
+    if backend == "native" or onnx_export.is_running():
         loss = F.cross_entropy(
             F.linear(rows, weight, bias), labels, None, None, ignore_index, None, reduction
         )

@@ -12,6 +12,7 @@ from fusedrnn import torch_compat
 from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.dispatch import backend as backends
 from fusedrnn.dispatch import self_check
+from fusedrnn.ops import onnx_export
 from fusedrnn.ops.library import register, with_signature
 from fusedrnn.reference import embedding as reference
 
@@ -35,6 +36,9 @@ def embedding(
     if weight.dim() != 2:
         raise RuntimeError(f"weight must be 2-D, got shape {tuple(weight.shape)}")
     padding = padding_row(padding_idx, weight.shape[0], AssertionError)
+    if onnx_export.is_running():
+        onnx_export.refuse_max_norm(max_norm)
+        return torch.embedding(weight, input)
     compiling = torch.compiler.is_compiling()
     differentiable = weight.requires_grad and torch.is_grad_enabled()
     check = self_check.check_of("embedding", weight, _trial, weight.shape[1] or 1) if differentiable else None

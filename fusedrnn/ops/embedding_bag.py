@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose
+from fusedrnn.ops import onnx_bags, onnx_export
 from fusedrnn.ops.embedding import check_range, embedding, padding_row, renormalize
 from fusedrnn.ops.embedding_bag_passes import EmbeddingBagFunction, bag_op
 from fusedrnn.ops.library import register
@@ -47,6 +48,11 @@ def embedding_bag(
         sample_weights = None if sample_weights is None else sample_weights.values()
     _check_tensors(input, weight, offsets, sample_weights)
     padding = padding_row(padding_idx, weight.shape[0], RuntimeError)
+    if onnx_export.is_running():
+        onnx_export.refuse_max_norm(max_norm)
+        return onnx_bags.embedding_bag(
+            input, weight, offsets, sample_weights, mode, include_last_offset, padding
+        )
 
     compiling, transformed = torch.compiler.is_compiling(), torch_compat.under_transform()
     learning = weight.requires_grad and torch.is_grad_enabled()

@@ -11,8 +11,16 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import gpu, self_check
 from fusedrnn.dispatch.backend import choose, launchers
+from fusedrnn.ops import onnx_export
 from fusedrnn.ops.library import register, with_signature, without_autograd
-from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, loss_scale
+from fusedrnn.ops.limits import (
+    GradScale,
+    as_argument,
+    check_grad_scale,
+    check_limit,
+    from_argument,
+    loss_scale,
+)
 from fusedrnn.ops.plain_tensors import backward_needs_reference, being_traced, subclass_obstacle
 from fusedrnn.optimizer_types import LIMITED, Limits, Update, UpdateRule
 from fusedrnn.reference import max_change as reference
@@ -35,14 +43,15 @@ def max_change(
     rate = check_rate(lr() if callable(lr) else lr)
     results = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     places = [place for place, tensor in enumerate(results) if tensor.requires_grad]
-    if max_change is not None and places and torch.is_grad_enabled():
+    if max_change is not None and places and torch.is_grad_enabled() and not onnx_export.is_running():
         inputs = [results[place] for place in places]
         limit = max_change * loss_scale("max_change", grad_scale, inputs[0].device)
         limit = limit / rate if rate else math.inf
         # Export would drop the Function. The op has to copy its inputs, so it serves only in graphs.
-        outputs = (
-            _op(limit, inputs) if torch.compiler.is_compiling() else MaxChangeFunction.apply(limit, *inputs)
-        )
+        if torch.compiler.is_compiling():
+            outputs = _op(as_argument(limit), inputs)
+        else:
+            outputs = MaxChangeFunction.apply(limit, *inputs)
         for place, output in zip(places, outputs, strict=True):
             results[place] = output
     return results[0] if isinstance(tensors, Tensor) else tuple(results)
@@ -135,7 +144,7 @@ _op = register(
     "max_change",
     _copies,
     _copies,
-    setup_context=lambda ctx, inputs, output: _setup_context(ctx, *inputs),
+    setup_context=lambda ctx, inputs, output: _setup_context(ctx, from_argument(inputs[0]), inputs[1]),
     backward=lambda ctx, grads: (None, _limited(ctx, grads)),
 )
 _scale_op = register(

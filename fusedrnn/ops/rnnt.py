@@ -1,5 +1,6 @@
 """The transducer losses: argument checks, registered ops and `autograd.Function`s."""
 
+import math
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ def rnnt_loss(
     _check_floats("logits", logits, "B", "T", "U+1", "V")
     blank = _blank_index(blank, logits.shape[3])
     labels = _labels(targets, logit_lengths, target_lengths, logits.shape, blank, logits.device)
+    clamp = clamp if 0 < clamp < math.inf else -1  # AOTInductor cannot store an infinite number
     inputs = logits, labels, blank, float(clamp), bool(fused_log_softmax)
     check = self_check.check_of(
         "transducer loss", logits, _loss_trial, logits.shape[3], bool(fused_log_softmax)

@@ -53,9 +53,9 @@ class Encoder(nn.Module):
         if self.training and self.noise:
             x = x + self.noise * torch.randn_like(x)
         # A row's last frame fills up its last step, so that the rest of the batch cannot affect it.
-        steps = -(-len(x) // self.stack)
+        steps = (x.shape[0] + self.stack - 1) // self.stack  # `len` would fix an exported model's sizes
         times = torch.arange(steps * self.stack, device=x.device).view(steps, 1, -1)
-        rows = torch.arange(len(lengths), device=x.device).unsqueeze(1)
+        rows = torch.arange(x.shape[1], device=x.device).unsqueeze(1)
         x = x[times.minimum(lengths.unsqueeze(1) - 1), rows].flatten(2)
         lengths = (lengths + self.stack - 1) // self.stack
         x, _ = self.lstm(x, lengths=lengths)

@@ -50,6 +50,9 @@ below_autograd = _find("torch:_C._AutoDispatchBelowADInplaceOrView", contextlib.
 backward_retains_graph = _find("torch:_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 # PyTorch plans to remove this function together with the tensors that it detects.
 is_legacy_batched = _find("torch:_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
+# Without this one, autograd's zeros that have no memory are told by their address.
+is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda tensor: not tensor.untyped_storage().data_ptr())
+_mode_stack = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
 # The public decorator imports Dynamo at once, which takes a second.
 disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)
 # Without either of these two, calls take the longer path through the registered ops.
@@ -121,6 +124,19 @@ def under_transform() -> bool:
 def runs_eagerly() -> bool:
     """Whether no transform, dispatch mode or `torch.jit.trace` stands between a call and its result."""
     return not (under_transform() or dispatch_modes() or torch.jit.is_tracing())
+
+
+def counting_flops() -> bool:
+    """Whether a `FlopCounterMode` is active. Importing its module to compare classes would load Triton."""
+    if torch.compiler.is_compiling() or not dispatch_modes():
+        return False
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in _mode_stack())
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a `DTensor`. Its module is slow to import, and there can be none until it has been."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def extension_path() -> str:

@@ -15,6 +15,7 @@ from fusedrnn.lstm_types import GradientRule, LayerCall, Saved, Weights
 from fusedrnn.ops.library import register, without_autograd
 from fusedrnn.ops.lstm_forward import run_forward
 from fusedrnn.ops.lstm_gradients import DIFFERENTIABLE, gradients, ordinary_gradients
+from fusedrnn.ops.plain_tensors import made_readable
 from fusedrnn.reference import lstm as reference
 from fusedrnn.reference import lstm_rows
 from fusedrnn.scan import NO_CLIP, ScanOptions
@@ -106,7 +107,7 @@ def _backward(
     grads: list[Tensor], saved: list[Tensor], inputs: list[Any], wanted: list[bool], *rest: Any
 ) -> list[Tensor]:
     *options, backend, donated = rest
-    call = _unflatten(*inputs, None, *options)
+    call = _unflatten(*map(made_readable, inputs), None, *options)
     gates, cell, state = saved
     return gradients(call, grads, Saved(gates, cell, state, donated), wanted, backend, ordinary_gradients)
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.ops import scan_passes
-from fusedrnn.ops.library import is_plain, register, without_autograd
+from fusedrnn.ops.library import register, without_autograd
+from fusedrnn.ops.plain_tensors import is_plain, made_readable
 from fusedrnn.ops.scan_buffers import GraphCall, parse
 from fusedrnn.scan import JOINT, ScanOptions
 
@@ -67,7 +68,7 @@ def _backward(
     grads: list[Tensor | None], saved: list[Tensor], wanted: list[bool], *rest: Any
 ) -> list[Tensor]:
     call, backend = _call_of(*rest)
-    return scan_passes.backward(call, launchers(backend, "scan"), grads, saved, wanted)
+    return scan_passes.backward(call, launchers(backend, "scan"), [*map(made_readable, grads)], saved, wanted)
 
 
 def _backward_fake(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.loops import NUMBERS, BoundLoop
@@ -21,6 +21,7 @@ from fusedrnn.dispatch.backend import launchers
 from fusedrnn.dispatch.short_calls import Route
 from fusedrnn.ops.layout import States
 from fusedrnn.ops.options import OPTIONS
+from fusedrnn.ops.plain_tensors import is_readable
 from fusedrnn.ops.scan_buffers import parse
 from fusedrnn.ops.stack_call import StackCall, check_parameters
 from fusedrnn.reference import stack_step
@@ -84,9 +85,7 @@ class ShortCall(NamedTuple):
             input, reset = input.transpose(0, 1), None if reset is None else reset.T
         given = [input, input if reset is None else reset.to(_CPU, torch.float32), *parameters, *(hx or ())]
         for x in given:
-            if type(x) is not Tensor and type(x) is not nn.Parameter:
-                return None
-            if x.dtype is not torch.float32 or not x.is_cpu or x.is_sparse or x.is_neg() or not x.data_ptr():
+            if not is_readable(x) or x.dtype is not torch.float32 or not x.is_cpu:
                 return None
         if [x.shape for x in parameters] != self.parameter_shapes:
             return None

@@ -1,10 +1,11 @@
 """One step of SGD, Adam or Adagrad over many tensors, with max-change, in plain PyTorch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedrnn import torch_compat
 from fusedrnn.optimizer_types import Limits, Update
 
 
@@ -116,10 +117,15 @@ def _chunk_of_rows(update: Update) -> Tensor:
     return rows * update.chunks // num_rows
 
 
+def _whole(tensor: Any) -> Tensor:
+    """A sharded tensor's value over all the workers, so that each of them finds the same norms."""
+    return tensor.full_tensor() if torch_compat.is_sharded(tensor) else tensor
+
+
 def _squares_by_chunk(update: Update, change: Tensor) -> Tensor:
     squares = change.to(widest_float(change.device)).square()
     if update.chunks == 1:
-        return squares.sum()
-    by_row = squares[..., None].flatten(1).sum(1)
+        return _whole(squares.sum())
+    by_row = _whole(squares.sum(tuple(range(1, squares.dim()))) if squares.dim() > 1 else squares)
     chunks = torch.arange(update.chunks, device=change.device)
     return torch.where(_chunk_of_rows(update) == chunks[:, None], by_row, 0).sum(1)

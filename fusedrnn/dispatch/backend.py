@@ -46,6 +46,7 @@ class _Forced(threading.local):
 
 
 _UNDER_TRANSFORM = Choice("reference", "a torch.func transform or forward-mode differentiation is active")
+_COUNTED = Choice("reference", "a FlopCounterMode is active, and cannot see into a kernel")
 _NATIVE_BY_RULE = Choice("native", "PyTorch's own op is as fast for this call, by a fixed rule")
 
 _forced = _Forced()
@@ -105,10 +106,14 @@ def choose(
             obstacle = native_obstacle if name == "native" else None
         if obstacle:
             raise BackendError(f"the {name!r} back end cannot run this call: {obstacle}")
+        if name in _PACKAGES and torch_compat.counting_flops():
+            return _COUNTED
         return _UNDER_TRANSFORM if transformed and name in _PACKAGES else Choice(name, "it was asked for")
 
     if torch_compat.transforms_active():
         return _UNDER_TRANSFORM
+    if torch_compat.counting_flops():
+        return _COUNTED
     compiling, on_gpu = torch.compiler.is_compiling(), device.type == gpu.DEVICE_TYPE
     if compiling:
         native_obstacle = "the call is being compiled or exported"

@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
+from torch.nn import functional as F
+from torch.overrides import handle_torch_function
 
 from fusedrnn import torch_compat
 from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.dispatch import backend as backends
 from fusedrnn.dispatch import self_check
 from fusedrnn.ops.library import register, with_signature
+from fusedrnn.ops.plain_tensors import subclass_obstacle
 from fusedrnn.reference import embedding as reference
 
 _FEW_IDS = 64  # up to here PyTorch's CPU loop over the ids costs less than calling a Function
@@ -32,6 +36,13 @@ def embedding(
     `input` holds ids of any shape, `weight` is [V, D], and the result is [*input.shape, D].
     With `sparse` the gradient is a COO tensor that has each touched row once, sorted.
     """
+    arguments = input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+    if isinstance(input, Proxy) or isinstance(weight, Proxy):  # torch.fx records this call as one node
+        return handle_torch_function(embedding, (input, weight), *arguments)
+    if obstacle := subclass_obstacle(input, weight) or (input.is_nested and "the ids are nested"):
+        # Only PyTorch's op knows jagged ids and sharded tables. This raises if our kernels were asked for.
+        backends.choose(weight.device, weight.dtype, native_obstacle=None, kernel_obstacle=obstacle)
+        return F.embedding(*arguments)
     if weight.dim() != 2:
         raise RuntimeError(f"weight must be 2-D, got shape {tuple(weight.shape)}")
     padding = padding_row(padding_idx, weight.shape[0], AssertionError)
@@ -151,7 +162,7 @@ class EmbeddingFunction(torch.autograd.Function):
         ids = ctx.saved_tensors[0].flatten().long()
         rows = grad.reshape(ids.shape[0], grad.shape[-1])
         arguments = rows, ids, ctx.num_rows, ctx.padding_idx, ctx.mean, ctx.sparse
-        if torch.is_grad_enabled() or torch_compat.transforms_active():
+        if torch.is_grad_enabled() or torch_compat.transforms_active() or subclass_obstacle(grad):
             return None, reference.gradient(*arguments), None, None, None, None
         op = _sparse_gradient_op if ctx.sparse else _gradient_op
         return None, op(*arguments, ctx.backend), None, None, None, None

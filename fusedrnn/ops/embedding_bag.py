@@ -5,7 +5,9 @@ Bag b holds the ids from `bounds[b]` to below `bounds[b + 1]`.
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn import functional as F
+from torch.overrides import handle_torch_function
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
@@ -38,6 +40,10 @@ def embedding_bag(
     [B, D]. With `sparse` the gradient is a COO tensor that has each touched row once, sorted.
     """
     _check_options(mode, scale_grad_by_freq, sparse, per_sample_weights)
+    options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+    if isinstance(input, Proxy) or isinstance(weight, Proxy):  # torch.fx records this call as one node
+        rest = per_sample_weights, include_last_offset, padding_idx
+        return handle_torch_function(embedding_bag, (input, weight), input, weight, offsets, *options, *rest)
     sample_weights = per_sample_weights
     if sample_weights is not None and sample_weights.shape != input.shape:
         shapes = f"{tuple(input.shape)}, got {tuple(sample_weights.shape)}"
@@ -67,7 +73,6 @@ def embedding_bag(
         ),
     ).name
     if backend == "native" and (torch.jit.is_tracing() or subclass_obstacle(input, weight)):
-        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
         return F.embedding_bag(
             input, weight, offsets, *options, sample_weights, include_last_offset, padding_idx
         )

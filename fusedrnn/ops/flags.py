@@ -58,8 +58,9 @@ def checked_lengths(lengths: Tensor | Sequence[int], input: Tensor) -> Tensor:
 
 
 def check_reset(reset: Tensor, shape: Sequence[int]) -> None:
-    if not isinstance(reset, Tensor) or reset.dtype != torch.bool:
-        raise TypeError(f"reset must be a bool tensor, got {getattr(reset, 'dtype', type(reset).__name__)}")
+    """It may hold bools or numbers, of which anything but zero is true."""
+    if not isinstance(reset, Tensor):
+        raise TypeError(f"reset must be a tensor of bools or numbers, got {type(reset).__name__}")
     if reset.shape != shape:
         raise ValueError(f"reset must have the input's leading shape {list(shape)}, got {list(reset.shape)}")
 
@@ -77,7 +78,7 @@ def step_flags(
         skip = torch.arange(T, device=input.device).unsqueeze(1) >= lengths
     flags = as_flag(skip, scan.SKIP).expand(len(reverse), T, B)
     if reset is not None:
-        clear = as_flag(reset.to(input.device, non_blocking=not input.is_cpu) & ~skip, scan.CLEAR)
+        clear = as_flag(reset.bool().to(input.device, non_blocking=not input.is_cpu) & ~skip, scan.CLEAR)
         # In reverse, the step that would read across the break is the one before it.
         flags = flags | torch.stack([F.pad(clear, (0, 0, 0, 1))[1:] if back else clear for back in reverse])
     return flags.contiguous()

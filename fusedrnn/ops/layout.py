@@ -41,10 +41,11 @@ class Layout(NamedTuple):
         return hx if self.packed is None else _permuted(hx, self.packed.sorted_indices)
 
     def checked_reset(self, reset: Tensor | None) -> Tensor | None:
-        """With the two leading axes of `data`."""
+        """As bools, with the two leading axes of `data`."""
         if reset is None:
             return None
         flags.check_reset(reset, (self.steps,) if self.unbatched else self.data.shape[:2])
+        reset = reset.bool()
         return reset.unsqueeze(0 if self.batch_first else 1) if self.unbatched else reset
 
     def time_major(

@@ -1,11 +1,10 @@
 """Registration of ops under `torch.ops.fusedrnn`."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from fusedrnn import torch_compat
 
@@ -40,16 +39,6 @@ def register(
             f"fusedrnn::{name}", backward, setup_context=setup_context, lib=_library
         )
     return getattr(torch.ops.fusedrnn, name).default
-
-
-def is_plain(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether a kernel may read these by address, and no tracer or dispatch mode needs to see the op."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_compat.dispatch_modes():
-        return False
-    for x in tensors:
-        if x is not None and (type(x) not in (Tensor, torch.nn.Parameter) or not x.data_ptr() or x.is_neg()):
-            return False
-    return True
 
 
 def without_autograd(op: Callable[..., Any], *args: Any) -> Any:

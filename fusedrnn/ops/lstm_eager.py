@@ -13,9 +13,9 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import LayerCall, Saved, Weights
 from fusedrnn.ops import lstm
-from fusedrnn.ops.library import is_plain
 from fusedrnn.ops.lstm_forward import run_forward
 from fusedrnn.ops.lstm_gradients import ordinary_gradients
+from fusedrnn.ops.plain_tensors import is_plain
 from fusedrnn.ops.stack_call import Parameters
 
 _EACH = len(Parameters._fields)

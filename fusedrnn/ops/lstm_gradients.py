@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.lstm_types import GradientRule, LayerCall, Rows, Saved, Weights
+from fusedrnn.ops.plain_tensors import made_readable
 from fusedrnn.scan import SKIP, Matmul
 
 # The names of `LayerCall.differentiable()`.
@@ -40,6 +41,10 @@ def gradients(
     rule: GradientRule,
 ) -> list[Tensor]:
     """The clip counts, and then the gradient of each of `DIFFERENTIABLE` for which `wants` is true."""
+    if rule is not ordinary_gradients:  # such a call has come round the dispatcher unchecked
+        grads = [*map(made_readable, grads)]
+        call = call._replace(weights=Weights(*map(made_readable, call.weights)))
+        saved = Saved(*map(made_readable, (saved.gates, saved.cell, saved.state)), saved.donated)
     run, weights, options = launchers(backend, "lstm"), call.weights, call.options
     wanted = [name for name, want in zip(DIFFERENTIABLE, wants, strict=True) if want]
     (T, B, inputs), (D, _, R), steps = call.input.shape, call.state.shape, options.stop - options.start

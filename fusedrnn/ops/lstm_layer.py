@@ -71,4 +71,4 @@ def lstm(
         else None,
     )
     output, (state, cell) = stack_run.run(stack_choice.choose(call).name, call)
-    return output, (state[0], cell[0])
+    return output, (state[0].clone(), cell[0].clone())  # a view could not be detached in place

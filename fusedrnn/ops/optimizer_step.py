@@ -1,11 +1,14 @@
 """The optimizer step: the choice of back end, and the form in which it takes gradients."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import backend as backends
 from fusedrnn.dispatch import self_check
+from fusedrnn.ops.plain_tensors import PLAIN_TYPES, is_readable, made_readable, may_overlap
 from fusedrnn.optimizer_types import LIMITED, Limits, Update, UpdateRule
 from fusedrnn.reference import optimizer_step as reference
 
@@ -21,8 +24,18 @@ def step(updates: list[Update], limits: Limits | None) -> None:
         _step_together(updates, limits, "the limits span several devices or dtypes")
         return
     for alike in kinds.values():
-        subclassed = any(type(update.grad) is not Tensor for update in alike)
-        _step_together(alike, limits, "a gradient is of a tensor subclass" if subclassed else None)
+        alike, obstacle = _for_kernels(alike)
+        _step_together(alike, limits, obstacle)
+
+
+def _for_kernels(updates: list[Update]) -> tuple[list[Update], str | None]:
+    """The updates with their lazy gradients filled in, and why the kernels cannot take them, if so."""
+    written = [tensor for update in updates for tensor in update.targets()]
+    if not all(map(is_readable, written)) or any(type(update.grad) not in PLAIN_TYPES for update in updates):
+        return updates, "a tensor is of a subclass, or has no memory of its own"
+    if may_overlap([update.param for update in updates]):  # threads would write over each other's steps
+        return updates, "two parameters share memory"
+    return [x if is_readable(x.grad) else x._replace(grad=made_readable(x.grad)) for x in updates], None
 
 
 def _step_together(updates: list[Update], limits: Limits | None, obstacle: str | None) -> None:
@@ -39,8 +52,17 @@ def _step_together(updates: list[Update], limits: Limits | None, obstacle: str |
     if backend in ("triton", "cpu"):
         _launch(backend, updates, limits)
     else:
-        with torch.no_grad():
+        with torch.no_grad(), _mixing_with_shards(updates):
             reference.step(updates, limits)
+
+
+def _mixing_with_shards(updates: list[Update]) -> contextlib.AbstractContextManager[None]:
+    """Let sharded parameters meet the step's counts and factors, which are the same on every worker."""
+    if not any(torch_compat.is_sharded(update.param) for update in updates):
+        return contextlib.nullcontext()
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()
 
 
 def _trial(draw: self_check.Draw, limited: bool) -> list[Tensor]:

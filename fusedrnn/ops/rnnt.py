@@ -11,6 +11,7 @@ from fusedrnn.dispatch.backend import choose
 from fusedrnn.ops import rnnt_passes
 from fusedrnn.ops.library import register
 from fusedrnn.ops.limits import autocast_dtype
+from fusedrnn.ops.plain_tensors import subclass_obstacle
 from fusedrnn.reference import rnnt as reference
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -46,7 +47,8 @@ def rnnt_loss(
     check = self_check.check_of(
         "transducer loss", logits, _loss_trial, logits.shape[3], bool(fused_log_softmax)
     )
-    backend = choose(logits.device, logits.dtype, passes_check=check).name
+    obstacle = subclass_obstacle(logits, labels)
+    backend = choose(logits.device, logits.dtype, kernel_obstacle=obstacle, passes_check=check).name
     if backend == "reference":
         return _reduce(reference.rnnt_loss(*inputs), reduction, logits.dtype)
     return _reduce(RNNTLossFunction.apply(*inputs, backend)[0], reduction, logits.dtype)
@@ -104,7 +106,8 @@ def rnnt_joint_loss(
     labels = _labels(targets, encoder_lengths, target_lengths, shape, blank, encoder.device)
     inputs: tuple[Any, ...] = *tensors, labels, blank, activation
     check = self_check.check_of("joiner", tensors[0], _joint_trial, vocabulary, size, activation)
-    backend = choose(encoder.device, tensors[0].dtype, passes_check=check).name
+    obstacle = subclass_obstacle(*tensors, labels)
+    backend = choose(encoder.device, tensors[0].dtype, kernel_obstacle=obstacle, passes_check=check).name
     if backend == "reference":
         return _reduce(reference.rnnt_joint_loss(*inputs), reduction, encoder.dtype)
     return _reduce(RNNTJointLossFunction.apply(*inputs, backend)[0], reduction, encoder.dtype)
@@ -245,7 +248,7 @@ class RNNTLossFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         saved, *inputs = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or subclass_obstacle(grad_losses):
             grad = reference.rnnt_loss_backward(grad_losses, *inputs, *ctx.options)
         else:
             grad = _loss_backward_op(grad_losses, saved, *inputs, *ctx.options, ctx.backend)
@@ -274,7 +277,7 @@ class RNNTJointLossFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         saved, *floats, labels = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or subclass_obstacle(grad_losses):
             rest = labels, *ctx.options
             pull_back = torch.func.vjp(lambda *x: reference.rnnt_joint_loss(*x, *rest), *floats)[1]
             grads = pull_back(grad_losses)

@@ -6,7 +6,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.calls import Record
@@ -15,6 +15,7 @@ from fusedrnn.compiler.record import record
 from fusedrnn.compiler.step import CompiledStep, compile_step
 from fusedrnn.dispatch import backend
 from fusedrnn.ops import scan_trials
+from fusedrnn.ops.plain_tensors import PLAIN_TYPES
 from fusedrnn.ops.scan_step import StepCall
 
 _NO_NATIVE = "PyTorch has no op for a custom cell"
@@ -76,7 +77,8 @@ def treats_rows_alike(call: StepCall, with_another_batch: StepCall) -> bool:
 def _compile(call: StepCall) -> Compiled:
     if torch.jit.is_tracing():
         raise Unsupported("torch.jit.trace is running, and will keep this number of steps; use torch.export")
-    _check_plain([*call.states, *call.inputs], call.inputs[0].device)
+    flags = [] if call.flags is None else [call.flags]
+    _check_plain([*call.states, *call.inputs, *flags], call.inputs[0].device)
     if not all(state.is_floating_point() for state in call.states):
         raise Unsupported("a tensor of its state is not of floating point")
     arguments = call.step, call.states, call.inputs, call.step.autocast, call.step.function
@@ -87,7 +89,7 @@ def _compile(call: StepCall) -> Compiled:
 
 def _check_plain(tensors: list[Tensor], device: torch.device) -> None:
     for tensor in tensors:
-        if type(tensor) not in (Tensor, nn.Parameter) and not torch.compiler.is_compiling():
+        if type(tensor) not in PLAIN_TYPES and not torch.compiler.is_compiling():
             raise Unsupported(f"it uses a {type(tensor).__name__}, and the kernels take only plain tensors")
         if tensor.device != device and tensor.dim():
             raise Unsupported(f"it uses tensors on both {device} and {tensor.device}")

@@ -12,6 +12,7 @@ from fusedrnn.ops.buckets import Bucket, buckets_of
 from fusedrnn.ops.flags import window_bounds
 from fusedrnn.ops.layout import Layout, States
 from fusedrnn.ops.limits import autocast_dtype, threshold_scale
+from fusedrnn.ops.plain_tensors import subclass_obstacle
 from fusedrnn.scan import CLIP_MODES, JOINT, NO_CLIP, SPLIT, ScanOptions
 
 # The number of blocks of H rows in a layer's weights, by PyTorch's name for the cell: a module's `mode`.
@@ -51,6 +52,12 @@ class StackCall(NamedTuple):
     def parameters(self) -> list[Tensor]:
         """In the order that PyTorch's own op takes them."""
         return [x for layer in self.layers for direction in layer for x in direction if x is not None]
+
+    def subclass_obstacle(self) -> str | None:
+        """Why no kernel may be given this call's tensors, if none may."""
+        steps = self.flags, self.options.get("lengths"), self.options.get("reset")
+        others = [x for x in (*(self.hx or ()), *steps) if isinstance(x, Tensor)]
+        return subclass_obstacle(self.layout.data, *others, *self.parameters())
 
     def weight_count(self) -> int:
         return sum(x.numel() for x in self.parameters())

@@ -32,6 +32,7 @@ def choose(call: StackCall, *, cell: bool = False) -> backend.Choice:
         device,
         input.dtype,
         native_obstacle=obstacle,
+        kernel_obstacle=call.subclass_obstacle(),
         transformed=torch_compat.under_transform(),
         prefer_native=not short and (cell or native_is_as_fast(call, on_gpu)),
         timed_winner=functools.partial(_timed_winner, call) if on_gpu and not cell else None,

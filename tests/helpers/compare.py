@@ -1,6 +1,7 @@
 """One measure of error, and one tolerance for each dtype."""
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
@@ -20,3 +21,8 @@ def assert_matches(got, expected, dtype=torch.float32, *, tolerance=None):
             have, want = have.detach().cpu().double(), want.detach().cpu().double()
             error = (have - want).abs().max() / want.abs().max().clamp(min=1e-3)
             assert error <= (tolerance or TOLERANCE[dtype]), f"{name}: relative error {error:.2e}"
+
+
+def assert_all_match(got, expected):
+    """`assert_matches`, for tensors in nested tuples and lists."""
+    assert_matches(dict(enumerate(tree_leaves(got))), dict(enumerate(tree_leaves(expected))))

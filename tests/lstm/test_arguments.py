@@ -69,7 +69,7 @@ def test_options_that_do_not_combine():
         ("lengths", [1], "[1]"),
         ("lengths", [1.0, 2.0], "float32"),
         ("reset", torch.zeros(2, 4, dtype=torch.bool), "[2, 4]"),
-        ("reset", torch.zeros(4, 2), "float32"),
+        ("reset", [[0, 0]] * 4, "list"),
     ],
 )
 def test_bad_call(name, value, shown):

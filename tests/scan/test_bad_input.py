@@ -73,7 +73,7 @@ def test_cell_that_cannot_take_none_asks_for_hx():
         {"lengths": [1, 2, T + 1]},
         {"lengths": [1.0, 2.0, 3.0]},
         {"reset": torch.zeros(B, T, dtype=torch.bool)},
-        {"reset": torch.zeros(T, B)},
+        {"reset": [[0] * B] * T},
         {"grad_window": (3, 2)},
         {"bptt_steps": 0},
         {"clip_threshold": -1.0},

@@ -4,6 +4,7 @@ import torch as _torch
 
 from fusedrnn import cells, distributed, functional, optim, trainer
 from fusedrnn.dispatch.backend import BackendError, use_backend
+from fusedrnn.nn import kept_types as _kept_types
 from fusedrnn.nn.clip import ClipGradient
 from fusedrnn.nn.convert import convert, revert
 from fusedrnn.nn.embedding import Embedding
@@ -51,4 +52,5 @@ __all__ = [
 _torch.serialization.add_safe_globals(
     [GRU, LSTM, LSTMP, RNN, ClipGradient, Embedding, EmbeddingBag, LSTMCell, MaxChange, RNNTLoss, Recurrent]
 )
+_torch.serialization.add_safe_globals([_kept_types.LSTM])
 _torch.serialization.add_safe_globals([getattr(cells, _name) for _name in cells.__all__])

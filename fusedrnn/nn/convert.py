@@ -11,13 +11,11 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fusedrnn.nn.embedding import Embedding
-from fusedrnn.nn.embedding_bag import EmbeddingBag
+from fusedrnn.nn import kept_types
 from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.recurrent import Recurrent
-from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.nn.stack import Stack
 from fusedrnn.ops import options
 from fusedrnn.ops.options import DEFAULTS, OPTIONS
@@ -25,46 +23,49 @@ from fusedrnn.ops.options import DEFAULTS, OPTIONS
 Model = TypeVar("Model", bound=nn.Module)
 
 _log = logging.getLogger("fusedrnn")
-_OURS: dict[type, Any] = {
-    nn.LSTM: LSTM,
-    nn.GRU: GRU,
-    nn.RNN: RNN,
-    nn.LSTMCell: LSTMCell,
-    nn.Embedding: Embedding,
-    nn.EmbeddingBag: EmbeddingBag,
-}
-_STOCK = {ours: stock for stock, ours in _OURS.items()}
+_OURS = kept_types.DERIVED | {nn.LSTM: LSTM}
+_STOCK = {ours: stock for table in (_OURS, kept_types.DERIVED) for stock, ours in table.items()}
+_OPTION_NAMES = tuple(dict.fromkeys(name for kind in _OURS.values() for name in kind._option_names))
 
 
-def convert(model: Model, **lstm_options: Any) -> Model:
+def convert(model: Model, *, keep_type: bool = False, **lstm_options: Any) -> Model:
     """Make each stock LSTM, GRU, RNN, LSTMCell, Embedding and EmbeddingBag ours, in place. Returns `model`.
 
-    `lstm_options` are the keyword-only arguments of `fusedrnn.LSTM`, and each module takes those that it has.
+    With `keep_type` every module stays an instance of its old class, and users' subclasses are converted too.
+    `lstm_options` are the keyword-only arguments of our modules, and each module takes those that it has.
+    It warns of a recurrent layer that it leaves alone, and of an option that no module took.
     The logger "fusedrnn" says, at level INFO, what was swapped and what was left.
     """
-    if unknown := lstm_options.keys() - set(LSTM._option_names):
+    if unknown := lstm_options.keys() - set(_OPTION_NAMES):
         raise TypeError(
-            f"convert has no option {', '.join(sorted(unknown))}; it has {', '.join(LSTM._option_names)}"
+            f"convert has no option {', '.join(sorted(unknown))}; it has {', '.join(_OPTION_NAMES)}"
         )
-    options.in_use(lstm_options)  # a bad value must raise before anything changes
-    parameters = len(list(model.parameters()))
+    unused = set(options.in_use(lstm_options))  # a bad value must raise before anything changes
+    found, parameters = list(_named_kinds(model)), len(list(model.parameters()))
 
     compiled = {part for each in model.modules() if isinstance(each, Recurrent) for part in each.modules()}
-    for name, module, kind in list(_swappable(model, _OURS)):
-        if module in compiled:
+    for name, module, kind in found:
+        recurrent = isinstance(module, nn.RNNBase | nn.RNNCellBase)
+        if isinstance(module, (*_STOCK, LSTMP, Recurrent)):
+            _log.info("left %s: it needs no swap", name)
+        elif not (recurrent or kept_types.stock_base(kind)):
+            continue
+        elif module in compiled:
             level = logging.WARNING if lstm_options else logging.INFO  # the options do not reach it
             _log.log(level, "left %s: it is inside a Recurrent, which compiles the stock module", name)
-            continue
-        taken = _OURS[kind]._option_names
-        _change_class(module, _OURS[kind])
-        vars(module).update({option: lstm_options.get(option, DEFAULTS[option]) for option in taken})
-        if isinstance(module, Stack | LSTMCell):
-            module._add_extras()
-            if ignored := lstm_options.keys() - set(taken):
-                what = "a cell" if kind is nn.LSTMCell else f"an nn.{kind.__name__}"
-                _log.warning("%s is %s, which has no %s", name, what, " or ".join(sorted(ignored)))
-        _log.info("swapped %s for fusedrnn.%s", name, kind.__name__)
+        elif reason := _obstacle(module, kind, keep_type):
+            _log.info("left %s: %s", name, reason)
+            if recurrent:
+                warnings.warn(f"fusedrnn.convert left {name} alone: {reason}", stacklevel=2)
+        else:
+            ours = kept_types.kept(kind) if keep_type else _OURS[kind]
+            _swap(name, module, ours, lstm_options)
+            unused -= set(ours._option_names)
 
+    if unused:
+        warnings.warn(
+            f"fusedrnn.convert swapped no module that has {' or '.join(sorted(unused))}", stacklevel=2
+        )
     if len(list(model.parameters())) > parameters:
         message = (
             "peephole=True added parameters: create the optimizer and DistributedDataParallel after convert"
@@ -73,13 +74,47 @@ def convert(model: Model, **lstm_options: Any) -> Model:
     return model
 
 
+def _obstacle(module: nn.Module, kind: type, keep_type: bool) -> str | None:
+    """Why a module that derives from one of PyTorch's must stay as it is, if it must."""
+    if (stock := kept_types.stock_base(kind)) is None:
+        return f"fusedrnn has no twin of {kind.__name__}"
+    if "forward" in vars(module):
+        return "its forward method has been replaced"
+    if kind is stock:
+        return None
+    if not keep_type:
+        return f"{kind.__name__} is a subclass, which only keep_type=True converts"
+    ours = kept_types.DERIVED[stock]
+    added = {*dir(ours), *ours._option_names} - set(dir(stock))
+    if shared := sorted(name for name in added if not name.startswith("__") and hasattr(module, name)):
+        return f"{kind.__name__} has its own {' and '.join(shared)}, which fusedrnn.{stock.__name__} has too"
+    return None
+
+
+def _swap(name: str, module: nn.Module, ours: Any, given: dict[str, Any]) -> None:
+    twin = (kept_types.stock_base(ours) or nn.LSTM).__name__
+    _change_class(module, ours)
+    vars(module).update({option: given.get(option, DEFAULTS[option]) for option in ours._option_names})
+    if isinstance(module, Stack | LSTMCell):
+        module._add_extras()
+        if ignored := given.keys() & set(LSTM._option_names) - set(ours._option_names):
+            what = "a cell" if isinstance(module, LSTMCell) else f"an nn.{twin}"
+            _log.warning("%s is %s, which has no %s", name, what, " or ".join(sorted(ignored)))
+    _log.info("swapped %s for fusedrnn.%s", name, twin)
+
+
 def revert(model: Model) -> Model:
     """Undo `convert`, in place, for tools that know only stock modules, such as ONNX export and quantization.
 
     Options that act only on gradients are dropped. One that would change the forward result raises,
     and then nothing changes.
     """
-    found = list(_swappable(model, _STOCK))
+    found = []
+    for name, module, kind in _named_kinds(model):
+        if (kind in _STOCK or kept_types.original(kind)) and "forward" not in vars(module):
+            found.append((name, module, kind))
+        elif isinstance(module, (*_STOCK, LSTMP, Recurrent)):
+            _log.info("left %s: it has no stock twin, or behaviour of its own", name)
     for name, module, _ in found:
         for option in options.of(module, module.training):
             if (changes_output := OPTIONS[option].changes_output) != "never":
@@ -91,27 +126,17 @@ def revert(model: Model) -> Model:
             delattr(module, option)
         for extra in ("_clip_counts", "_rules"):
             vars(module).pop(extra, None)
-        _change_class(module, _STOCK[kind])
-        _log.info("swapped %s for nn.%s", name, kind.__name__)
+        _change_class(module, kept_types.original(kind) or _STOCK[kind])
+        _log.info("swapped %s for the original %s", name, kind.__name__)
     return model
 
 
-def _swappable(model: nn.Module, swaps: dict[type, type]) -> Iterator[tuple[str, nn.Module, Any]]:
-    """The name, module and class of each one to swap. Logs those like them that must stay."""
+def _named_kinds(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+    """The name, module and class of each module in the model."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
     for name, module in model.named_modules():
-        name, kind = name or "the model", parametrize.type_before_parametrizations(module)
-        if kind in swaps and "forward" not in vars(module):
-            yield name, module, kind
-        elif kind in swaps:
-            _log.info("left %s: its forward method has been replaced", name)
-        elif kind in swaps.values():
-            _log.info("left %s: it needs no swap", name)
-        elif isinstance(module, tuple(swaps)):
-            _log.info("left %s: %s is a subclass, which may have behaviour of its own", name, kind.__name__)
-        elif isinstance(module, LSTMP | Recurrent):
-            _log.info("left %s: %s has no twin", name, kind.__name__)
+        yield name or "the model", module, parametrize.type_before_parametrizations(module)
 
 
 def _change_class(module: nn.Module, kind: type) -> None:

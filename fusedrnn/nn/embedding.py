@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fusedrnn.cpu.runtime.memory import on_huge_pages
+from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.ops import options
 from fusedrnn.ops.embedding import embedding
 from fusedrnn.ops.options import DEFAULTS
@@ -20,6 +20,7 @@ class Embedding(nn.Embedding):
     """
 
     _option_names = ("row_dropout",)
+    __prepare_scriptable__ = refuse_script
 
     def __init__(
         self,
@@ -60,7 +61,7 @@ class Embedding(nn.Embedding):
         )
         if self.training and self.row_dropout:
             mask = nn.functional.dropout(weight.new_ones(weight.shape[0], 1), self.row_dropout)
-            output = output * torch.embedding(mask, input)
+            output = output * nn.functional.embedding(input, mask)
         return output
 
     def extra_repr(self) -> str:

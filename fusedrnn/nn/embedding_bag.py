@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from fusedrnn.cpu.runtime.memory import on_huge_pages
+from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.ops.embedding_bag import embedding_bag
 
 
@@ -13,6 +14,7 @@ class EmbeddingBag(nn.EmbeddingBag):
     """
 
     _option_names = ()
+    __prepare_scriptable__ = refuse_script
 
     def reset_parameters(self) -> None:
         on_huge_pages(self.weight.detach())

@@ -10,6 +10,7 @@ from torch.types import Device
 from fusedrnn.lstm_types import State
 from fusedrnn.nn.lstm_cell import reset_like_stock
 from fusedrnn.nn.stack import Input, Stack
+from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.ops import options
 from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.flags import GradWindow, Lengths
@@ -49,6 +50,8 @@ class LSTM(Stack):
     check_forward_args = nn.LSTM.check_forward_args  # type: ignore[assignment]
     permute_hidden = nn.LSTM.permute_hidden  # type: ignore[assignment]
 
+    __prepare_scriptable__ = refuse_script
+
     def __init__(
         self,
         input_size: int,
@@ -71,7 +74,7 @@ class LSTM(Stack):
         grad_scale: GradScale = DEFAULTS["grad_scale"],
     ) -> None:
         stock = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size
-        super().__init__("LSTM", *stock, device, dtype)
+        nn.RNNBase.__init__(self, "LSTM", *stock, device, dtype)  # `super()` may be an nn.LSTM
         self.peephole, self.bptt_steps = peephole, bptt_steps
         self.clip_threshold, self.clip_mode, self.grad_scale = clip_threshold, clip_mode, grad_scale
         self.weight_dropout, self.recurrent_dropout = weight_dropout, recurrent_dropout
@@ -103,7 +106,7 @@ class LSTM(Stack):
 
         Args:
             lengths: [B] steps in each row, in any order, zero allowed. The same as packing.
-            reset: bool, shaped like the input without its last axis. True starts a new sequence.
+            reset: shaped like the input without its last axis. Anything but zero starts a new sequence.
             grad_window: (start, stop). Steps outside start <= t < stop run as under `no_grad`.
         """
         return self._run(input, hx, lengths, reset, grad_window)

@@ -5,10 +5,12 @@ import operator
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.types import Device
 
 from fusedrnn.dispatch import short_calls
 from fusedrnn.lstm_types import GradientRule, State
+from fusedrnn.nn.tracers import fx_call, refuse_script
 from fusedrnn.ops import options, stack_choice, stack_native, stack_run, stack_short
 from fusedrnn.ops.layout import Layout
 from fusedrnn.ops.options import DEFAULTS
@@ -49,6 +51,8 @@ class LSTMCell(nn.LSTMCell):
         key = None if self._rules else short_calls.key_of(self, input, hx)
         if (route := short_calls.recall(key)) and (results := route(self, input, hx, None)):
             return results[1]
+        if isinstance(input, Proxy):
+            return fx_call(self, "_fused_forward", input, hx)
         if input.dim() != 2 or (hx is not None and not hx[0].dim() == hx[1].dim() == 2):
             tensors = (input,) if hx is None else (input, *hx)
             for name, x in zip(("input", "hx[0]", "hx[1]"), tensors, strict=False):
@@ -61,7 +65,8 @@ class LSTMCell(nn.LSTMCell):
         call = self._describe(input, hx)
         backend = stack_choice.choose(call, cell=True).name
         if backend == "native":
-            short_calls.remember(key, LSTMCell._repeat_native)  # PyTorch's cell checks its arguments itself
+            if key is not None and not call.subclass_obstacle():
+                short_calls.remember(key, LSTMCell._repeat_native)  # PyTorch's cell checks its arguments
             if hx is None:
                 dtype = result_dtypes(input, None, ())[1]
                 hx = (input.new_zeros(input.shape[0], self.hidden_size, dtype=dtype),) * 2
@@ -70,10 +75,13 @@ class LSTMCell(nn.LSTMCell):
         layout = Layout(input[None], 1, input.shape[0])
         call = call._replace(layout=layout, hx=None if hx is None else (hx[0][None], hx[1][None]))
         _, (state, cell) = stack_run.run(backend, call)
-        hx = state[0], cell[0]
+        hx = state[0].clone(), cell[0].clone()  # a view could not be detached in place
         if backend == "cpu" and key is not None and stack_short.applies(call):
             short_calls.remember(key, stack_short.route(call, [""], state, hx))
         return hx
+
+    _fused_forward = forward  # for `torch.fx`, since a subclass may override `forward`
+    __prepare_scriptable__ = refuse_script
 
     @property
     def _parameters_in_use(self) -> tuple[bool, ...]:

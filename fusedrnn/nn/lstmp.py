@@ -8,6 +8,7 @@ from torch.types import Device
 from fusedrnn import scan
 from fusedrnn.lstm_types import GradientRule, State
 from fusedrnn.nn.clip_counts import CountsClipping
+from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.ops import options, stack_choice, stack_run
 from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.flags import GradWindow, Lengths, as_flag, checked_lengths, is_integer, window_bounds
@@ -32,6 +33,7 @@ class LSTMP(CountsClipping):
     weight_hr: Tensor | None
     bias_hr: Tensor | None
     _option_names = ("clip_threshold", "zeroing_threshold", "grad_scale", "clip_mode")
+    __prepare_scriptable__ = refuse_script
     _rules: list[GradientRule] | None = None  # NaturalGradient sets this
 
     def __init__(
@@ -119,7 +121,8 @@ class LSTMP(CountsClipping):
         call, end = self._checked_call(input, hx, lengths, grad_window, first_frame_time)
         (T, B, _), chains = input.shape, abs(self.delay)
         output, (state, cell) = stack_run.run(stack_choice.choose(call).name, call)
-        hx = state[0].unflatten(0, (chains, B)), cell[0].unflatten(0, (chains, B))
+        # These are copies, because a view could not be detached in place.
+        hx = state[0].unflatten(0, (chains, B)).clone(), cell[0].unflatten(0, (chains, B)).clone()
         output = output.reshape(call.layout.steps * chains, B, output.shape[-1])[:T]
         return output, hx if self.delay > 0 else _rotated(hx, end)
 

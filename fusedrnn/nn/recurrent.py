@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import torch_compat
 from fusedrnn.nn.clip_counts import CountsClipping
+from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.nn.zero_state import zero_state
 from fusedrnn.ops import options, scan_call, scan_choice
 from fusedrnn.ops.buckets import Bucket, buckets_of, run_buckets
@@ -37,6 +38,7 @@ class Recurrent(CountsClipping):
     """
 
     _option_names = ("clip_threshold", "clip_mode", "bptt_steps", "grad_scale")
+    __prepare_scriptable__ = refuse_script
 
     def __init__(
         self,

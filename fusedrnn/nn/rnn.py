@@ -9,14 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusedrnn import torch_compat
-from fusedrnn.nn.stack import Input, Stack
+from fusedrnn.nn.stack import Input, Stack, run_outside_dynamo
 from fusedrnn.ops import options
 from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
-
-_run_outside_dynamo = torch_compat.outside_dynamo(Stack._run)
 
 
 class _OneStateStack(Stack):
@@ -60,8 +58,7 @@ class _OneStateStack(Stack):
         grad_window: GradWindow = None,
     ) -> tuple[Input, Tensor]:
         """Returns `output, h_n`, as the stock module does. The keywords are those of `fusedrnn.LSTM`."""
-        # Where torch.compile refuses this module, it would go on to compile each function that we call.
-        run = Stack._run if torch_compat.dynamo_is_tracing_rnns() else _run_outside_dynamo
+        run = Stack._run if torch_compat.dynamo_is_tracing_rnns() else run_outside_dynamo
         output, (state,) = run(self, input, None if hx is None else (hx,), lengths, reset, grad_window)
         return output, state
 

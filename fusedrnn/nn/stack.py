@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 
@@ -14,6 +15,7 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch import short_calls
 from fusedrnn.lstm_types import GradientRule
 from fusedrnn.nn.clip_counts import CountsClipping
+from fusedrnn.nn.tracers import fx_call
 from fusedrnn.ops import options, stack_choice, stack_native, stack_run, stack_short
 from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.layout import States, layout_of
@@ -58,6 +60,8 @@ class Stack(CountsClipping, nn.RNNBase):
         if (route := short_calls.recall(key)) and (results := route(self, input, hx, reset)):
             return results
 
+        if isinstance(input, Proxy):
+            return fx_call(self, "_run", input, hx, lengths, reset, grad_window)
         call = self._describe(input, hx, lengths, reset, grad_window)
         data, dtype = call.layout.data, call.layers[0][0].weight_ih.dtype
         if data.dtype != dtype and not torch_compat.any_autocast_enabled():
@@ -70,7 +74,7 @@ class Stack(CountsClipping, nn.RNNBase):
         if backend == "native" and data.is_cuda and not is_parametrized(self):
             torch_compat.flatten_replaced_weights(self)  # as after `load_state_dict(assign=True)`
         results = stack_run.run(backend, call)
-        if backend == "native" and not call.options:
+        if backend == "native" and key is not None and not call.options and not call.subclass_obstacle():
             short_calls.remember(key, Stack._repeat_native)
         elif backend == "cpu" and key is not None and stack_short.applies(call):
             suffixes = [suffix for (suffix,) in self._suffixes()]
@@ -133,3 +137,8 @@ class Stack(CountsClipping, nn.RNNBase):
 
     def extra_repr(self) -> str:
         return super().extra_repr() + options.as_arguments(self)
+
+
+# For modules that derive from `nn.LSTM`, `nn.GRU` or `nn.RNN`. Where torch.compile refuses one, it would
+# go on to compile each function that we call.
+run_outside_dynamo = torch_compat.outside_dynamo(Stack._run)

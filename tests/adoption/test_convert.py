@@ -12,6 +12,8 @@ import fusedrnn
 from tests.helpers.backends import OURS, running_on
 from tests.helpers.compare import assert_matches
 
+pytestmark = pytest.mark.filterwarnings("ignore:fusedrnn.convert left custom")
+
 
 class Custom(nn.LSTM):
     pass
@@ -59,7 +61,7 @@ def test_everything_but_the_classes_stays(caplog):
         [set(vars(m)) for m in model.modules()],
         torch.get_rng_state(),
     )
-    with caplog.at_level(logging.INFO, "fusedrnn"):
+    with caplog.at_level(logging.INFO, "fusedrnn"), pytest.warns(UserWarning, match="left custom alone"):
         assert fusedrnn.convert(model, clip_threshold=3.0) is model
     kinds = [type(m) for m in (model.table, model.alias, model.cell, model.custom)]
     assert kinds == [fusedrnn.Embedding, fusedrnn.LSTM, fusedrnn.LSTMCell, Custom]
@@ -129,4 +131,5 @@ def test_a_bare_parametrized_module():
 def test_a_replaced_forward_is_left_alone():
     module = nn.LSTM(3, 5)
     module.forward = module.forward
-    assert type(fusedrnn.convert(module)) is nn.LSTM
+    with pytest.warns(UserWarning, match="forward method has been replaced"):
+        assert type(fusedrnn.convert(module)) is nn.LSTM

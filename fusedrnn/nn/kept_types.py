@@ -1,0 +1,80 @@
+"""The classes of `convert(keep_type=True)`, under which a module stays an instance of its old class.
+
+Pickled models name `LSTM` and `blank`.
+"""
+
+import functools
+import types
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedrnn import torch_compat
+from fusedrnn.lstm_types import State
+from fusedrnn.nn import lstm
+from fusedrnn.nn.embedding import Embedding
+from fusedrnn.nn.embedding_bag import EmbeddingBag
+from fusedrnn.nn.lstm_cell import LSTMCell
+from fusedrnn.nn.rnn import GRU, RNN
+from fusedrnn.nn.stack import Input, Stack, run_outside_dynamo
+from fusedrnn.ops.flags import GradWindow, Lengths
+
+
+class LSTM(lstm.LSTM, nn.LSTM):  # type: ignore[misc]
+    """A `fusedrnn.LSTM` that is an `nn.LSTM` too, and so makes `torch.compile` break its graph."""
+
+    def forward(  # type: ignore[override]
+        self,
+        input: Input,
+        hx: State | None = None,
+        *,
+        lengths: Lengths = None,
+        reset: Tensor | None = None,
+        grad_window: GradWindow = None,
+    ) -> tuple[Input, State]:
+        run = Stack._run if torch_compat.dynamo_is_tracing_rnns() else run_outside_dynamo
+        return run(self, input, hx, lengths, reset, grad_window)
+
+
+# For each stock class, our class that derives from it.
+DERIVED: dict[type, Any] = {
+    nn.LSTM: LSTM,
+    nn.GRU: GRU,
+    nn.RNN: RNN,
+    nn.LSTMCell: LSTMCell,
+    nn.Embedding: Embedding,
+    nn.EmbeddingBag: EmbeddingBag,
+}
+
+
+def stock_base(kind: type) -> Any:
+    """The key of `DERIVED` that a class derives from, or None."""
+    return next((base for base in kind.__mro__ if base in DERIVED), None)
+
+
+@functools.cache
+def kept(kind: type) -> Any:
+    """The class for a module of class `kind`.
+
+    For a user's subclass it has the user's methods on top, ours below them, and the stock class below ours.
+    """
+    if kind in DERIVED:
+        return DERIVED[kind]
+
+    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        """Pickle cannot find this class by its name, so it is told how to make it again."""
+        return blank, (kind,), self.__getstate__()
+
+    body = {"__module__": __name__, "__doc__": kind.__doc__, "__reduce_ex__": __reduce_ex__, "_kept": kind}
+    bases = kind, DERIVED[stock_base(kind)]
+    return types.new_class(kind.__name__, bases, exec_body=lambda namespace: namespace.update(body))
+
+
+def original(kind: type) -> Any:
+    """The user's subclass from which `kept` made this class, or None if it did not make it."""
+    return vars(kind).get("_kept")
+
+
+def blank(kind: type) -> Any:
+    """A converted module with no attributes yet, for pickle to fill."""
+    return object.__new__(kept(kind))

@@ -20,10 +20,10 @@ from fusedrnn.nn.stack import Input, Stack, run_outside_dynamo
 from fusedrnn.ops.flags import GradWindow, Lengths
 
 
-class LSTM(lstm.LSTM, nn.LSTM):  # type: ignore[misc]
+class LSTM(lstm.LSTM, nn.LSTM):
     """A `fusedrnn.LSTM` that is an `nn.LSTM` too, and so makes `torch.compile` break its graph."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Input,
         hx: State | None = None,

@@ -44,7 +44,7 @@ def gradients(
     if rule is not ordinary_gradients:  # such a call has come round the dispatcher unchecked
         grads = [*map(made_readable, grads)]
         call = call._replace(weights=Weights(*map(made_readable, call.weights)))
-        saved = Saved(*map(made_readable, (saved.gates, saved.cell, saved.state)), saved.donated)
+        saved = Saved(made_readable(saved.gates), made_readable(saved.cell), made_readable(saved.state))
     run, weights, options = launchers(backend, "lstm"), call.weights, call.options
     wanted = [name for name, want in zip(DIFFERENTIABLE, wants, strict=True) if want]
     (T, B, inputs), (D, _, R), steps = call.input.shape, call.state.shape, options.stop - options.start

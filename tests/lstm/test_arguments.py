@@ -69,7 +69,7 @@ def test_options_that_do_not_combine():
         ("lengths", [1], "[1]"),
         ("lengths", [1.0, 2.0], "float32"),
         ("reset", torch.zeros(2, 4, dtype=torch.bool), "[2, 4]"),
-        ("reset", torch.zeros(4, 2), "float32"),
+        ("reset", [[0, 0]] * 4, "list"),
     ],
 )
 def test_bad_call(name, value, shown):
@@ -147,7 +147,7 @@ def test_explain():
         (1, 64, 256, False),
         (1, 1, 800, True),
         (100, 8, 64, True),
-        (32, 8, 300, False),
+        (32, 8, 128, False),
     ],
 )
 @pytest.mark.parametrize("batch_first", [False, True])

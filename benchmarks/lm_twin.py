@@ -3,7 +3,11 @@
 python -m benchmarks.lm_twin small WIKITEXT_2_FOLDER
 python -m benchmarks.lm_twin awd-wt2 WIKITEXT_2_FOLDER
 
-Further flags go to the trainer. The exit status is 1 if a loss differs by more than 1%.
+Further flags go to the trainer. The control is the twin against itself, with each initial weight moved to a
+neighbouring float. At a high rate SGD magnifies such rounding until it hides any fault, so the default is 1.
+
+The exit status is 0 if every loss is within 1e-5 of the twin's, and 1 if one is not. It is 2 if the control
+has drifted as well, since the run then says nothing.
 """
 
 import argparse
@@ -11,13 +15,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.trainer.twin import both_losses
+from tests.trainer.runs import command
+from tests.trainer.twin import both_losses, twin_losses
 
-# At a high rate SGD is chaotic: rounding alone soon parts two runs, whatever computes them.
-CHECKS = {
-    "small": (200, "--input-dropout 0 --output-dropout 0 --lr 1"),
-    "awd-wt2": (30, ""),
-}
+LIMIT = 1e-5  # on the relative difference between two losses
+CHECKS = {"small": (200, "--input-dropout 0 --output-dropout 0"), "awd-wt2": (30, "")}
 
 
 def main():
@@ -27,16 +29,29 @@ def main():
     parser.add_argument("--steps", type=int)
     arguments, further = parser.parse_known_args()
     steps, flags = CHECKS[arguments.preset]
+    steps = arguments.steps or steps
+    flags = ["--preset", arguments.preset, "--lr", "1", "--no-plot", *flags.split(), *further]
 
     with tempfile.TemporaryDirectory() as out:
-        flags = ["--preset", arguments.preset, *flags.split(), *further]
-        ours, twin = both_losses(arguments.data, Path(out), flags, arguments.steps or steps)
-    differences = (ours / twin - 1).abs()
-    print("step      ours      twin  difference")
+        ours, twin = both_losses(arguments.data, Path(out), flags, steps)
+        nudged = twin_losses(command(arguments.data, out, *flags), steps, nudged=True)
+    drift, control = (ours / twin - 1).abs(), (nudged / twin - 1).abs()
+    print("step      ours      twin  difference     control")
     for step in sorted({*range(0, len(ours), max(1, len(ours) // 10)), len(ours) - 1}):
-        print(f"{step + 1:4}  {ours[step]:8.5f}  {twin[step]:8.5f}  {differences[step]:10.1e}")
-    print(f"largest relative difference in {len(ours)} steps: {differences.max():.1e}")
-    return 0 if differences.max() <= 0.01 else 1
+        print(
+            f"{step + 1:4}  {ours[step]:8.5f}  {twin[step]:8.5f}  {drift[step]:10.1e}  {control[step]:10.1e}"
+        )
+    print(
+        f"largest relative difference in {len(ours)} steps: {drift.max():.1e}; control: {control.max():.1e}"
+    )
+    if drift.max() <= LIMIT:
+        print("passed")
+        return 0
+    if control.max() <= LIMIT:
+        print("failed: rounding does not explain the difference")
+        return 1
+    print("undecided: stock PyTorch drifts from itself too; lower --lr or --steps")
+    return 2
 
 
 if __name__ == "__main__":

@@ -14,8 +14,11 @@ def held_dropout(sequence, probability):
     return sequence * F.dropout(torch.ones_like(sequence[0]), probability)
 
 
-def twin_losses(flags, steps):
-    """Starts from the recipe's weights and windows, and draws each mask when the trainer draws it."""
+def twin_losses(flags, steps, nudged=False):
+    """Starts from the recipe's weights and windows, and draws each mask when the trainer draws it.
+
+    With `nudged`, each initial weight moves to a neighbouring float, which is what one rounding can do.
+    """
     kind = LanguageModelling
     settings = settle(kind.settings_type, kind.presets, vars(make_parser().parse_args(flags)), None)
     corpus = kind.read_corpus(settings, 1)
@@ -24,6 +27,9 @@ def twin_losses(flags, steps):
     recipe.initialise()
 
     model = recipe.model
+    if nudged:
+        for weight in model.parameters():
+            weight.data = weight.data.nextafter(torch.randn_like(weight))
     layers = [nn.LSTM(ours.input_size, ours.hidden_size, proj_size=ours.proj_size) for ours in model.layers]
     weights = [dict(ours.named_parameters()) for ours in model.layers]
     table, decoder = model.embedding.weight, model.decoder
@@ -53,11 +59,11 @@ def twin_losses(flags, steps):
         optimizer.param_groups[0]["lr"] = settings.lr * scale
         optimizer.step()
         losses.append(loss.item())
-    return losses
+    return torch.tensor(losses)
 
 
 def both_losses(data, out, flags, steps):
     """The trainer's loss and the twin's at each of the first `steps` steps, which must fit in an epoch."""
     flags = [*flags, "--device", "cpu", "--max-steps", steps]
     ours = [line["loss"] for line in metrics(train(data, out, *flags), "train")]
-    return torch.tensor(ours), torch.tensor(twin_losses(command(data, out, *flags), steps))
+    return torch.tensor(ours), twin_losses(command(data, out, *flags), steps)

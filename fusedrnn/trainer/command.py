@@ -34,9 +34,8 @@ def train(arguments: argparse.Namespace) -> int:
             raise UserError(f"{folder.path} holds a {checkpoint['recipe']} run, not {kind.name}")
         if checkpoint and (size := len(checkpoint["workers"])) != workers.size:
             raise UserError(f"{folder.path} had {size} worker(s), and cannot resume with {workers.size}")
-        settings = settle(
-            kind.settings_type, kind.presets, vars(arguments), checkpoint and checkpoint["settings"]
-        )
+        saved = checkpoint and checkpoint["settings"]
+        settings = settle(kind.settings_type, kind.presets, vars(arguments), saved)
 
         corpus = kind.read_corpus(settings, workers.size)
         if checkpoint and checkpoint["fingerprint"] != corpus.fingerprint:
@@ -88,38 +87,32 @@ def transcribe(arguments: argparse.Namespace) -> int:
 def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     """Add `train`, `eval`, `generate` and `transcribe` to the command's parser."""
 
-    def add(
-        group: Any, name: str, action: Callable[[argparse.Namespace], int], help: str | None
-    ) -> argparse.ArgumentParser:
+    def add(group: Any, name: str, action: Callable[..., int], help: str | None) -> argparse.ArgumentParser:
         command = group.add_parser(name, help=help, description=help, allow_abbrev=False)
         command.set_defaults(action=action)
         command.add_argument("--device", help="cpu, cuda or cuda:N [a GPU, if there is one]")
+        if action is not train:
+            command.add_argument("run", type=Path, help="a run's folder, for its best model, or a .pt file")
         return command
 
     recipes = commands.add_parser("train", help="Train a model.").add_subparsers(dest="recipe", required=True)
     for name, kind in RECIPES.items():
         command = add(recipes, name, train, kind.__doc__)
-        command.add_argument(
-            "--out", type=Path, default=f"runs/{name}", help="the run's folder [%(default)s]"
-        )
+        command.add_argument("--out", type=Path, default=f"runs/{name}", help="run folder [%(default)s]")
         command.add_argument("--resume", action="store_true", help="go on from its checkpoint, if it has one")
         command.add_argument("--max-steps", type=count, metavar="N", help="validate, save and stop at step N")
         add_flags(command, kind.settings_type, kind.presets)
 
-    run_help = "a run's folder, for its best model, or a .pt file in it"
     command = add(commands, "eval", evaluate, "Score a trained model. The last line printed is JSON.")
-    command.add_argument("run", type=Path, help=run_help)
     command.add_argument("--data", type=Path, required=True, help="what to score it on")
 
     command = add(commands, "generate", generate, "Continue a text with a language model.")
-    command.add_argument("run", type=Path, help=run_help)
-    command.add_argument("prompt", help="the words to start from")
-    command.add_argument("--words", type=count, default=50, help="how many to add [%(default)s]")
-    command.add_argument("--temperature", type=non_negative, default=1.0, help="0 takes the likeliest word")
+    command.add_argument("prompt", help="the text to start from")
+    command.add_argument("--words", type=count, default=50, help="tokens to add [%(default)s]")
+    command.add_argument("--temperature", type=non_negative, default=1.0, help="0 takes the likeliest token")
     command.add_argument("--seed", type=whole, default=0, help="another seed gives another text")
 
     command = add(commands, "transcribe", transcribe, "Print a line of text for each recording.")
-    command.add_argument("run", type=Path, help=run_help)
     command.add_argument("audio", nargs="+", help="WAV or FLAC files, at the run's sample rate")
 
 

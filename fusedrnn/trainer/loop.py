@@ -16,15 +16,7 @@ from fusedrnn.trainer.errors import RunFailed
 from fusedrnn.trainer.log import log, progress_bar
 from fusedrnn.trainer.recipe import Corpus, Recipe
 from fusedrnn.trainer.rounds import Rounds
-from fusedrnn.trainer.run_folder import (
-    BEST,
-    CHECKPOINT,
-    FORMAT_VERSION,
-    PICTURE,
-    RunFolder,
-    from_bytes,
-    to_bytes,
-)
+from fusedrnn.trainer.run_folder import BEST, CHECKPOINT, FORMAT_VERSION, RunFolder, from_bytes, to_bytes
 from fusedrnn.trainer.safeguards import Safeguards
 from fusedrnn.trainer.watchdog import Watchdog, deferred_signals
 from fusedrnn.trainer.workers import Workers
@@ -102,9 +94,8 @@ class Trainer:
                     self.save(snapshot)
                 if progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
                     raise self.diverged(f"{progress.skips_in_a_row} steps in a row were not finite")
-                if self.rounds and (
-                    self.rounds.steps == self.settings.sync_every or progress.batch == len(batches)
-                ):
+                epoch_over = progress.batch == len(batches)
+                if self.rounds and (self.rounds.steps == self.settings.sync_every or epoch_over):
                     self.merge(self.rounds)
                 self.watchdog.progress()
                 bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
@@ -223,10 +214,9 @@ class Trainer:
         by_name = self.safeguards.shares() | ({"saturation": saturation} if saturation else {})
         self.record("valid", **scores, **by_name)
         line = ", ".join(f"{name} {value:.5g}" for name, value in scores.items())
-        speed = (
-            f"; trained on {self.units / self.seconds:,.0f} {self.recipe.unit} a second" if self.units else ""
-        )
-        self.log(f"epoch {progress.epoch + 1}, step {progress.step}: valid {line}{speed}")
+        if self.units:
+            line += f"; trained on {self.units / self.seconds:,.0f} {self.recipe.unit} a second"
+        self.log(f"epoch {progress.epoch + 1}, step {progress.step}: valid {line}")
         if saturation:
             self.log("saturation: " + ", ".join(f"{name} {value:.3f}" for name, value in saturation.items()))
         self.units, self.seconds = 0.0, 0.0
@@ -266,7 +256,7 @@ class Trainer:
             due = last or time.monotonic() - self.drawn_at >= PICTURE_SECONDS
             if due and self.settings.plot and importlib.util.find_spec("matplotlib"):
                 title = f"{self.recipe.name}, preset {self.settings.preset}"
-                self.folder.write(PICTURE, plot.draw(self.folder.metrics(), title))
+                self.folder.write("progress.png", plot.draw(self.folder.metrics(), title))
                 self.drawn_at = time.monotonic()
 
         self.watchdog.progress(COMPILE_SECONDS)  # matplotlib may first have to list the fonts
@@ -274,9 +264,8 @@ class Trainer:
         self.watchdog.progress()
 
     def batches(self) -> Sequence[Any]:
-        return self.recipe.batches(
-            self.corpus.train, self.progress.epoch, self.workers.rank, self.workers.size
-        )
+        workers = self.workers
+        return self.recipe.batches(self.corpus.train, self.progress.epoch, workers.rank, workers.size)
 
     def log_header(self) -> None:
         size = sum(weight.numel() for weight in self.model.parameters())
@@ -284,6 +273,8 @@ class Trainer:
         if self.workers.size > 1:
             place += f", {self.workers.size} workers with --sync {self.settings.sync}"
         self.log(f"{self.recipe.name}, preset {self.settings.preset}: {size:,} parameters on {place}")
+        if self.corpus.summary:
+            self.log(self.corpus.summary)
         self.log(self.recipe.explain(self.batches()[0]))
         self.log(f"writing to {self.folder.path}, from step {self.progress.step}")
 

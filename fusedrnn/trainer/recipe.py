@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +17,13 @@ class Corpus(NamedTuple):
     valid: Any
     metadata: dict[str, Any]  # what the model needs from the data, such as a vocabulary; saved with the model
     fingerprint: str  # a digest of the data, which does not depend on where its files are
+    summary: str = ""  # for the log
 
 
 class Loss(NamedTuple):
     objective: Tensor  # what backward starts from: a mean or a sum, with any penalties
     total: Tensor  # the loss to report, summed over the batch
     units: int  # tokens or frames in that sum
-
-
-class Choice(Protocol):
-    """An item of `fusedrnn.explain(...).choices`. It prints as the back end's name and the reason."""
-
-    @property
-    def name(self) -> str: ...
 
 
 class Recipe(ABC):
@@ -56,9 +50,8 @@ class Recipe(ABC):
     def read_scored(self, path: Path) -> Any:
         """Read the data of `fusedrnn eval`, in the form of `Corpus.valid`."""
 
-    @abstractmethod
-    def initialise(self) -> None:
-        """Set the weights that a new run starts from. Not called on resuming."""
+    def initialise(self) -> None:  # noqa: B027
+        """Set the weights that a new run starts from, if not PyTorch's. Not called on resuming."""
 
     @abstractmethod
     def make_optimizer(self) -> torch.optim.Optimizer:
@@ -72,8 +65,8 @@ class Recipe(ABC):
         """
 
     @abstractmethod
-    def backends(self, batch: Any) -> dict[str, Choice]:
-        """The back end that each layer uses for this batch, under the log's label for that layer."""
+    def backends(self, batch: Any) -> dict[str, Any]:
+        """Each layer's choice from `fusedrnn.explain` for this batch, under its label in the log."""
 
     @abstractmethod
     def rate(self, batch: Any, done: float) -> float:

@@ -1,12 +1,10 @@
 """A run's files: checkpoint.pt, best.pt, metrics.jsonl and progress.png."""
 
-import contextlib
 import io
 import json
 import math
 import os
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,10 @@ import torch
 
 from fusedrnn.torch_compat import is_out_of_memory
 from fusedrnn.trainer.errors import UserError
+from fusedrnn.trainer.files import naming_failures, replacing
 
-FORMAT_VERSION = 1
-CHECKPOINT, BEST, METRICS, PICTURE = "checkpoint.pt", "best.pt", "metrics.jsonl", "progress.png"
+FORMAT_VERSION = 2  # format 1 has fewer settings, and the others take their defaults
+CHECKPOINT, BEST, METRICS = "checkpoint.pt", "best.pt", "metrics.jsonl"
 # "facts" holds the recipe's `metadata`.
 _MODEL_KEYS = {"recipe", "settings", "facts", "model"}
 _RESUME_KEYS = _MODEL_KEYS | {"fingerprint", "progress", "optimizer", "schedule", "workers"}
@@ -36,22 +35,12 @@ def from_bytes(data: bytes) -> Any:
 
 def to_json(record: dict[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    unwritable = [
-        key for key, value in record.items() if isinstance(value, float) and not math.isfinite(value)
-    ]
+    unwritable = [key for key, x in record.items() if isinstance(x, float) and not math.isfinite(x)]
     return json.dumps(record | dict.fromkeys(unwritable))
 
 
-@contextlib.contextmanager
-def _naming_failures(action: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot {action} {path}: {error.strerror}") from None
-
-
 def _read(path: Path, keys: set[str]) -> dict[str, Any]:
-    with _naming_failures("read", path), path.open("rb") as file:
+    with naming_failures("read", path), path.open("rb") as file:
         try:
             intact = zipfile.ZipFile(file).testzip() is None  # torch.load ignores the checksums
             file.seek(0)
@@ -63,7 +52,7 @@ def _read(path: Path, keys: set[str]) -> dict[str, Any]:
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, newer than {FORMAT_VERSION}: upgrade fusedrnn")
-    if contents is None or version != FORMAT_VERSION or not keys <= contents.keys():
+    if contents is None or version not in range(1, FORMAT_VERSION + 1) or not keys <= contents.keys():
         raise UserError(f"{path} is damaged, or is not a fusedrnn checkpoint")
     return contents
 
@@ -99,7 +88,7 @@ class RunFolder:
             if self._holds_run():
                 raise UserError(f"another trainer has just written a run to {self.path}")
         elif self.metrics_bytes() > checkpoint["metrics_bytes"]:
-            with _naming_failures("write", self.path / METRICS):
+            with naming_failures("write", self.path / METRICS):
                 os.truncate(self.path / METRICS, checkpoint["metrics_bytes"])
 
     def close(self) -> None:
@@ -109,7 +98,7 @@ class RunFolder:
         return any(os.path.exists(self.path / name) for name in (CHECKPOINT, BEST, METRICS))
 
     def _claim(self) -> None:
-        with _naming_failures("write to the folder", self.path):
+        with naming_failures("write to the folder", self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 self._lock.acquire()  # the system releases it if this process is killed
@@ -118,12 +107,12 @@ class RunFolder:
 
     def record(self, line: dict[str, Any]) -> None:
         path = self.path / METRICS
-        with _naming_failures("write", path), path.open("a", encoding="utf-8") as file:
+        with naming_failures("write", path), path.open("a", encoding="utf-8") as file:
             file.write(to_json(line) + "\n")
 
     def metrics(self) -> list[dict[str, Any]]:
         path = self.path / METRICS
-        with _naming_failures("read", path):
+        with naming_failures("read", path):
             try:
                 return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
             except ValueError:
@@ -134,19 +123,10 @@ class RunFolder:
         path = self.path / METRICS
         if not path.exists():
             return 0
-        with _naming_failures("write", path), path.open("ab") as file:
+        with naming_failures("write", path), path.open("ab") as file:
             os.fsync(file.fileno())
             return file.tell()
 
     def write(self, name: str, data: bytes) -> None:
-        """Replace a file in one step, so that neither a kill nor a full disk costs the old one."""
-        partial = self.path / f"{name}.partial"
-        with _naming_failures("write", self.path / name):
-            try:
-                with partial.open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.replace(partial, self.path / name)
-            finally:
-                partial.unlink(missing_ok=True)
+        with naming_failures("write", self.path / name), replacing(self.path / name) as file:
+            file.write(data)

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-Counts = dict[
-    str, dict[str, tuple[int, int]]
-]  # [kind][name] is (times that it acted, times that it could have)
+Counts = dict[str, dict[str, tuple[int, int]]]  # [kind][name] is (times that it acted, chances to act)
 
 
 class Safeguards:

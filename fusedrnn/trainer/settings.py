@@ -108,7 +108,6 @@ def settle(
     saved = dataclasses.asdict(kind(**saved))  # a setting that is newer than the run has its default
     for name, value in given.items():
         if value != saved[name] and not fields[name].metadata["adjustable"]:
-            raise UserError(
-                f"the run was started with {flag_name(name)} {saved[name]}, and cannot resume with {value}"
-            )
+            started = f"the run was started with {flag_name(name)} {saved[name]}"
+            raise UserError(f"{started}, and cannot resume with {value}")
     return kind(**saved | given)

@@ -90,9 +90,7 @@ def _average_each_gradient(size: int, bucket: dist.GradBucket) -> torch.futures.
     buffer = bucket.buffer().div_(size)
     for work in [dist.all_reduce(gradient, async_op=True) for gradient in bucket.gradients()]:
         work.wait()
-    done: torch.futures.Future[Tensor] = torch.futures.Future(
-        devices=[buffer.device] if buffer.is_cuda else None
-    )
+    done: Any = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
     done.set_result(buffer)
     return done
 

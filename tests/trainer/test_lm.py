@@ -16,6 +16,7 @@ from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.trainer.runs import (
     TINY,
+    assert_same_run,
     checkpoint,
     files,
     metrics,
@@ -39,7 +40,7 @@ def test_train_eval_and_generate(tmp_path, out, capsys):
     log = capsys.readouterr().out
     assert "tokens a second" in log and log.count("deviation") == 3  # the report, after each epoch
     assert set(files(out)) == {"best.pt", "checkpoint.pt", "metrics.jsonl"}
-    assert checkpoint(out)["format_version"] == 1
+    assert checkpoint(out)["format_version"] == 2
     best = min(metrics(out, "valid"), key=lambda line: line["loss"])
     assert best["perplexity"] == pytest.approx(math.exp(best["loss"])) and best["perplexity"] < 3
 
@@ -53,6 +54,38 @@ def test_train_eval_and_generate(tmp_path, out, capsys):
     texts = [printed(capsys, "generate", out, "unseen", "--seed", seed) for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2] and texts[0].startswith("unseen")
     assert printed(capsys, "generate", out, "").split()
+
+
+@pytest.mark.parametrize("cell", ["gru", "layer-norm-lstm", "slstm"])
+def test_each_cell_learns_and_resumes(tmp_path, out, capsys, cell):
+    data = write_corpus(tmp_path / "data", lines=200)
+    flags = [*TINY, "--cell", cell, "--clip-threshold", 1, "--bptt-steps", 3, "--resume"]
+    flags += ["--embedding-size", 12, "--hidden-size", 24, "--epochs", 3]
+    with running_on("cpu"):
+        unbroken = train(data, tmp_path / "unbroken", *flags)
+        train(data, out, *flags, "--max-steps", 5)
+        assert_same_run(train(data, out, *flags), unbroken)
+        assert printed(capsys, "generate", out, "w3 w4", "--words", 1, "--temperature", 0) == "w3 w4 w5\n"
+    assert metrics(out, "valid")[-1]["perplexity"] < 5  # of 18 words
+    (layer,) = fusedrnn.trainer.load(out).layers
+    assert type(getattr(layer, "cell", layer)).__name__.lower().startswith(cell.replace("-", ""))
+
+
+def test_text_without_spaces_is_pointed_to_characters(tmp_path, out, capsys):
+    path = tmp_path / "text.txt"
+    path.write_text("".join("春夏秋冬" * count + "\n" for count in range(1, 31)), encoding="utf-8")
+    train(path, tmp_path / "words", *TINY, "--max-steps", 1)
+    log = capsys.readouterr().out
+    assert "vocabulary of 29 words; unknown tokens: 0.0% of train, 50.0% of valid" in log
+    assert "--tokens characters" in log
+
+    train(path, out, *TINY, "--tokens", "characters")
+    log = capsys.readouterr().out
+    assert "vocabulary of 6 characters; unknown tokens: 0.0% of train, 0.0% of valid" in log
+    assert "warning" not in log
+    assert printed(capsys, "generate", out, "春夏", "--words", 3, "--temperature", 0) == "春夏秋冬春\n"
+    path.write_text("春ab\n", encoding="utf-8")
+    assert "50.0% of data\nwarning" in printed(capsys, "eval", out, "--data", path)
 
 
 def test_generate_on_an_ascii_terminal(data, out, monkeypatch):
@@ -220,6 +253,9 @@ def test_evaluation_predicts_every_token_once(length):
         ("--device cuda:99", "--device cuda:99"),
         ("--hidden-size 6", "--hidden-size"),
         ("--hidden-size 1000000000000000", "memory"),
+        ("--max-vocabulary 2", "at least 3"),
+        ("--cell rnn", "layer-norm-lstm"),
+        ("--cell slstm --weight-dropout 0.5", "--weight-dropout 0"),
         ("--speed 11", "--speed"),
     ],
 )

@@ -14,6 +14,7 @@ import torch
 from fusedrnn.trainer.command import main
 from fusedrnn.trainer.loop import MAX_SKIPS_IN_A_ROW
 from fusedrnn.trainer.recipes.lm import LanguageModelling
+from fusedrnn.trainer.run_folder import FORMAT_VERSION
 from tests.trainer.faults import main_killed_in_a_save, main_with_fault
 from tests.trainer.processes import finished, started
 from tests.trainer.runs import (
@@ -181,7 +182,7 @@ DAMAGE = {
     "foreign": (lambda path: torch.save([torch.zeros(1)], path), "damaged"),
     "incomplete": (lambda path: torch.save({"format_version": 1}, path), "damaged"),
     "pickle": (lambda path: torch.save(torch.load(path) | {"extra": random.Random()}, path), "damaged"),
-    "newer": (lambda path: torch.save({"format_version": 2}, path), "newer"),
+    "newer": (lambda path: torch.save({"format_version": FORMAT_VERSION + 1}, path), "newer"),
 }
 
 

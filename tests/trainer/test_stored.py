@@ -11,7 +11,8 @@ from fusedrnn.trainer.run_folder import FORMAT_VERSION
 from tests.trainer.runs import checkpoint, train
 
 # Step 25 of a `STATEFUL` run on `write_corpus`, and the validation loss that its writer gave.
-LOSSES = {1: 2.605214}
+# Format 2 adds `--cell gru --tokens characters --max-vocabulary 12`.
+LOSSES = {1: 2.605214, 2: 2.079719}
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

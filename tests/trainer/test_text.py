@@ -1,5 +1,6 @@
 """Text files, good and bad."""
 
+import tracemalloc
 import unicodedata
 
 import pytest
@@ -25,6 +26,48 @@ def test_the_last_tenth_of_one_file_validates(tmp_path):
     assert corpus.metadata["words"][2:] == ["a", "b", "c"]
     assert corpus.train.tolist() == [2, 3] * 13 + [4]
     assert corpus.valid.tolist() == [2, 1, 0]
+
+
+def test_characters(tmp_path):
+    (tmp_path / "train.txt").write_bytes("a e\u0301\r\n\r\n a".encode())
+    (tmp_path / "valid.txt").write_text("ab\n")
+    corpus = text.read_corpus(tmp_path, 1, "characters")
+    assert corpus.metadata == {"words": ["<eos>", "<unk>", "a", " ", "é"]}
+    assert corpus.train.tolist() == [2, 3, 4, 0, 0, 3, 2, 0]
+    assert corpus.valid.tolist() == [2, 1, 0]
+
+
+def test_a_limit_keeps_the_commonest_training_tokens(tmp_path):
+    (tmp_path / "train.txt").write_text("rare b tie a a a b tie\n")
+    (tmp_path / "valid.txt").write_text("rare rare rare a\n")
+    corpus = text.read_corpus(tmp_path, 1, limit=4)
+    assert corpus.metadata == {"words": ["<eos>", "<unk>", "b", "a"]}
+    assert corpus.train.tolist() == [1, 2, 1, 3, 3, 3, 2, 1, 0]
+    assert corpus.valid.tolist() == [1, 1, 1, 3, 0]
+    assert "vocabulary of 4 words; unknown tokens: 33.3% of train, 60.0% of valid" in corpus.summary
+
+
+@pytest.mark.parametrize("tokens", ["words", "characters"])
+def test_the_size_of_a_piece_changes_nothing(tmp_path, monkeypatch, tokens):
+    path = tmp_path / "text.txt"
+    path.write_bytes(unicodedata.normalize("NFD", CLEAN + "the end ").replace("\n", "\r\n").encode())
+    whole = text.read_corpus(path, 1, tokens)
+    for size in range(1, 12):
+        monkeypatch.setattr(text, "_PIECE", size)
+        assert text.read_corpus(path, 1, tokens).fingerprint == whole.fingerprint
+
+
+def test_memory_follows_the_tokens_of_a_text_on_one_line(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text("the cat sat down " * 100_000)
+    tracemalloc.start()
+    try:
+        ids = text.read_file(path, text.lookup_in(["<eos>", "<unk>", "the"]), "words")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(ids) == 400_001
+    assert peak < 16 * len(ids)  # an id takes 8 bytes, and a word in a list about 60
 
 
 @pytest.mark.parametrize(

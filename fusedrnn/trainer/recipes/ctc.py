@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fusedrnn.trainer.errors import UserError
 from fusedrnn.trainer.log import log
 from fusedrnn.trainer.recipe import Corpus
-from fusedrnn.trainer.speech.transcriber import Batch, Transcriber, TranscriberSettings
+from fusedrnn.trainer.speech.transcriber import SMALL, Batch, Transcriber, TranscriberSettings
 from fusedrnn.trainer.speech.transducer_model import BLANK, Encoder
 
 
@@ -41,19 +41,7 @@ class CTC(Transcriber):
 
     name = "ctc"
     settings_type = TranscriberSettings
-    presets = {
-        "small": {
-            "layers": 2,
-            "hidden_size": 128,
-            "stack": 2,
-            "dropout": 0.4,
-            "noise": 0.7,
-            "lr": 4e-3,
-            "clip_norm": 5.0,
-            "batch_size": 16,
-            "epochs": 30,
-        },
-    }
+    presets = {"small": SMALL | {"stack": 2, "dropout": 0.4, "noise": 0.7, "lr": 4e-3, "epochs": 30}}
 
     def __init__(self, settings: TranscriberSettings, metadata: dict[str, Any], device: torch.device) -> None:
         super().__init__(settings, metadata, device)
@@ -75,9 +63,6 @@ class CTC(Transcriber):
             if short:
                 log(f"{short[0]}: {cause}; the loss leaves out {len(short)} in all", stderr=True)
         return corpus
-
-    def initialise(self) -> None:
-        """PyTorch's initial weights stay."""
 
     def rate(self, batch: Batch, done: float) -> float:
         return self.settings.lr * (1 + math.cos(math.pi * done)) / 2

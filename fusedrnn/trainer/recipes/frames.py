@@ -14,7 +14,7 @@ from torch import nn
 
 import fusedrnn
 from fusedrnn.trainer.errors import UserError
-from fusedrnn.trainer.recipe import Choice, Corpus, Loss, Recipe
+from fusedrnn.trainer.recipe import Corpus, Loss, Recipe
 from fusedrnn.trainer.settings import factor, flag, fraction, or_none, positive
 from fusedrnn.trainer.speech import open_corpus
 from fusedrnn.trainer.speech.acoustic_model import AcousticModel, AcousticSettings, LabelledCorpus
@@ -55,9 +55,6 @@ class FrameClassification(Recipe):
             "proj_size": 256,
             "nonrec_proj_size": 256,
             "clip_mode": "split",
-            "chunk_width": 20,
-            "left_context": 20,
-            "label_delay": 5,
             "batch_size": 100,
             "lr": 3e-4,
             "max_change_per_sample": 0.075,
@@ -112,14 +109,12 @@ class FrameClassification(Recipe):
         spacing = -(-len(train.places) // self.settings.batch_size)
         self.probe = train.chunks(train.places[::spacing], self.device).features
         places = np.random.default_rng([self.settings.seed, epoch]).permutation(train.places)
-        return [
-            ChunkBatch(train, own, workers) for own in deal(places, self.settings.batch_size, rank, workers)
-        ]
+        shares = deal(places, self.settings.batch_size, rank, workers)
+        return [ChunkBatch(train, share, workers) for share in shares]
 
-    def backends(self, batch: ChunkBatch) -> dict[str, Choice]:
+    def backends(self, batch: ChunkBatch) -> dict[str, Any]:
         features = batch.data.chunks(batch.places, self.device).features
-        (choice,) = fusedrnn.explain(self.model.layers[0], features).choices
-        return {"every layer": choice}
+        return {"every layer": fusedrnn.explain(self.model.layers[0], features).choices[0]}
 
     def rate(self, batch: ChunkBatch, done: float) -> float:
         # The loss is a sum, and averaging over the workers would otherwise divide each frame's effect.

@@ -14,18 +14,22 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 import fusedrnn
+from fusedrnn.trainer.errors import UserError
 from fusedrnn.trainer.language import text
-from fusedrnn.trainer.language.model import LanguageModel, LanguageModelSettings, LayerStates
-from fusedrnn.trainer.recipe import Choice, Corpus, Loss, Recipe
+from fusedrnn.trainer.language.model import LanguageModel, LanguageModelSettings, LayerStates, map_states
+from fusedrnn.trainer.log import log
+from fusedrnn.trainer.recipe import Corpus, Loss, Recipe
 from fusedrnn.trainer.settings import absolute_path, count, flag, fraction, non_negative, or_none, positive
 
 
 @dataclasses.dataclass(frozen=True)
 class LanguageSettings(LanguageModelSettings):
     data: str | None = flag(
-        None, absolute_path, "a folder with train.txt and valid.txt, or one file", adjustable=True
+        None, absolute_path, "a file, or a folder with train.txt and valid.txt", adjustable=True
     )
-    window: int = flag(35, count, "words of each sequence in a step")
+    tokens: str = flag("words", ("words", "characters"), "what the model reads and predicts")
+    max_vocabulary: int | None = flag(None, or_none(count), "keep only so many of the commonest tokens")
+    window: int = flag(35, count, "tokens of each sequence in a step")
     vary_window: bool = flag(False, bool, "draw each window's length, and scale the rate by it")
     momentum: float = flag(0.0, fraction, "momentum of SGD")
     weight_decay: float = flag(0.0, non_negative, "weight decay of SGD")
@@ -53,7 +57,7 @@ _AWD = {
 
 
 class LanguageModelling(Recipe):
-    """Train a word-level language model, by default on the documentation that ships with Python."""
+    """Train a language model, by default on the documentation that ships with Python."""
 
     name = "lm"
     unit = "tokens"
@@ -75,11 +79,17 @@ class LanguageModelling(Recipe):
 
     @classmethod
     def read_corpus(cls, settings: LanguageSettings, workers: int) -> Corpus:
-        return text.read_corpus(Path(settings.data) if settings.data else None, settings.batch_size * workers)
+        if settings.max_vocabulary in (1, 2):
+            raise UserError("--max-vocabulary must be at least 3, since it counts <eos> and <unk>")
+        path, streams = Path(settings.data) if settings.data else None, settings.batch_size * workers
+        return text.read_corpus(path, streams, settings.tokens, settings.max_vocabulary)
 
     def read_scored(self, path: Path) -> Tensor:
+        words, tokens = self.metadata["words"], self.settings.tokens
         file = path / "valid.txt" if os.path.isdir(path) else path
-        return text.read_file(file, text.lookup_in(self.metadata["words"]))
+        ids = text.read_file(file, text.lookup_in(words), tokens)
+        log(text.coverage(words, tokens, data=ids))
+        return ids
 
     def initialise(self) -> None:
         nn.init.uniform_(self.model.embedding.weight, -0.1, 0.1)
@@ -107,11 +117,12 @@ class LanguageModelling(Recipe):
             start += steps
         return windows
 
-    def backends(self, batch: Tensor) -> dict[str, Choice]:
-        choices: dict[str, Choice] = {}
+    def backends(self, batch: Tensor) -> dict[str, Any]:
+        choices = {}
         layer: Any
         for index, layer in enumerate(self.model.layers):
-            inputs = torch.zeros(len(batch) - 1, batch.shape[1], layer.input_size, device=self.device)
+            width = getattr(layer, "cell", layer).input_size
+            inputs = torch.zeros(len(batch) - 1, batch.shape[1], width, device=self.device)
             (choices[f"layer {index}"],) = fusedrnn.explain(layer, inputs).choices
         return choices
 
@@ -149,11 +160,10 @@ class LanguageModelling(Recipe):
         model, state = self.scored_model(), None
         streams = min(max(len(data) // 1000, 1), 20)
         padding = -len(data) % streams
+        data = data.to(self.device)
         words = nn.functional.pad(data, (1, padding), value=text.EOS)[:-1].view(streams, -1).T
         targets = nn.functional.pad(data, (0, padding), value=-1).view(streams, -1).T
-        for inputs, wanted in zip(
-            words.to(self.device).split(70), targets.to(self.device).split(70), strict=True
-        ):
+        for inputs, wanted in zip(words.split(70), targets.split(70), strict=True):
             features, state = model.features(inputs, state)
             real = wanted >= 0
             yield {"loss": model.summed_loss(features[real], wanted[real]).item(), "tokens": int(real.sum())}
@@ -164,8 +174,8 @@ class LanguageModelling(Recipe):
 
     @torch.no_grad()
     def generate(self, prompt: str, length: int, temperature: float) -> str:
-        words, state = self.metadata["words"], None
-        ids = text.encode(io.StringIO(prompt, newline=None), text.lookup_in(words), "the prompt")
+        words, tokens, state = self.metadata["words"], self.settings.tokens, None
+        ids = text.encode(io.StringIO(prompt, newline=None), text.lookup_in(words), tokens, "the prompt")
         if not prompt.endswith("\n"):
             ids = ids[:-1]  # `encode` ends every line with <eos>, but this line is to be continued
         ids = torch.cat([torch.tensor([text.EOS]), ids]).to(self.device)
@@ -175,7 +185,7 @@ class LanguageModelling(Recipe):
             logits = self.model.decoder(features[-1, 0])
             noise = -torch.empty_like(logits).exponential_().log()  # for the Gumbel-max trick
             ids = (logits + temperature * noise).argmax(0, keepdim=True)
-            space = " " if prompt and not prompt[-1].isspace() else ""
+            space = " " if tokens == "words" and prompt and not prompt[-1].isspace() else ""
             prompt += "\n" if ids.item() == text.EOS else space + words[int(ids)]
         return prompt
 
@@ -191,4 +201,4 @@ class LanguageModelling(Recipe):
             self.average = AveragedModel(self.model)
             self.average.load_state_dict(shared["average"])
         if own["carried"]:
-            self.carried = [(hidden.to(self.device), cell.to(self.device)) for hidden, cell in own["carried"]]
+            self.carried = map_states(lambda state: state.to(self.device), own["carried"])

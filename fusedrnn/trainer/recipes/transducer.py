@@ -10,10 +10,9 @@ from torch import Tensor
 
 import fusedrnn
 from fusedrnn.trainer.errors import UserError
-from fusedrnn.trainer.recipe import Choice
 from fusedrnn.trainer.run_folder import read_model
 from fusedrnn.trainer.settings import absolute_path, flag, flag_name
-from fusedrnn.trainer.speech.transcriber import Batch, Transcriber, TranscriberSettings
+from fusedrnn.trainer.speech.transcriber import SMALL, Batch, Transcriber, TranscriberSettings
 from fusedrnn.trainer.speech.transducer_model import BLANK, Transducer, TransducerModelSettings
 
 REJECTION_DIVISOR = 5  # divides the rate after each epoch that made the validation loss worse
@@ -22,6 +21,7 @@ _SIZES = {  # the settings on which the weights of each part depend
     "predictor": ("predictor_size", "joiner_size"),
     "joiner": ("joiner_size",),
 }
+_SMALL_SIZES = {"predictor_size": 64, "joiner_size": 128}
 _BY_SYMBOL = ("predictor.embedding.weight", "joiner.weight", "joiner.bias")  # have a row for each symbol
 
 
@@ -37,18 +37,7 @@ class Transcription(Transcriber):
     name = "transducer"
     settings_type = TransducerSettings
     presets = {
-        "small": {
-            "layers": 2,
-            "hidden_size": 128,
-            "predictor_size": 64,
-            "joiner_size": 128,
-            "dropout": 0.3,
-            "noise": 0.4,
-            "lr": 2e-3,
-            "clip_norm": 5.0,
-            "batch_size": 16,
-            "epochs": 20,
-        },
+        "small": SMALL | _SMALL_SIZES | {"dropout": 0.3, "noise": 0.4, "lr": 2e-3, "epochs": 20},
         "large": {"lr": 1e-3, "clip_norm": 5.0, "batch_size": 16, "epochs": 30},
     }
     settings: TransducerSettings
@@ -83,9 +72,8 @@ class Transcription(Transcriber):
             raise UserError(f"--init: {path} has a sample rate of {rate} Hz, unlike the training data")
         alphabet = enumerate(saved["facts"]["alphabet"], BLANK + 1)
         # For each symbol that both runs have: its row in our weights, and its row in theirs.
-        shared = {BLANK: BLANK} | {
-            self.symbols[each]: index for index, each in alphabet if each in self.symbols
-        }
+        shared = {self.symbols[each]: index for index, each in alphabet if each in self.symbols}
+        shared[BLANK] = BLANK
         for name, weight in self.model.state_dict().items():
             if name.partition(".")[0] not in parts:
                 continue
@@ -98,7 +86,7 @@ class Transcription(Transcriber):
     def keep_weights(self) -> None:
         self.best_weights = {name: x.to("cpu", copy=True) for name, x in self.model.state_dict().items()}
 
-    def backends(self, batch: Batch) -> dict[str, Choice]:
+    def backends(self, batch: Batch) -> dict[str, Any]:
         lstm, (_, _, targets, _) = self.model.predictor.lstm, self.tensors(batch)
         symbols = torch.zeros(len(targets) + 1, len(batch.indices), lstm.input_size, device=self.device)
         return super().backends(batch) | {"predictor layer 0": fusedrnn.explain(lstm, symbols).choices[0]}

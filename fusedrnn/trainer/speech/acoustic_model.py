@@ -39,17 +39,13 @@ class LabelledCorpus:
     def __init__(self, corpus: SpeechCorpus, metadata: dict[str, Any], settings: AcousticSettings) -> None:
         self.corpus, self.settings = corpus, settings
         classes = {text: index for index, text in enumerate(metadata["texts"])}
-        may_exceed_classes = (corpus.num_labels or 0) > metadata["classes"]
+        known = metadata["classes"]
         for index, (_, text, origin) in enumerate(corpus.utterances):
             if text is not None and text not in classes:
-                raise UserError(
-                    f"{origin}: {text!r} is not a class, since no training recording has that text"
-                )
-            if may_exceed_classes and (labels := corpus.alignment(index)) is not None:
-                if (label := int(labels.max())) >= metadata["classes"]:
-                    raise UserError(
-                        f"{origin}: label {label} is beyond the model's {metadata['classes']} classes"
-                    )
+                raise UserError(f"{text!r} is not a class, since no training recording has that text", origin)
+            labels = corpus.alignment(index) if (corpus.num_labels or 0) > known else None
+            if labels is not None and labels.max() >= known:
+                raise UserError(f"label {int(labels.max())} is beyond the model's {known} classes", origin)
         self.classes = [classes[text] for _, text, _ in corpus.utterances if text is not None]
         counts = np.array([-(-each.frames // settings.chunk_width) for each in corpus.utterances])
         owners = np.repeat(np.arange(len(counts)), counts)
@@ -80,12 +76,9 @@ class AcousticModel(nn.Module):
         sizes = settings.hidden_size, settings.proj_size, settings.nonrec_proj_size
         width = settings.proj_size + settings.nonrec_proj_size or settings.hidden_size
         self.normalise = Normalise(metadata)
-        self.layers = nn.ModuleList(
-            fusedrnn.LSTMP(
-                inputs, *sizes, clip_threshold=settings.clip_threshold, clip_mode=settings.clip_mode
-            )
-            for inputs in [len(metadata["mean"]), *[width] * (settings.layers - 1)]
-        )
+        input_sizes = [len(metadata["mean"]), *[width] * (settings.layers - 1)]
+        clip: dict[str, Any] = {"clip_threshold": settings.clip_threshold, "clip_mode": settings.clip_mode}
+        self.layers = nn.ModuleList(fusedrnn.LSTMP(inputs, *sizes, **clip) for inputs in input_sizes)
         self.output = nn.Linear(width, metadata["classes"])
 
     def forward(self, features: Tensor, rows: Tensor) -> Tensor:

@@ -11,17 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedrnn.trainer.speech.files import (
-    FRAMES_PER_SECOND,
-    MAX_SECONDS,
-    import_extra,
-    refuse_pipe,
-    require_file,
-    user_error,
-)
+from fusedrnn.trainer.errors import UserError
+from fusedrnn.trainer.speech.files import MAX_SECONDS, import_extra, refuse_pipe, require_file
 
 NUM_BINS = 23
-_WINDOW_MS = 25
+_WINDOW_MS, _SHIFT_MS = 25, 10
 _FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "NIST")  # those in which we can tell that a file was cut short
 _TAG_BYTES = 1024  # the most that may follow the last chunk of a WAV file, as a tag does
 _LOWEST_RATE, _HIGHEST_RATE = 4000, 384000
@@ -46,7 +40,7 @@ def read_rate(path: Path, origin: str) -> int:
 
 def check_rate(path: Path, origin: str, rate: int, expected: int) -> None:
     if rate != expected:
-        raise user_error(origin, f"{path} has a sample rate of {rate} Hz, but the run's is {expected} Hz")
+        raise UserError(f"{path} has a sample rate of {rate} Hz, but the run's is {expected} Hz", origin)
 
 
 def compute_features(path: Path, origin: str, num_bins: int) -> tuple[np.ndarray, bytes]:
@@ -56,19 +50,19 @@ def compute_features(path: Path, origin: str, num_bins: int) -> tuple[np.ndarray
         options = fbank.FbankOptions()
         options.frame_opts.samp_freq = sound.samplerate
         options.frame_opts.frame_length_ms = _WINDOW_MS
-        options.frame_opts.frame_shift_ms = 1000 / FRAMES_PER_SECOND
+        options.frame_opts.frame_shift_ms = _SHIFT_MS
         options.frame_opts.dither = 0  # so that a recording always has the same features
         options.mel_opts.num_bins = num_bins
         extractor, digest, count = fbank.OnlineFbank(options), hashlib.sha256(), 0
         while len(block := sound.read(2**16, dtype="float32", always_2d=True)):
             if not np.abs(block).max() < _LOUDEST:
-                raise user_error(origin, f"{path} is damaged: it has samples that are huge or not finite")
+                raise UserError(f"{path} is damaged: it has samples that are huge or not finite", origin)
             samples = block.mean(1) * _FULL_SCALE
             extractor.accept_waveform(sound.samplerate, samples.tolist())
             digest.update(samples.tobytes())
             count += len(samples)
         if count < sound.frames:
-            raise user_error(origin, f"{path} is damaged: it ends after {count} of {sound.frames} samples")
+            raise UserError(f"{path} is damaged: it ends after {count} of {sound.frames} samples", origin)
     extractor.input_finished()
     features = np.array([extractor.get_frame(i) for i in range(extractor.num_frames_ready)], np.float32)
     return features, digest.digest()
@@ -79,15 +73,15 @@ def _opened(path: Path, origin: str) -> Iterator[Any]:
     soundfile = import_extra("soundfile")
     require_file(path, origin)
     if path.suffix.lower() == ".raw":
-        raise user_error(origin, f"{path} is raw audio, which has no header; save it as WAV or FLAC")
+        raise UserError(f"{path} is raw audio, which has no header; save it as WAV or FLAC", origin)
     try:
         # The path is made absolute, since libsndfile takes "-" for standard input.
         with soundfile.SoundFile(os.path.abspath(path)) as sound:
             if problem := _header_problem(sound, path):
-                raise user_error(origin, f"{path} {problem}")
+                raise UserError(f"{path} {problem}", origin)
             yield sound
     except soundfile.LibsndfileError as error:
-        raise user_error(origin, f"{path} is damaged, or not WAV or FLAC: {error.error_string}") from None
+        raise UserError(f"{path} is damaged, or not WAV or FLAC: {error.error_string}", origin) from None
 
 
 def _header_problem(sound: Any, path: Path) -> str | None:

@@ -16,7 +16,8 @@ import filelock
 import numpy as np
 
 from fusedrnn.cache_folder import cache_folder
-from fusedrnn.trainer.speech.files import user_error
+from fusedrnn.trainer.errors import UserError
+from fusedrnn.trainer.files import replacing
 
 _VERSION = 2  # of the layout, and of the way that sources are checked and features computed
 _OFFSET = struct.Struct("<Q")
@@ -43,12 +44,13 @@ def cached(
         with filelock.FileLock(path.with_suffix(".lock")):  # one worker computes, and the others wait
             index = _read_index(path)
             if index.get("stamp") != stamp.hexdigest():
-                index = _replace(path, stamp.hexdigest(), write)
+                with replacing(path) as file:
+                    index = write(file) | {"stamp": stamp.hexdigest(), "words": file.tell() // 4}
+                    file.write(json.dumps(index).encode() + _OFFSET.pack(file.tell()))
             return np.memmap(path, np.float32, "r", shape=(index["words"],)), index
     except OSError as error:
-        raise user_error(
-            "", f"cannot keep features in {path.parent} ({error}); set FUSEDRNN_CACHE to another folder"
-        ) from None
+        cause = f"cannot keep features in {path.parent} ({error})"
+        raise UserError(f"{cause}; set FUSEDRNN_CACHE to another folder") from None
 
 
 def _read_index(path: Path) -> Index:
@@ -60,19 +62,3 @@ def _read_index(path: Path) -> Index:
             return dict(json.loads(file.read(end - start)))
     except (OSError, ValueError, TypeError):
         return {}
-
-
-def _replace(path: Path, stamp: str, write: Callable[[BinaryIO], Index]) -> Index:
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            index = write(file)
-            size = file.tell()
-            index.update(stamp=stamp, words=size // 4)
-            file.write(json.dumps(index).encode() + _OFFSET.pack(size))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return index

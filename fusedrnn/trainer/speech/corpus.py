@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedrnn.trainer.errors import UserError
 from fusedrnn.trainer.log import log, progress_bar
 from fusedrnn.trainer.speech import audio, kaldi
 from fusedrnn.trainer.speech.cache import Index, cached
-from fusedrnn.trainer.speech.files import refuse_pipe, require_file, user_error
+from fusedrnn.trainer.speech.files import refuse_pipe, require_file
 from fusedrnn.trainer.speech.manifest import read_manifest
 
 _Computed = tuple[np.ndarray, np.ndarray | None, bytes]  # features, alignment, a digest of their source
@@ -80,9 +81,8 @@ def open_corpus(
     `num_bins` apply to a manifest only.
     """
     refuse_pipe(str(path), "")
-    return (
-        _open_kaldi(Path(path)) if os.path.isdir(path) else _open_manifest(Path(path), sample_rate, num_bins)
-    )
+    path = Path(path)
+    return _open_kaldi(path) if os.path.isdir(path) else _open_manifest(path, sample_rate, num_bins)
 
 
 def _open_manifest(path: Path, sample_rate: int | None, num_bins: int) -> SpeechCorpus:
@@ -112,17 +112,17 @@ def _open_kaldi(folder: Path) -> SpeechCorpus:
     entries: dict[str, kaldi.ScriptEntry] = {}
     for entry in kaldi.read_script(script):
         if (first := entries.setdefault(entry.key, entry)) is not entry:
-            raise user_error(entry.origin, f"the key {entry.key} is already at {first.origin}")
+            raise UserError(f"the key {entry.key} is already at {first.origin}", entry.origin)
     require_file(archive)
 
     def write(file: BinaryIO) -> Index:
         offsets: dict[str, int] = {}
         for key, offset, _ in kaldi.read_alignments(archive):
             if offsets.setdefault(key, offset) != offset:
-                raise user_error("", f"{archive} has two alignments for {key}")
+                raise UserError(f"{archive} has two alignments for {key}")
         keys = [key for key in entries if key in offsets]
         if not keys:
-            raise user_error("", f"{script} and {archive} have no utterance in common")
+            raise UserError(f"{script} and {archive} have no utterance in common")
         items = _aligned([entries[key] for key in keys], archive, offsets)
         return _write(file, items, len(keys), folder) | {"sample_rate": None, "keys": keys}
 
@@ -142,14 +142,14 @@ def _aligned(entries: list[kaldi.ScriptEntry], archive: Path, offsets: dict[str,
         features = kaldi.read_matrix(entry)
         _, _, labels = next(kaldi.read_alignments(archive, offsets[entry.key]))
         if len(labels) != len(features):
-            raise user_error(
-                entry.origin,
+            raise UserError(
                 f"{entry.key} has {len(features)} frames, but its alignment in {archive} has {len(labels)}",
+                entry.origin,
             )
         width = width or features.shape[1]
         if features.shape[1] != width:
-            raise user_error(
-                entry.origin, f"{entry.key} has {features.shape[1]} features a frame, and those above {width}"
+            raise UserError(
+                f"{entry.key} has {features.shape[1]} features a frame, and those above {width}", entry.origin
             )
         yield features, labels, hashlib.sha256(features.tobytes() + labels.tobytes()).digest()
 

@@ -13,17 +13,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from fusedrnn.trainer.speech.files import (
-    FRAMES_PER_SECOND,
-    MAX_SECONDS,
-    import_extra,
-    read_lines,
-    refuse_pipe,
-    require_file,
-    user_error,
-)
+from fusedrnn.trainer.errors import UserError
+from fusedrnn.trainer.speech.files import MAX_FRAMES, import_extra, read_lines, refuse_pipe, require_file
 
-MAX_FRAMES = MAX_SECONDS * FRAMES_PER_SECOND
 MAX_LABEL = 999_999
 _LOCATION = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[([^\[\]]*)\])?")
 _RANGE = re.compile(r"(\d{1,9}):(\d{1,9})")
@@ -44,10 +36,10 @@ def refuse_unprepared(script: Path, alignments: Path) -> None:
     folder = script.parent
     if not os.path.exists(script) and os.path.exists(folder / "wav.scp"):
         command = "compute-fbank-feats scp:wav.scp ark,scp:feats.ark,feats.scp"
-        raise user_error("", f"{folder} has wav.scp but no {script.name}; in that folder, run {command}")
+        raise UserError(f"{folder} has wav.scp but no {script.name}; in that folder, run {command}")
     if not os.path.exists(alignments) and any(folder.glob("ali.*.gz")):
         command = "gunzip -c ali.*.gz | ali-to-pdf final.mdl ark:- ark:ali.ark"
-        raise user_error("", f"{folder} has ali.N.gz but no {alignments.name}; in that folder, run {command}")
+        raise UserError(f"{folder} has ali.N.gz but no {alignments.name}; in that folder, run {command}")
 
 
 def read_script(path: Path) -> list[ScriptEntry]:
@@ -57,7 +49,7 @@ def read_script(path: Path) -> list[ScriptEntry]:
             continue
         origin = f"{path}, line {number}"
         if len(fields) < 2 or not (location := _LOCATION.fullmatch(fields[1])):
-            raise user_error(origin, "expected an utterance's key, then FILE:OFFSET")
+            raise UserError("expected an utterance's key, then FILE:OFFSET", origin)
         name, offset, ranges = location.groups("")
         refuse_pipe(name, origin)
         archive = path.parent / name
@@ -66,7 +58,7 @@ def read_script(path: Path) -> list[ScriptEntry]:
         require_file(archive, origin)
         entries.append(ScriptEntry(fields[0], archive, int(offset or 0), ranges, origin))
     if not entries:
-        raise user_error("", f"{path} lists no utterances")
+        raise UserError(f"{path} lists no utterances")
     return entries
 
 
@@ -74,23 +66,23 @@ def read_matrix(entry: ScriptEntry) -> np.ndarray:
     """Binary, compressed or text, as float32."""
     kaldi = import_extra("kaldi_native_io")
     location = f"{entry.archive.absolute()}:{entry.offset}"
-    damaged = user_error(entry.origin, f"{entry.archive} has no whole matrix at byte {entry.offset}")
+    damaged = UserError(f"{entry.archive} has no whole matrix at byte {entry.offset}", entry.origin)
     try:
         shape = kaldi.MatrixShape.read(location)
         if shape.num_rows == 0:
-            raise user_error(entry.origin, f"{entry.key} is too short: it has no frames")
+            raise UserError(f"{entry.key} is too short: it has no frames", entry.origin)
         # No format takes less than a byte for a value, so a damaged header cannot claim all the memory.
         if not 0 < shape.num_rows <= shape.num_rows * shape.num_cols <= entry.archive.stat().st_size:
             raise damaged
         rows, columns = _slices(entry, shape.num_rows, shape.num_cols)
         if rows.stop - rows.start > MAX_FRAMES:
-            raise user_error(entry.origin, f"{entry.key} is too long: the limit is {MAX_FRAMES} frames")
+            raise UserError(f"{entry.key} is too long: the limit is {MAX_FRAMES} frames", entry.origin)
         matrix = kaldi.FloatMatrix.read(location)
     except (RuntimeError, UnicodeDecodeError):  # the reader's message may quote bytes that are not UTF-8
         raise damaged from None
     features = matrix.numpy()[rows, columns].copy()
     if not np.isfinite(features).all():
-        raise user_error(entry.origin, f"{entry.key} has features that are not finite")
+        raise UserError(f"{entry.key} has features that are not finite", entry.origin)
     return features
 
 
@@ -101,8 +93,8 @@ def _slices(entry: ScriptEntry, *shape: int) -> list[slice]:
     for text, size, overshoot in zip((rows, columns), shape, (_OVERSHOOT, 0), strict=True):
         ends = _RANGE.fullmatch(f"0:{size - 1}" if text in ("", ":") else text)
         if not ends or not int(ends[1]) <= min(int(ends[2]), size - 1) or int(ends[2]) >= size + overshoot:
-            raise user_error(
-                entry.origin, f"the range [{entry.ranges}] does not fit a matrix of shape {shape}"
+            raise UserError(
+                f"the range [{entry.ranges}] does not fit a matrix of shape {shape}", entry.origin
             )
         slices.append(slice(int(ends[1]), min(int(ends[2]) + 1, size)))
     return slices
@@ -125,13 +117,13 @@ def read_alignments(path: Path, offset: int = 0) -> Iterator[tuple[str, int, np.
                 labels = _binary_labels(file) if binary else [w for w in words[1:] if w not in ("[", "]")]
                 values = np.array(labels, np.int64)
             except (ValueError, OverflowError, struct.error):
-                raise user_error(
-                    f"{path}, byte {offset}", "damaged, or not an uncompressed archive of integer vectors"
+                raise UserError(
+                    "damaged, or not an uncompressed archive of integer vectors", f"{path}, byte {offset}"
                 ) from None
             if len(values) > MAX_FRAMES:
-                raise user_error(f"{path}, {words[0]}", f"too long: the limit is {MAX_FRAMES} frames")
+                raise UserError(f"too long: the limit is {MAX_FRAMES} frames", f"{path}, {words[0]}")
             if len(values) and not 0 <= values.min() <= values.max() <= MAX_LABEL:
-                raise user_error(f"{path}, byte {offset}", f"labels must be from 0 to {MAX_LABEL}")
+                raise UserError(f"labels must be from 0 to {MAX_LABEL}", f"{path}, byte {offset}")
             if words:
                 yield words[0], offset, values.astype(np.int32)
             offset = file.tell()

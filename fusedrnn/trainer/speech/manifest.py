@@ -6,7 +6,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fusedrnn.trainer.speech.files import read_lines, refuse_pipe, user_error
+from fusedrnn.trainer.errors import UserError
+from fusedrnn.trainer.speech.files import read_lines, refuse_pipe
 
 _COLUMNS = ("audio", "text")
 # Between tabs a quote is text, unless the header shows that the file's writer puts quotes round cells.
@@ -35,11 +36,11 @@ def read_manifest(path: Path) -> list[Recording]:
                 recordings.append(_recording(row, header, path.parent, origin))
             line = skipped + rows.line_num
     except csv.Error as error:
-        raise user_error(
-            f"{path}, line {line + 1}", f"not valid CSV ({error}); is a quote left open, or not doubled?"
+        raise UserError(
+            f"not valid CSV ({error}); is a quote left open, or not doubled?", f"{path}, line {line + 1}"
         ) from None
     if not recordings:
-        raise user_error("", f"{path} lists no recordings")
+        raise UserError(f"{path} lists no recordings")
     return recordings
 
 
@@ -51,10 +52,10 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, dict[str, Any], lis
             if all(column in names for column in _COLUMNS):
                 for column in _COLUMNS:
                     if names.count(column) > 1:
-                        raise user_error(f"{path}, line {number}", f"two columns are named {column}")
+                        raise UserError(f"two columns are named {column}", f"{path}, line {number}")
                 return number, dialect, names
-    raise user_error(
-        "", f"{path} has no header with the columns audio and text, split by commas, semicolons or tabs"
+    raise UserError(
+        f"{path} has no header with the columns audio and text, split by commas, semicolons or tabs"
     )
 
 
@@ -63,9 +64,9 @@ def _check_quotes(lines: list[str], dialect: dict[str, Any], header: list[str], 
     audio, text = map(header.index, _COLUMNS)
     split = (line.split(dialect["delimiter"]) for line in lines)
     if sum(len(cells) > max(audio, text) and bool(cells[audio].strip()) for cells in split) > 1:
-        raise user_error(origin, "a quote is left open, or a cell's later lines look like rows of their own")
+        raise UserError("a quote is left open, or a cell's later lines look like rows of their own", origin)
     if "quoting" in dialect and re.search(r'(^|\t)"[^"\t]*(""[^"\t]*)+"(\t|$)', lines[0]):
-        raise user_error(origin, "a cell has doubled quotes, but between tabs they are text; save it as CSV")
+        raise UserError("a cell has doubled quotes, but between tabs they are text; save it as CSV", origin)
     # A strict reader raises for anything after a closing quote, but spaces there do no harm.
     list(csv.reader((re.sub(r'"[^\S\t\n]+', '"', line) for line in lines), strict=True, **dialect))
 
@@ -74,13 +75,13 @@ def _recording(row: list[str], header: list[str], folder: Path, origin: str) -> 
     cells = dict(zip(header, row, strict=False))
     name = cells.get("audio", "").strip()
     if any(cell.strip() for cell in row[len(header) :]):
-        raise user_error(
-            origin, f"{len(row)} cells under {len(header)} columns; quote the text, in a CSV file"
+        raise UserError(
+            f"{len(row)} cells under {len(header)} columns; quote the text, in a CSV file", origin
         )
     if "text" not in cells:
-        raise user_error(origin, "the row has no text cell; does it use the header's delimiter?")
+        raise UserError("the row has no text cell; does it use the header's delimiter?", origin)
     if not name:
-        raise user_error(origin, "the audio cell is empty")
+        raise UserError("the audio cell is empty", origin)
     refuse_pipe(name, origin)
     # Editors differ in how they store an accent, and a model should see one character for it.
     text = unicodedata.normalize("NFC", " ".join(cells["text"].split()))

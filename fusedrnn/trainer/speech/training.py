@@ -31,10 +31,8 @@ def feature_metadata(train: SpeechCorpus) -> dict[str, Any]:
 def open_like(path: Path, metadata: dict[str, Any]) -> SpeechCorpus:
     """A corpus of the same kind, sample rate and width as the one that gave these `feature_metadata`."""
     corpus, width = open_corpus(path, sample_rate=metadata["sample_rate"]), len(metadata["mean"])
-    found, wanted = (
-        "a CSV manifest" if rate else "a Kaldi folder"
-        for rate in (corpus.sample_rate, metadata["sample_rate"])
-    )
+    rates = corpus.sample_rate, metadata["sample_rate"]
+    found, wanted = ("a CSV manifest" if rate else "a Kaldi folder" for rate in rates)
     if found != wanted:
         raise UserError(f"{path} is {found}, but the training data is {wanted}")
     if corpus.num_features != width:

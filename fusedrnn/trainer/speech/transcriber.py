@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 import fusedrnn
 from fusedrnn.trainer.errors import UserError
-from fusedrnn.trainer.recipe import Choice, Corpus, Loss, Recipe
+from fusedrnn.trainer.recipe import Corpus, Loss, Recipe
 from fusedrnn.trainer.settings import flag, fraction, or_none, positive
 from fusedrnn.trainer.speech import SpeechCorpus, audio_features, import_extra, open_corpus
 from fusedrnn.trainer.speech.training import deal, feature_metadata, open_like, padded
 from fusedrnn.trainer.speech.transducer_model import BLANK, EncoderSettings
 
 _LENGTH_JITTER = 0.2  # relative noise on the lengths before sorting, so that each epoch has other batches
+SMALL = {"layers": 2, "hidden_size": 128, "clip_norm": 5.0, "batch_size": 16}  # in each recipe's `small`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +35,7 @@ class Batch(NamedTuple):
 
 def _manifest(path: Path) -> Path:
     if os.path.isdir(path):
-        raise UserError(
-            f"{path} is a folder, but this recipe needs a CSV manifest, with each recording's text"
-        )
+        raise UserError(f"{path} is a folder, but this recipe needs a CSV manifest, which has the texts")
     return path
 
 
@@ -66,17 +65,14 @@ class Transcriber(Recipe):
         return open_like(_manifest(path), self.metadata)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        settings, groups = self.settings, fusedrnn.optim.components(self.model)
-        return fusedrnn.optim.Adam(
-            groups, settings.lr, (settings.beta1, 0.999), max_change=settings.max_change
-        )
+        groups, betas = fusedrnn.optim.components(self.model), (self.settings.beta1, 0.999)
+        return fusedrnn.optim.Adam(groups, self.settings.lr, betas, max_change=self.settings.max_change)
 
     def batches(self, train: SpeechCorpus, epoch: int, rank: int, workers: int) -> list[Batch]:
         """Recordings of about one length go together, and the batches come in a random order."""
         draws = np.random.default_rng([self.settings.seed, epoch])
-        lengths = [each.frames for each in train.utterances] * draws.uniform(
-            1, 1 + _LENGTH_JITTER, len(train)
-        )
+        jitter = draws.uniform(1, 1 + _LENGTH_JITTER, len(train))
+        lengths = [each.frames for each in train.utterances] * jitter
         shares = deal(lengths.argsort(kind="stable"), self.settings.batch_size, rank, workers)
         return [Batch(train, shares[index]) for index in draws.permutation(len(shares))]
 
@@ -90,7 +86,7 @@ class Transcriber(Recipe):
             *padded([torch.tensor(symbols, dtype=torch.int64) for symbols in targets], self.device),
         )
 
-    def backends(self, batch: Batch) -> dict[str, Choice]:
+    def backends(self, batch: Batch) -> dict[str, Any]:
         lstm, (features, lengths, _, _) = self.model.encoder.lstm, self.tensors(batch)
         steps = features.new_zeros(-(-len(features) // self.settings.stack), len(lengths), lstm.input_size)
         choices = fusedrnn.explain(lstm, steps, lengths=-(-lengths // self.settings.stack)).choices

@@ -275,7 +275,8 @@ class Trainer:
         self.log(f"{self.recipe.name}, preset {self.settings.preset}: {size:,} parameters on {place}")
         if self.corpus.summary:
             self.log(self.corpus.summary)
-        self.log(self.recipe.explain(self.batches()[0]))
+        for label, choice in self.recipe.backends(self.batches()[0]).items():
+            self.log(f"back end of {label}: {choice}")
         self.log(f"writing to {self.folder.path}, from step {self.progress.step}")
 
     def log(self, text: str) -> None:

@@ -36,7 +36,7 @@ def draw(lines: list[dict[str, Any]], title: str) -> bytes:
             shares = [line.get(kind, {}).get(name, math.nan) for line in valid]
             style = {"color": colours(index % 10), "marker": "os^x"[index // 10 % 4], "markersize": 3}
             axes.plot([line["step"] for line in valid], shares, label=name, clip_on=False, **style)
-        axes.set(ylabel=_PANELS[kind], ylim=(0, max(axes.get_ylim()[1], 0.01)))
+        axes.set(ylabel=_PANELS[kind], ylim=(0, max(1.05 * axes.get_ylim()[1], 0.01)))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         columns = -(-len(names) // _LEGEND_ROWS)
         axes.legend(**_LEGEND, ncols=columns)

@@ -86,10 +86,6 @@ class Recipe(ABC):
     def scores(self, sums: dict[str, float]) -> dict[str, float]:
         """`loss`, which picks the best model, and the recipe's other scores."""
 
-    def explain(self, batch: Any) -> str:
-        """The log's lines about back ends."""
-        return "\n".join(f"back end of {label}: {choice}" for label, choice in self.backends(batch).items())
-
     def scored_model(self) -> nn.Module:
         """The model to validate, and to keep in best.pt."""
         return self.model

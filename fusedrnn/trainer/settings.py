@@ -42,6 +42,9 @@ def or_none(parse: Parser) -> Parser:
     return parse_or_none
 
 
+limit = or_none(positive)
+
+
 def absolute_path(text: str) -> str:
     """A run may be resumed from another working directory."""
     if not text:
@@ -73,14 +76,12 @@ class Settings:
     epochs: int = flag(10, count, "passes over the training data", adjustable=True)
     batch_size: int = flag(32, count, "sequences in a step, on each worker")
     lr: float = flag(1.0, positive, "learning rate", adjustable=True)
-    clip_norm: float | None = flag(None, or_none(positive), "limit on the gradient's norm", adjustable=True)
+    clip_norm: float | None = flag(None, limit, "limit on the gradient's norm", adjustable=True)
     seed: int = flag(0, whole, "seed of the initial weights, the batches and the dropout masks")
     sync: str = flag("gradients", ("gradients", "average"), "what workers exchange, under torchrun")
     sync_every: int = flag(50, count, "steps between merges, with --sync average")
     checkpoint_minutes: float = flag(10.0, positive, "time between checkpoints", adjustable=True)
-    stall_timeout: float | None = flag(
-        600.0, or_none(positive), "seconds without progress that end the run", adjustable=True
-    )
+    stall_timeout: float | None = flag(600.0, limit, "seconds of no progress that end a run", adjustable=True)
     plot: bool = flag(True, bool, "keep progress.png, if matplotlib is installed", adjustable=True)
 
 

@@ -1,1 +1,1 @@
-"""The parts of the language-model recipe: its text, its model and its loss."""
+"""The parts of the language-model recipe: its text and its model."""

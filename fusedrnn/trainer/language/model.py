@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import fusedrnn
 from fusedrnn.trainer.errors import UserError
-from fusedrnn.trainer.settings import Settings, count, flag, fraction, non_negative, or_none, positive
+from fusedrnn.trainer.settings import Settings, count, flag, fraction, limit, non_negative, or_none
 
 LayerStates = list[Tensor | tuple[Tensor, ...]]  # for each layer: a GRU's h, or a tuple such as (h, c)
 _CELLS = {"layer-norm-lstm": fusedrnn.cells.LayerNormLSTMCell, "slstm": fusedrnn.cells.SLSTMCell}
@@ -23,7 +23,7 @@ class LanguageModelSettings(Settings):
     projection: bool = flag(True, bool, "project each layer's output to the embedding's width")
     untied: bool = flag(False, bool, "give the decoder its own weights, and the embedding sparse gradients")
     bptt_steps: int | None = flag(None, or_none(count), "cut the gradient every so many steps of a window")
-    clip_threshold: float | None = flag(None, or_none(positive), "limit on the gradient in the recurrence")
+    clip_threshold: float | None = flag(None, limit, "limit on the gradient in the recurrence")
     word_dropout: float = flag(0.0, fraction, "dropout of whole words")
     input_dropout: float = flag(0.1, fraction, "dropout on the word vectors")
     layer_dropout: float = flag(0.0, fraction, "dropout between layers")

@@ -15,22 +15,20 @@ from torch import nn
 import fusedrnn
 from fusedrnn.trainer.errors import UserError
 from fusedrnn.trainer.recipe import Corpus, Loss, Recipe
-from fusedrnn.trainer.settings import factor, flag, fraction, or_none, positive
+from fusedrnn.trainer.settings import factor, flag, fraction, limit, or_none
 from fusedrnn.trainer.speech import open_corpus
 from fusedrnn.trainer.speech.acoustic_model import AcousticModel, AcousticSettings, LabelledCorpus
 from fusedrnn.trainer.speech.training import deal, feature_metadata, open_like
-
-_limit = or_none(positive)
 
 
 @dataclasses.dataclass(frozen=True)
 class FrameSettings(AcousticSettings):
     lr_decay: float = flag(0.1, factor, "the last rate, as a share of the first", adjustable=True)
     momentum: float = flag(0.5, fraction, "Kaldi's momentum, which leaves the size of a steady step alone")
-    max_change: float | None = flag(0.75, _limit, "limit on the norm of a component's step")
-    global_max_change: float | None = flag(2.0, _limit, "limit on the norm of the whole step")
+    max_change: float | None = flag(0.75, limit, "limit on the norm of a component's step")
+    global_max_change: float | None = flag(2.0, limit, "limit on the norm of the whole step")
     natural_gradient: bool = flag(True, bool, "precondition the gradients")
-    max_change_per_sample: float | None = flag(None, _limit, "the 2015 limit, with natural gradient")
+    max_change_per_sample: float | None = flag(None, limit, "the 2015 limit, with natural gradient")
     shrink: float = flag(1.0, factor, "factor on every weight, once in --sync-every steps")
     shrink_above: float | None = flag(None, or_none(fraction), "shrink only while saturation exceeds this")
 

@@ -19,7 +19,7 @@ from fusedrnn.trainer.language import text
 from fusedrnn.trainer.language.model import LanguageModel, LanguageModelSettings, LayerStates, map_states
 from fusedrnn.trainer.log import log
 from fusedrnn.trainer.recipe import Corpus, Loss, Recipe
-from fusedrnn.trainer.settings import absolute_path, count, flag, fraction, non_negative, or_none, positive
+from fusedrnn.trainer.settings import absolute_path, count, flag, fraction, limit, non_negative, or_none
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +33,8 @@ class LanguageSettings(LanguageModelSettings):
     vary_window: bool = flag(False, bool, "draw each window's length, and scale the rate by it")
     momentum: float = flag(0.0, fraction, "momentum of SGD")
     weight_decay: float = flag(0.0, non_negative, "weight decay of SGD")
-    max_change: float | None = flag(None, or_none(positive), "limit on the norm of a component's step")
-    global_max_change: float | None = flag(None, or_none(positive), "limit on the norm of the whole step")
+    max_change: float | None = flag(None, limit, "limit on the norm of a component's step")
+    global_max_change: float | None = flag(None, limit, "limit on the norm of the whole step")
     patience: int = flag(5, count, "average the weights once an epoch is worse than one this long before")
 
 

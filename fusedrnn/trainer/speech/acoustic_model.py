@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import fusedrnn
 from fusedrnn.trainer.errors import UserError
-from fusedrnn.trainer.settings import count, flag, or_none, positive, whole
+from fusedrnn.trainer.settings import count, flag, limit, whole
 from fusedrnn.trainer.speech.corpus import SpeechCorpus
 from fusedrnn.trainer.speech.training import Normalise, SpeechSettings
 
@@ -23,7 +23,7 @@ class AcousticSettings(SpeechSettings):
     chunk_width: int = flag(20, count, "labelled frames in a chunk")
     left_context: int = flag(20, whole, "frames before a chunk, which no gradient enters")
     label_delay: int = flag(5, whole, "frames that the model reads past the one that it labels")
-    clip_threshold: float | None = flag(30.0, or_none(positive), "limit on each state's gradient")
+    clip_threshold: float | None = flag(30.0, limit, "limit on each state's gradient")
     clip_mode: str = flag("joint", ("joint", "split", "value"), "the last two also take each gate alone")
 
 

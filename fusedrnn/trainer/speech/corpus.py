@@ -141,16 +141,13 @@ def _aligned(entries: list[kaldi.ScriptEntry], archive: Path, offsets: dict[str,
     for entry in entries:
         features = kaldi.read_matrix(entry)
         _, _, labels = next(kaldi.read_alignments(archive, offsets[entry.key]))
-        if len(labels) != len(features):
-            raise UserError(
-                f"{entry.key} has {len(features)} frames, but its alignment in {archive} has {len(labels)}",
-                entry.origin,
-            )
-        width = width or features.shape[1]
-        if features.shape[1] != width:
-            raise UserError(
-                f"{entry.key} has {features.shape[1]} features a frame, and those above {width}", entry.origin
-            )
+        (frames, columns), key = features.shape, entry.key
+        if len(labels) != frames:
+            cause = f"{key} has {frames} frames, but its alignment in {archive} has {len(labels)}"
+            raise UserError(cause, entry.origin)
+        width = width or columns
+        if columns != width:
+            raise UserError(f"{key} has {columns} features a frame, and those above {width}", entry.origin)
         yield features, labels, hashlib.sha256(features.tobytes() + labels.tobytes()).digest()
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import fusedrnn
 from fusedrnn.trainer.errors import UserError
 from fusedrnn.trainer.recipe import Corpus, Loss, Recipe
-from fusedrnn.trainer.settings import flag, fraction, or_none, positive
+from fusedrnn.trainer.settings import flag, fraction, limit
 from fusedrnn.trainer.speech import SpeechCorpus, audio_features, import_extra, open_corpus
 from fusedrnn.trainer.speech.training import deal, feature_metadata, open_like, padded
 from fusedrnn.trainer.speech.transducer_model import BLANK, EncoderSettings
@@ -25,7 +25,7 @@ SMALL = {"layers": 2, "hidden_size": 128, "clip_norm": 5.0, "batch_size": 16}  #
 @dataclasses.dataclass(frozen=True)
 class TranscriberSettings(EncoderSettings):
     beta1: float = flag(0.9, fraction, "momentum of Adam")
-    max_change: float | None = flag(None, or_none(positive), "limit on the norm of a component's step")
+    max_change: float | None = flag(None, limit, "limit on the norm of a component's step")
 
 
 class Batch(NamedTuple):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusedrnn
-from fusedrnn.trainer.settings import count, flag, fraction, non_negative, or_none, positive
+from fusedrnn.trainer.settings import count, flag, fraction, limit, non_negative
 from fusedrnn.trainer.speech.training import Normalise, SpeechSettings
 
 BLANK = 0  # also what the predictor reads first; character k of the alphabet is symbol k + 1
@@ -22,7 +22,7 @@ class EncoderSettings(SpeechSettings):
     stack: int = flag(3, count, "frames that it reads in a step")
     dropout: float = flag(0.5, fraction, "dropout after each layer of the encoder")
     noise: float = flag(0.0, non_negative, "deviation of the noise on the normalised features, in training")
-    clip_threshold: float | None = flag(None, or_none(positive), "limit on each state's gradient")
+    clip_threshold: float | None = flag(None, limit, "limit on each state's gradient")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,23 +14,21 @@ from torch import nn
 
 import fusedrnn
 from fusedrnn.trainer.errors import UserError
-from fusedrnn.trainer.recipe import Choice, Corpus, Loss, Recipe
-from fusedrnn.trainer.settings import factor, flag, fraction, or_none, positive
+from fusedrnn.trainer.recipe import Corpus, Loss, Recipe
+from fusedrnn.trainer.settings import factor, flag, fraction, limit, or_none
 from fusedrnn.trainer.speech import open_corpus
 from fusedrnn.trainer.speech.acoustic_model import AcousticModel, AcousticSettings, LabelledCorpus
 from fusedrnn.trainer.speech.training import deal, feature_metadata, open_like
-
-_limit = or_none(positive)
 
 
 @dataclasses.dataclass(frozen=True)
 class FrameSettings(AcousticSettings):
     lr_decay: float = flag(0.1, factor, "the last rate, as a share of the first", adjustable=True)
     momentum: float = flag(0.5, fraction, "Kaldi's momentum, which leaves the size of a steady step alone")
-    max_change: float | None = flag(0.75, _limit, "limit on the norm of a component's step")
-    global_max_change: float | None = flag(2.0, _limit, "limit on the norm of the whole step")
+    max_change: float | None = flag(0.75, limit, "limit on the norm of a component's step")
+    global_max_change: float | None = flag(2.0, limit, "limit on the norm of the whole step")
     natural_gradient: bool = flag(True, bool, "precondition the gradients")
-    max_change_per_sample: float | None = flag(None, _limit, "the 2015 limit, with natural gradient")
+    max_change_per_sample: float | None = flag(None, limit, "the 2015 limit, with natural gradient")
     shrink: float = flag(1.0, factor, "factor on every weight, once in --sync-every steps")
     shrink_above: float | None = flag(None, or_none(fraction), "shrink only while saturation exceeds this")
 
@@ -55,9 +53,6 @@ class FrameClassification(Recipe):
             "proj_size": 256,
             "nonrec_proj_size": 256,
             "clip_mode": "split",
-            "chunk_width": 20,
-            "left_context": 20,
-            "label_delay": 5,
             "batch_size": 100,
             "lr": 3e-4,
             "max_change_per_sample": 0.075,
@@ -112,14 +107,12 @@ class FrameClassification(Recipe):
         spacing = -(-len(train.places) // self.settings.batch_size)
         self.probe = train.chunks(train.places[::spacing], self.device).features
         places = np.random.default_rng([self.settings.seed, epoch]).permutation(train.places)
-        return [
-            ChunkBatch(train, own, workers) for own in deal(places, self.settings.batch_size, rank, workers)
-        ]
+        shares = deal(places, self.settings.batch_size, rank, workers)
+        return [ChunkBatch(train, share, workers) for share in shares]
 
-    def backends(self, batch: ChunkBatch) -> dict[str, Choice]:
+    def backends(self, batch: ChunkBatch) -> dict[str, Any]:
         features = batch.data.chunks(batch.places, self.device).features
-        (choice,) = fusedrnn.explain(self.model.layers[0], features).choices
-        return {"every layer": choice}
+        return {"every layer": fusedrnn.explain(self.model.layers[0], features).choices[0]}
 
     def rate(self, batch: ChunkBatch, done: float) -> float:
         # The loss is a sum, and averaging over the workers would otherwise divide each frame's effect.

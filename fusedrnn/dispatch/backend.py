@@ -106,13 +106,13 @@ def choose(
             obstacle = native_obstacle if name == "native" else None
         if obstacle:
             raise BackendError(f"the {name!r} back end cannot run this call: {obstacle}")
-        if name in _PACKAGES and torch_compat.counting_flops():
+        if name in _PACKAGES and _is_counted():
             return _COUNTED
         return _UNDER_TRANSFORM if transformed and name in _PACKAGES else Choice(name, "it was asked for")
 
     if torch_compat.transforms_active():
         return _UNDER_TRANSFORM
-    if torch_compat.counting_flops():
+    if _is_counted():
         return _COUNTED
     compiling, on_gpu = torch.compiler.is_compiling(), device.type == gpu.DEVICE_TYPE
     if compiling:
@@ -138,6 +138,11 @@ def choose(
     if choice.name == "triton" and passes_check is not None and not compiling and not passes_check():
         return Choice(fallback, "our kernels failed their check on this card")
     return choice
+
+
+def _is_counted() -> bool:
+    """Checkpointing's two passes must save the same tensors, and a counter may be round only one of them."""
+    return torch_compat.counting_flops() and not torch_compat.saved_tensor_hooks(True)
 
 
 def with_products_in(dtype: torch.dtype, backend: str) -> str:

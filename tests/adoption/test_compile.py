@@ -157,9 +157,9 @@ def test_opcheck(name, backend):
     home, op_name = (scan, "scan") if isinstance(module, fusedrnn.GRU | fusedrnn.RNN) else (lstm, "lstm")
     forward_op, backward_op = getattr(home, f"{op_name}_op"), getattr(home, f"{op_name}_backward_op")
     with (
-        mock.patch.object(
-            lstm_eager, "applies", return_value=False
-        ),  # so that Triton too goes through the op
+        # Eager training would go round the ops.
+        mock.patch.object(lstm_eager, "applies", return_value=False),
+        mock.patch.object(scan, "is_plain", return_value=False),
         mock.patch.object(home, f"{op_name}_op", wraps=forward_op) as forward,
         mock.patch.object(home, f"{op_name}_backward_op", wraps=backward_op) as backward,
         running_on(backend) as device,

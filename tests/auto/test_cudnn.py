@@ -129,8 +129,10 @@ def test_ops_that_wait_for_the_device_stay_out_of_cuda_graphs():
         name for name in names if torch.Tag.cudagraph_unsafe in getattr(torch.ops.fusedrnn, name).default.tags
     }
     assert unsafe == {
+        "embedding_bag_sparse_backward",
         "embedding_sparse_backward",
         "lstm_check",
+        "max_change_backward",
         "rnnt_labels",
         "rnnt_joint_loss",
         "rnnt_joint_loss_backward",

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -71,6 +72,11 @@ def test_the_forms_of_a_state():
         fusedrnn.LSTM(3, 5)(INPUT, tuple(torch.zeros(3, 1, 2, 5)))
 
 
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("frozen", ["nothing", "bias_ih", "_reverse", "weight"])
 def test_the_short_triton_path_gives_the_bits_of_the_registered_op(dtype, frozen):
@@ -85,7 +91,7 @@ def test_the_short_triton_path_gives_the_bits_of_the_registered_op(dtype, frozen
             parameter.requires_grad_(frozen not in name)
         hx = random_state(module, 2)
         got, counts = results(module, INPUT[:2], hx), module.clip_stats(reset=True)
-        with FlopCounterMode(display=False):
+        with Watching():
             expected = results(module, INPUT[:2], hx)
     assert short.call_count == 1 and module.clip_stats() == counts
     torch.testing.assert_close(got, expected, rtol=0, atol=0)

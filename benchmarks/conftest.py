@@ -12,7 +12,7 @@ from benchmarks import machine, results_file
 from benchmarks.machine import DEVICE, ON_GPU
 from benchmarks.workers import gpu_is_usable
 
-RACE_SECONDS = 0.5 if ON_GPU else 3.0  # for all sides together, unless that gives too few rounds
+RACE_SECONDS = 0.5 if ON_GPU else 8.0  # for all sides together, unless that gives too few rounds
 LEAST_ROUNDS, MOST_ROUNDS = 5, 2000
 FIRST = [  # what a run on a GPU measures before all else: the three aims, and then a PyTorch loop
     *(f"test_training[float16-{shape}]" for shape in ("encoder", "kaldi", "awd")),
@@ -120,8 +120,11 @@ def _measure(ours, peers, benchmark=None):
     def run_ours():
         times[0].append(machine.seconds(ours, DEVICE))
 
+    others = list(zip(sides[1:], times[1:], strict=True))
+
     def run_peers():
-        for peer, found in zip(sides[1:], times[1:], strict=True):
+        others.reverse()  # a side is slower after one that leaves its threads spinning, as JAX does
+        for peer, found in others:
             found.append(machine.seconds(peer, DEVICE))
 
     if benchmark:  # pytest-benchmark keeps our time too, but the row reads all sides from one clock

@@ -17,6 +17,7 @@ from fusedrnn.dispatch.backend import launchers
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+THREADS = torch.get_num_threads()  # a benchmark that uses another number says so in its name
 
 
 def cores():
@@ -36,10 +37,9 @@ def hardware(device):
     if device.type == "cuda":
         return torch.cuda.get_device_name(device), f"CUDA {torch.version.cuda}"
     held = "held to " if os.environ.get("ATEN_CPU_CAPABILITY") else ""
-    threads = torch.get_num_threads()
     return (
         processor(),
-        f"{threads} thread{'s' * (threads > 1)}, {held}{torch.backends.cpu.get_cpu_capability()}",
+        f"{THREADS} thread{'s' * (THREADS > 1)}, {held}{torch.backends.cpu.get_cpu_capability()}",
     )
 
 

@@ -10,7 +10,7 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose, launchers
 from fusedrnn.ops import onnx_export
-from fusedrnn.ops.library import register, with_signature, without_autograd
+from fusedrnn.ops.library import register, run_directly, with_signature
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, threshold_scale
 from fusedrnn.ops.plain_tensors import backward_needs_reference, subclass_obstacle
 from fusedrnn.reference import clip as reference
@@ -112,7 +112,11 @@ class ClipGradientFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.backend in ("reference", "native") or grad.is_sparse or backward_needs_reference(grad):
             return reference.ClipGradientFunction.backward(ctx, grad)[:3]
-        return without_autograd(_backward_op, grad, ctx.threshold, ctx.by_element, ctx.backend), None, None
+        return (
+            run_directly(_backward_op, _clipped, [grad], grad, ctx.threshold, ctx.by_element, ctx.backend),
+            None,
+            None,
+        )
 
 
 class _ClipViewFunction(ClipGradientFunction):

@@ -1,12 +1,13 @@
 """Registration of ops under `torch.ops.fusedrnn`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from fusedrnn import torch_compat
+from fusedrnn.ops.plain_tensors import is_plain
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,6 +48,16 @@ def without_autograd(op: Callable[..., Any], *args: Any) -> Any:
         return op(*args)
     with torch_compat.below_autograd():
         return op(*args)
+
+
+def run_directly(
+    op: Callable[..., Any], code: Callable[..., Any], tensors: Sequence[Any], *arguments: Any
+) -> Any:
+    """Where nothing needs to see the op, call its code directly, which spares the dispatcher's time."""
+    if not is_plain(tensors):
+        return without_autograd(op, *arguments)
+    with torch_compat.below_autograd():
+        return code(*arguments)
 
 
 def with_signature(forward: Function) -> Function:

@@ -9,9 +9,9 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.ops import scan_passes
-from fusedrnn.ops.library import register, without_autograd
+from fusedrnn.ops.library import register, run_directly, without_autograd
 from fusedrnn.ops.limits import as_argument, from_argument
-from fusedrnn.ops.plain_tensors import is_plain, made_readable
+from fusedrnn.ops.plain_tensors import made_readable
 from fusedrnn.ops.scan_buffers import GraphCall, parse
 from fusedrnn.scan import JOINT, ScanOptions
 
@@ -82,14 +82,6 @@ def _backward_fake(
     return [counts, *gradients]
 
 
-def _run_op(op: Callable[..., Any], code: Callable[..., Any], tensors: Sequence[Any], *arguments: Any) -> Any:
-    """Where nothing needs to see the op, call its code directly, which spares the dispatcher's time."""
-    if not is_plain(tensors):
-        return without_autograd(op, *arguments)
-    with torch_compat.below_autograd():
-        return code(*arguments)
-
-
 def _result_count(graph: str) -> int:
     parsed = parse(graph)
     return len(parsed.new_states) + len(parsed.outputs)
@@ -124,7 +116,7 @@ def _differentiate(ctx: Any, given: Sequence[Tensor | None], wanted: Sequence[bo
         if not ctx.kept:  # the program was exported or traced
             saved = scan_op(inputs, flags, None, *ctx.settings, True)[len(grads) :]
         arguments = grads, saved, wanted, inputs, flags, *ctx.settings
-        counts, *found = _run_op(scan_backward_op, _backward, [*grads, *inputs], *arguments)
+        counts, *found = run_directly(scan_backward_op, _backward, [*grads, *inputs], *arguments)
         if ctx.counts is not None and call.options.clip_mode == JOINT:
             ctx.counts.add_(counts)
     remaining = iter(found)
@@ -193,7 +185,7 @@ class ScanFunction(torch.autograd.Function):
     def forward(
         ctx: Any, arguments: tuple[Any, ...], recompute: Recompute, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        results = _run_op(scan_op, _forward, inputs, inputs, *arguments)
+        results = run_directly(scan_op, _forward, inputs, inputs, *arguments)
         _setup_context(ctx, (inputs, *arguments), results)
         ctx.recompute = recompute
         return tuple(results)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusedrnn
-from fusedrnn.ops import lstm, lstm_eager, scan
+from fusedrnn.ops import library, lstm, lstm_eager, scan
 from tests.helpers.backends import device_of, running_on
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import arguments_for, random_state, results, states_of, with_peepholes
@@ -159,7 +159,7 @@ def test_opcheck(name, backend):
     with (
         # Eager training would go round the ops.
         mock.patch.object(lstm_eager, "applies", return_value=False),
-        mock.patch.object(scan, "is_plain", return_value=False),
+        mock.patch.object(library, "is_plain", return_value=False),
         mock.patch.object(home, f"{op_name}_op", wraps=forward_op) as forward,
         mock.patch.object(home, f"{op_name}_backward_op", wraps=backward_op) as backward,
         running_on(backend) as device,

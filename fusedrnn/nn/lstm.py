@@ -113,7 +113,9 @@ class LSTM(Stack):
 
     def _direction(self, suffix: str) -> Parameters:
         stock = super()._direction(suffix)
-        return stock._replace(peephole=getattr(self, "peephole" + suffix)) if self.peephole else stock
+        peephole = getattr(self, "peephole" + suffix) if self.peephole else None
+        # Dynamo in torch 2.11 cannot carry the result of a NamedTuple's `_replace` across a graph break.
+        return Parameters(*stock[:-1], peephole)
 
     def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
         """Each clipper's counts since the last reset: "cr_l0" for "joint", else "c_l0" and "r_l0"."""

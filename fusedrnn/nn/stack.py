@@ -87,9 +87,8 @@ class Stack(CountsClipping, nn.RNNBase):
         # The key says nothing of the weights, and any of them may have been replaced or set to None.
         if NoneType in map(type, weights):
             return None
-        if weight_ih.dtype is not torch.float32 or weight_hh.shape[-1] != (
-            self.proj_size or self.hidden_size
-        ):
+        state_size = self.proj_size or self.hidden_size
+        if weight_ih.dtype is not torch.float32 or weight_hh.shape[-1] != state_size:
             return None
         layout = layout_of(input, self.batch_first, self.mode)
         if hx is None:

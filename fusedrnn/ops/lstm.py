@@ -62,8 +62,9 @@ def _flatten(call: LayerCall) -> tuple[Any, ...]:
 def _unflatten(input: Tensor, state: Tensor, cell: Tensor, *rest: Any) -> LayerCall:
     weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole, flags, state_mask, counts, *options = rest
     weights = Weights(weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole)
-    options[-2:] = from_argument(options[-2]), from_argument(options[-1])
-    cut = ScanOptions(*options).within(input.shape[0])
+    *settings, clip_threshold, zeroing_threshold = options
+    limits = from_argument(clip_threshold), from_argument(zeroing_threshold)
+    cut = ScanOptions(*settings, *limits).within(input.shape[0])
     return LayerCall(input, state, cell, weights, cut, flags, state_mask, counts)
 
 

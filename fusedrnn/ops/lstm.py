@@ -63,8 +63,8 @@ def _unflatten(input: Tensor, state: Tensor, cell: Tensor, *rest: Any) -> LayerC
     weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole, flags, state_mask, counts, *options = rest
     weights = Weights(weight_ih, weight_hh, bias, weight_hr, bias_hr, peephole)
     *settings, clip_threshold, zeroing_threshold = options
-    limits = from_argument(clip_threshold), from_argument(zeroing_threshold)
-    cut = ScanOptions(*settings, *limits).within(input.shape[0])
+    settings = [*settings, from_argument(clip_threshold), from_argument(zeroing_threshold)]
+    cut = ScanOptions(*settings).within(input.shape[0])
     return LayerCall(input, state, cell, weights, cut, flags, state_mask, counts)
 
 

@@ -7,9 +7,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from benchmarks.commits import ROOT, package_at
+
 CALL = """
 import time, torch, fusedrnn
 lstm, start = fusedrnn.LSTM(80, 256, peephole=True), time.perf_counter()
@@ -27,9 +27,7 @@ def seconds(package_parent):
 
 if __name__ == "__main__":
     (commit,) = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as other:
-        archive = subprocess.check_output(["git", "archive", commit, "fusedrnn"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
+    with package_at(commit) as other:
         (their_cold, their_warm), (cold, warm) = seconds(other), seconds(ROOT)
     print(
         f"After an install: {cold:.1f} s, which is {cold / their_cold:.2f} of {commit}'s {their_cold:.1f} s"

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from benchmarks.commits import ROOT, package_at
 
 
 def tokens_a_second(checkout, data, steps, flags):
@@ -33,9 +33,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     arguments, flags = parser.parse_known_args()
 
-    with tempfile.TemporaryDirectory() as earlier:
-        archive = subprocess.check_output(["git", "archive", arguments.commit, "fusedrnn"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+    with package_at(arguments.commit) as earlier:
         _, *rounds = [
             [
                 tokens_a_second(checkout, arguments.data.resolve(), steps, flags)

@@ -129,9 +129,6 @@ def module_contents(module: nn.Module) -> tuple[list[dict[Any, Any]], list[Any]]
     return tables, [*module._modules.values(), *hooks]
 
 
-MODULE_INTERNALS = frozenset(vars(nn.Module()))
-
-
 def under_transform() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
     return transforms_active() or forward_ad._current_level >= 0

@@ -13,7 +13,7 @@ from fusedrnn.ops.layout import States
 from fusedrnn.ops.onnx_export import ExportError, refuse_torchscript
 from fusedrnn.ops.options import OPTIONS
 from fusedrnn.ops.stack_call import GATES, Parameters, StackCall, cast, check_parameters, layer_name
-from fusedrnn.reference import rnn
+from fusedrnn.reference import rnn, stack_step
 from fusedrnn.scan import SKIP
 
 # PyTorch's gates in ONNX's order, which is i, o, f, g for an LSTM and update, reset, new for a GRU.
@@ -108,12 +108,6 @@ def _lstm_step(
     given: Parameters, decay: float, states: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
     """The input has already been multiplied by `weight_ih`, for all steps at once."""
-    (state, cell), peephole = states, given.peephole
-    i, f, g, o = (inputs[0] + F.linear(state, given.weight_hh, given.bias_hh)).chunk(4, 1)
-    if peephole is not None:
-        i, f = i + peephole[0] * cell, f + peephole[1] * cell
-    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
-    output = (o if peephole is None else o + peephole[2] * cell).sigmoid() * cell.tanh()
-    if given.weight_hr is not None:
-        output = F.linear(output, given.weight_hr, given.bias_hr)
+    state, cell = states
+    output, cell = stack_step.lstm_step(given, inputs[0], state, cell)
     return [decay * output[:, : state.shape[1]], decay * cell, output]

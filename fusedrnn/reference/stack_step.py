@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedrnn.reference import rnn
 
-Layer = Sequence[Any]  # the parameters that `_lstm` takes, with None for those that a layer lacks
+Layer = Sequence[Any]  # as in `ops.stack_call.Parameters`, with None for those that a layer lacks
 
 
 def step(
@@ -25,7 +25,9 @@ def step(
     new_states, new_cells = [], []
     for index, layer in enumerate(layers):
         if mode == "LSTM":
-            output, cell = _lstm(output, states[index], states[len(layers) + index], *layer)
+            weight_ih, _, bias_ih, *_ = layer
+            from_input = F.linear(output, weight_ih, bias_ih)
+            output, cell = lstm_step(layer, from_input, states[index], states[len(layers) + index])
             new_cells.append(cell)
         else:
             output, _ = rnn.step(
@@ -35,19 +37,10 @@ def step(
     return [*(x if decay == 1 else decay * x for x in (*new_states, *new_cells)), output]
 
 
-def _lstm(
-    input: Tensor,
-    state: Tensor,
-    cell: Tensor,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
-    bias_ih: Tensor | None,
-    bias_hh: Tensor | None,
-    weight_hr: Tensor | None,
-    bias_hr: Tensor | None,
-    peephole: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    i, f, g, o = (F.linear(input, weight_ih, bias_ih) + F.linear(state, weight_hh, bias_hh)).chunk(4, 1)
+def lstm_step(layer: Layer, from_input: Tensor, state: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """One layer's output and new cell. `from_input` is the input's product with `weight_ih`, and its bias."""
+    _, weight_hh, _, bias_hh, weight_hr, bias_hr, peephole = layer
+    i, f, g, o = (from_input + F.linear(state, weight_hh, bias_hh)).chunk(4, 1)
     if peephole is not None:
         i, f = i + peephole[0] * cell, f + peephole[1] * cell
     cell = torch.sigmoid(f) * cell + torch.sigmoid(i) * torch.tanh(g)

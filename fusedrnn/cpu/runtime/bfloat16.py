@@ -12,7 +12,16 @@ from numba.core import cgutils
 from fusedrnn.cpu.runtime.compilation import device_function
 from fusedrnn.cpu.runtime.machine_code import FEATURES
 from fusedrnn.cpu.runtime.pointers import Floats
-from fusedrnn.cpu.runtime.vectors import INDICES, LANES, VECTOR, binary, emit_call, load, store
+from fusedrnn.cpu.runtime.vectors import (
+    INDICES,
+    LANES,
+    VECTOR,
+    binary,
+    emit_call,
+    emit_even_and_odd,
+    load,
+    store,
+)
 
 _IN_HARDWARE = LANES == 16 and "+avx512bf16" in FEATURES.split(",")
 _HALF, _HIGH_HALF = INDICES([16] * LANES), INDICES([-(1 << 16)] * LANES)
@@ -44,8 +53,7 @@ def _emit_pair(b: Any, low: Any, high: Any) -> Any:
 
 
 def _emit_pair_neighbours(b: Any, first: Any, second: Any) -> Any:
-    even, odd = (b.shuffle_vector(first, second, INDICES([*range(k, 2 * LANES, 2)])) for k in (0, 1))
-    return _emit_pair(b, even, odd)
+    return _emit_pair(b, *emit_even_and_odd(b, first, second))
 
 
 pair = binary(_emit_pair)  # lane by lane, from two rows

@@ -18,12 +18,12 @@ from fusedrnn.cpu.runtime.memory import LINE
 from fusedrnn.cpu.runtime.tiles import TILE
 from fusedrnn.cpu.runtime.vectors import (
     I64,
-    INDICES,
     LANES,
     VECTOR,
     emit_address,
     emit_broadcast,
     emit_call,
+    emit_even_and_odd,
     emit_load,
     emit_prefetch,
     emit_store,
@@ -205,5 +205,4 @@ def _emit_dots(b: Any, height: int) -> None:
 
 def _emit_fold(b: Any, first: Any, second: Any) -> Any:
     """The sums of neighbouring lanes: those of `first` in the low half, and those of `second` in the high."""
-    even, odd = (b.shuffle_vector(first, second, INDICES([*range(k, 2 * LANES, 2)])) for k in (0, 1))
-    return b.fadd(even, odd)
+    return b.fadd(*emit_even_and_odd(b, first, second))

@@ -146,6 +146,11 @@ def emit_tanh(b: Any, x: Any) -> Any:
     return emit_call(b, "copysign", b.fdiv(expm1, b.fadd(expm1, vector_constant(2))), x)
 
 
+def emit_even_and_odd(b: Any, first: Any, second: Any) -> list[Any]:
+    """The even lanes of two vectors that lie end to end, and their odd lanes."""
+    return [b.shuffle_vector(first, second, INDICES([*range(k, 2 * LANES, 2)])) for k in (0, 1)]
+
+
 def emit_sum_lanes(b: Any, value: Any) -> Any:
     step = LANES
     while step := step // 2:

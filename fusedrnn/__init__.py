@@ -20,7 +20,7 @@ from fusedrnn.nn.rnnt import RNNTLoss
 from fusedrnn.nn.saturation import saturation
 from fusedrnn.optim.report import report
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GRU",

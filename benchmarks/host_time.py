@@ -35,7 +35,7 @@ def take_the_cpu_for_a_card(checkout):
     if Path(checkout, "fusedrnn/dispatch").exists():
         from fusedrnn.dispatch import autotune, gpu, self_check
 
-        gpu.DEVICE_TYPE, self_check._find_fault, autotune._seconds = "cpu", lambda *_: None, seconds
+        gpu.DEVICE_TYPE, self_check.fault_of, autotune._seconds = "cpu", lambda *_: None, seconds
     else:  # version 0.1.0
         from fusedrnn.ops import backend, first_use, lstm_contest
 

@@ -17,6 +17,7 @@ from fusedrnn.dispatch import gpu
 
 Cases = dict[str, Callable[[], object]]  # each rival's work, by its name
 
+_KERNELS = Path(__file__).parents[1] / "kernels"
 _ROUNDS = 5
 _MARGIN = 1.05  # by this much a later rival must beat the first, so that noise does not decide a tie
 
@@ -79,6 +80,7 @@ def _folder(device: torch.device) -> Path:
 
 @functools.cache
 def _setup_digest(device: torch.device) -> str:
-    """Another card, or another version of anything that was timed, starts afresh."""
-    versions = [importlib.import_module(name).__version__ for name in ("fusedrnn", "torch", "triton")]
-    return hashlib.sha256(" ".join([gpu.hardware(device), *versions]).encode()).hexdigest()[:16]
+    """Another card, another torch or Triton, or any change to our kernels' source starts afresh."""
+    versions = [importlib.import_module(name).__version__ for name in ("torch", "triton")]
+    sources = [path.read_text("utf-8") for path in sorted(_KERNELS.rglob("*.py")) if path.is_file()]
+    return hashlib.sha256(" ".join([gpu.hardware(device), *versions, *sources]).encode()).hexdigest()[:16]

@@ -18,7 +18,9 @@ from fusedrnn.dispatch import gpu
 BACKENDS = ("auto", "triton", "cpu", "reference", "native")
 _PACKAGES = {"triton": "fusedrnn.kernels", "cpu": "fusedrnn.cpu"}
 _TOOLCHAINS = {"triton": "fusedrnn.kernels.runtime.device", "cpu": "fusedrnn.cpu.runtime.threads"}
-_CPU_IN_BFLOAT16 = "cpu_bfloat16"  # exported programs hold this name
+# Exported programs hold these two names.
+_CPU_IN_BFLOAT16 = "cpu_bfloat16"
+TRITON_LIKE_CUDNN = "triton_like_cudnn"  # for a GRU or an RNN, which use TF32 when cuDNN would
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -163,6 +165,8 @@ def launchers(backend: str, op: str) -> ModuleType:
     """The module with `op`'s launchers for "triton" or "cpu". Triton and Numba load on first use."""
     if backend == _CPU_IN_BFLOAT16:
         return _InBfloat16(op)
+    if backend == TRITON_LIKE_CUDNN:
+        return launchers("triton", f"{op}.like_cudnn")
     return importlib.import_module(f"{_PACKAGES[backend]}.{op}")
 
 

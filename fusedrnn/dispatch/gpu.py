@@ -28,9 +28,9 @@ def hardware(device: torch.device) -> str:
     return f"{card.name}, {card.multi_processor_count} SMs, cuDNN {torch.backends.cudnn.version()}"
 
 
-def cudnn_precision() -> str:
-    """This is "tf32" if `nn.LSTM`, and so our kernels, may use that for float32."""
-    return str(torch.backends.cudnn.rnn.fp32_precision)  # type: ignore[attr-defined]
+def precisions() -> tuple[str, str]:
+    """PyTorch's settings for float32 in cuDNN's layers and in `torch.matmul`. "tf32" allows that format."""
+    return torch.backends.cudnn.rnn.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -50,7 +50,7 @@ def passes(kernel: str, key: Hashable, device: torch.device, dtype: torch.dtype,
     if verdict is None:
         if gpu.capturing(device):
             return True
-        fault = _find_fault(trial, device, dtype)
+        fault = fault_of(lambda: difference(trial, device, dtype), device)
         verdict = _verdicts[kernel, key, device, dtype] = fault is None
         if fault:
             report(kernel, device, fault)
@@ -76,19 +76,18 @@ def check_of(
     return lambda: passes(kernel, sizes, like.device, like.dtype, lambda draw: trial(draw, *sizes))
 
 
-def _find_fault(trial: Trial, device: torch.device, dtype: torch.dtype) -> str | None:
+def difference(trial: Trial, device: torch.device, dtype: torch.dtype) -> str | None:
+    """How the trial's results on Triton differ from those on the reference, if they do."""
+
     def results(oracle: bool) -> Sequence[Tensor]:
         with use_backend("reference" if oracle else "triton"):
             return [result.detach() for result in trial(Draw(device, dtype, oracle))]
 
-    def compare() -> str | None:
-        for got, expected in zip(results(oracle=False), results(oracle=True), strict=True):
-            error = float((got - expected).abs().max() / expected.abs().max().clamp(min=1e-3))
-            if not error <= tolerance(dtype):
-                return f"it differs from the reference by {error:.1e}"
-        return None
-
-    return fault_of(compare, device)
+    for got, expected in zip(results(oracle=False), results(oracle=True), strict=True):
+        error = float((got - expected).abs().max() / expected.abs().max().clamp(min=1e-3))
+        if not error <= tolerance(dtype):
+            return f"it differs from the reference by {error:.1e}"
+    return None
 
 
 def fault_of(compare: Callable[[], str | None], device: torch.device) -> str | None:

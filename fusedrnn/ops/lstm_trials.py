@@ -1,6 +1,5 @@
-"""Before `auto` uses the LSTM's Triton kernels, it checks the few best plans on the card, and times them."""
+"""What `dispatch.plans` needs to check and time the LSTM's Triton kernels."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import scan
-from fusedrnn.dispatch import autotune, gpu, self_check
+from fusedrnn.dispatch import gpu, plans, self_check
 from fusedrnn.dispatch.backend import BackendError, launchers, requested
 from fusedrnn.dispatch.self_check import Draw
 from fusedrnn.lstm_types import LayerCall, State, Weights
@@ -16,9 +15,6 @@ from fusedrnn.ops import lstm
 from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.library import register
 from fusedrnn.ops.stack_call import StackCall, differentiable, result_dtypes
-
-_CHECKED_STEPS = 4  # so that each of the two slots through which the state passes is used twice
-_TIMED_STEPS, _TIMED_GATES = 64, 2**26  # a timing takes this many steps, or fewer if it would have more gates
 
 
 class KernelVariant(NamedTuple):
@@ -77,62 +73,51 @@ def passes(call: StackCall, backward: bool) -> bool:
     return all(ready(variant, layout.data.device, dtype, int(layout.rows), windows) for variant in variants)
 
 
-_ready: dict[tuple[Any, ...], bool] = {}
-
-
 def ready(variant: KernelVariant, device: torch.device, dtype: torch.dtype, rows: int, windows: int) -> bool:
     """Whether the kernels can be trusted with this call. If so, its scans now get the fastest sound plans."""
-    settings = gpu.cudnn_precision(), torch.are_deterministic_algorithms_enabled(), _plan_choice().revision()
-    key = variant, device, dtype, rows, windows, settings
-    if key in _ready:
-        return _ready[key]
-    with gpu.current(device):
-        forward = _settle_plan(variant, device, dtype, rows, None) if rows else None
-        sound = not rows or forward is not None
-        if forward is not None and variant.backward:
-            sound = _settle_plan(variant, device, dtype, rows * windows, forward) is not None
-    if not gpu.capturing(device):
-        _ready[key] = sound
-    return sound
+    if not rows:
+        return True
+    plan = plans.settle(_Kernel(variant, device, dtype), rows)
+    if plan is not None and variant.backward:
+        plan = plans.settle(_Kernel(variant, device, dtype, plan), rows * windows)
+    return plan is not None
 
 
-def _settle_plan(
-    variant: KernelVariant, device: torch.device, dtype: torch.dtype, rows: int, forward_plan: Any
-) -> Any:
-    """The forward scan's plan or, given that one, the backward scan's. None if every plan is faulty."""
-    backward, plan_choice = forward_plan is not None, _plan_choice()
-    sizes = variant.directions, rows, variant.H, variant.R, variant.projection_rows > 0
-    clip_mode = variant.clip_mode if backward else scan.NO_CLIP
-    problem = launchers("triton", "lstm.launch").problem_of(backward, *sizes, dtype, clip_mode)
+class _Kernel(NamedTuple):
+    """A `plans.Kernel`: the forward scan or, given that one's plan, the backward scan."""
 
-    def is_sound(plan: Any) -> bool:
-        plans = (forward_plan, plan) if backward else (plan,)
+    variant: KernelVariant
+    device: torch.device
+    dtype: torch.dtype
+    forward_plan: Any = None
+
+    @property
+    def name(self) -> str:
+        return "LSTM backward" if self.forward_plan else "LSTM forward"
+
+    def problem(self, rows: int) -> Any:
+        variant, backward = self.variant, self.forward_plan is not None
+        sizes = variant.directions, rows, variant.H, variant.R, variant.projection_rows > 0
+        clip_mode = variant.clip_mode if backward else scan.NO_CLIP
+        return launchers("triton", "lstm.launch").problem_of(backward, *sizes, self.dtype, clip_mode)
+
+    def fault(self, plan: Any, rows: int) -> str | None:
         # These rows fill every group of programs, and give one group a second batch tile.
-        trial = functools.partial(_trial, variant, plans, min(rows, plan.groups * plan.tiles.BLOCK_B + 1))
-        name = f"{plan.tiles.MODE} LSTM {'backward' if backward else 'forward'}"
-        passed = self_check.passes(name, (variant, plans), device, dtype, trial)
-        if not passed:
-            plan_choice.set_aside(problem, device, plan)
-        return passed
+        rows = min(rows, plan.groups * plan.tiles.BLOCK_B + 1)
 
-    def cases() -> autotune.Cases:
-        rivals = [plan for plan in plan_choice.usable_plans(problem, device) if plan.tiles.COOPERATIVE]
-        if len(rivals) < 2:
-            return {}
-        gates_per_step = variant.directions * rows * 4 * variant.H
-        steps = max(_CHECKED_STEPS, min(_TIMED_STEPS, _TIMED_GATES // gates_per_step))
-        sound = list(filter(is_sound, rivals))
-        call = _draw_call(variant, steps, rows, Draw(device, dtype, oracle=False))
-        run_scan = launchers("triton", "lstm.timing").scan_to_time(call, forward_plan)
-        return {plan.name: functools.partial(run_scan, plan) for plan in sound}
+        def trial(draw: Draw) -> Sequence[Tensor]:
+            call = _draw_call(self.variant, plans.CHECKED_STEPS, rows, draw)
+            with plans.pinned(self.forward_plan or plan, plan):
+                results = lstm.apply(requested(), call, keep=bool(self.variant.backward))[:3]
+                leaves = [x for x in call.differentiable() if x is not None]
+                return draw.gradients(results, leaves) if self.forward_plan else results
 
-    if fastest := autotune.winner(device, ("lstm-plan", *problem.shape_class()), cases):
-        plan_choice.prefer(problem, device, fastest)
-    return next(filter(is_sound, plan_choice.usable_plans(problem, device)), None)
+        return self_check.difference(trial, self.device, self.dtype)
 
-
-def _plan_choice() -> Any:
-    return launchers("triton", "runtime.plan_choice")
+    def timed_work(self, rows: int) -> Any:
+        steps = plans.timed_steps(self.variant.directions * rows * 4 * self.variant.H)
+        call = _draw_call(self.variant, steps, rows, Draw(self.device, self.dtype, oracle=False))
+        return launchers("triton", "lstm.timing").scan_to_time(call, self.forward_plan)
 
 
 def _draw_call(variant: KernelVariant, T: int, B: int, draw: Draw) -> LayerCall:
@@ -155,7 +140,7 @@ def _draw_call(variant: KernelVariant, T: int, B: int, draw: Draw) -> LayerCall:
     )
     flags = None
     if variant.flags:
-        lengths = T - torch.arange(B, device=draw.device) % _CHECKED_STEPS
+        lengths = T - torch.arange(B, device=draw.device) % plans.CHECKED_STEPS
         flags = step_flags(input, lengths, draw.uniform(T, B) < 0.1, [d == 1 for d in range(D)])
     state_mask = 2.0 * (draw.uniform(D, B, R) < 0.5).float() if variant.state_mask else None
     threshold = 0.5 if variant.clip_mode == scan.VALUE else R**0.5  # about a gradient's own size
@@ -163,16 +148,6 @@ def _draw_call(variant: KernelVariant, T: int, B: int, draw: Draw) -> LayerCall:
         0, T if variant.backward else 0, clip_mode=variant.clip_mode, clip_threshold=threshold
     )
     return LayerCall(input, state, cell, weights, options, flags, state_mask)
-
-
-def _trial(variant: KernelVariant, plans: Sequence[Any], B: int, draw: Draw) -> Sequence[Tensor]:
-    """The results of the forward plan or, given a backward one too, the gradients."""
-    call = _draw_call(variant, _CHECKED_STEPS, B, draw)
-    with _plan_choice().pinned(plans):
-        output, state, cell, *_ = lstm.apply(requested(), call, keep=bool(variant.backward))
-        if len(plans) == 1:
-            return output, state, cell
-        return draw.gradients([output, state, cell], [x for x in call.differentiable() if x is not None])
 
 
 def check_when_run(backend: str, call: StackCall, hx: State) -> State:

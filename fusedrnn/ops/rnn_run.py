@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from fusedrnn.dispatch.backend import with_products_in
+from fusedrnn.dispatch.backend import TRITON_LIKE_CUDNN, with_products_in
 from fusedrnn.ops import rnn_graph, scan_trials
 from fusedrnn.ops.layout import States
 from fusedrnn.ops.scan import run_graph
@@ -70,7 +70,8 @@ def _run_direction(
     operands = dtype if backend == "triton" else torch.float32  # the CPU rounds them as it packs them
     call, places = rnn_graph.graph_call(mode, given, flags, options, operands)
     recompute = functools.partial(rnn_graph.as_reference, mode, places)
-    return list(run_graph(call, with_products_in(dtype, backend), counts, recompute))
+    backend = TRITON_LIKE_CUDNN if backend == "triton" else with_products_in(dtype, backend)
+    return list(run_graph(call, backend, counts, recompute))
 
 
 def passes(call: StackCall, backward: bool) -> bool:
@@ -87,7 +88,7 @@ def passes(call: StackCall, backward: bool) -> bool:
         with torch.inference_mode(False), torch.set_grad_enabled(backward):
             given = Operands(state, input, weight_ih, weight_hh, bias_ih, bias_hh, state_mask)
             sample, _ = rnn_graph.graph_call(call.mode, given, flags, call.scan_options(False), dtype)
-            if scan_trials.obstacle(sample.graph, input.device) or not scan_trials.passes(sample):
+            if not scan_trials.passes(sample, TRITON_LIKE_CUDNN):
                 return False
         input = cast(input, dtype)
     return True

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.dispatch.backend import launchers
 from fusedrnn.ops import scan_passes
 from fusedrnn.ops.library import register, run_directly, without_autograd
 from fusedrnn.ops.limits import as_argument, from_argument
@@ -51,7 +50,7 @@ def _forward(inputs: list[Tensor], flags: Tensor | None, counts: Tensor | None, 
         raise RuntimeError(
             f"a compiled scan needs a step and a row, got T = {call.steps} and B = {call.rows}"
         )
-    return scan_passes.forward(call, launchers(backend, "scan"), keep)
+    return scan_passes.forward(call, backend, keep)
 
 
 def _forward_fake(
@@ -70,7 +69,7 @@ def _backward(
     grads: list[Tensor | None], saved: list[Tensor], wanted: list[bool], *rest: Any
 ) -> list[Tensor]:
     call, backend = _call_of(*rest)
-    return scan_passes.backward(call, launchers(backend, "scan"), [*map(made_readable, grads)], saved, wanted)
+    return scan_passes.backward(call, backend, [*map(made_readable, grads)], saved, wanted)
 
 
 def _backward_fake(

@@ -44,7 +44,7 @@ def run_compiled(
         dtype = torch.float32  # the CPU rounds the operands as it packs them
     recompute = functools.partial(_as_loop, record, step, call.owner, backend.requested())
     graph_call = GraphCall(step.graph, arguments, call.flags, T, B, call.options, dtype)
-    if backend_name == "triton" and not scan_trials.passes(graph_call):
+    if backend_name == "triton" and not scan_trials.passes(graph_call, backend_name):
         return None
 
     results = []

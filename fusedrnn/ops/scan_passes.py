@@ -25,13 +25,13 @@ from fusedrnn.ops.scan_buffers import (
     parse,
 )
 from fusedrnn.ops.scan_gradients import input_gradients, matrix_gradients
-from fusedrnn.reference import scan_loop
 from fusedrnn.scan import JOINT, NO_CLIP, SKIP
 
 
-def forward(call: GraphCall, backend: ModuleType, keep: bool) -> list[Tensor]:
+def forward(call: GraphCall, backend_name: str, keep: bool) -> list[Tensor]:
     """The last states [B, width] and the outputs [T, B, width], in float32; then what backward needs."""
     schedule, T = call.schedule(keep), call.steps
+    backend = scan_trials.trusted(call, backend_name, schedule, schedule.forward)
     tensors, count = input_buffers(call, schedule), len(schedule.graph.new_states)
     outputs = [("output", index) for index in range(len(schedule.graph.outputs))]
     for source in (*outputs, *schedule.saved):
@@ -56,7 +56,7 @@ def forward(call: GraphCall, backend: ModuleType, keep: bool) -> list[Tensor]:
 
 def backward(
     call: GraphCall,
-    backend: ModuleType,
+    backend_name: str,
     grads: Sequence[Tensor | None],
     saved: Sequence[Tensor],
     wanted: Sequence[bool],
@@ -67,8 +67,7 @@ def backward(
     # A state also gets a gradient from the next step, unless that step does not read it.
     unused = tuple(k for k, grad in enumerate(grads) if grad is None and not graph.passes_gradient_to(k))
     schedule = call.schedule(keep=True, unused=unused)
-    if unused and not scan_trials.backward_passes(call, schedule):
-        backend = scan_loop
+    backend = scan_trials.trusted(call, backend_name, schedule, schedule.backward)
     tensors = _backward_buffers(call, schedule, grads[count:], saved)
 
     early, late = (0, start), (stop, call.steps)

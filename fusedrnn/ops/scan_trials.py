@@ -6,17 +6,18 @@ as a slight change of the inputs moves it. A flip lands somewhere else with each
 faulty kernel spoils the same rows or columns every time, or gives other bits when it is run again.
 """
 
-import functools
+import dataclasses
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedrnn.compiler.loops import NUMBERS, BoundLoop
 from fusedrnn.compiler.schedule import Schedule
-from fusedrnn.dispatch import gpu, self_check
+from fusedrnn.dispatch import gpu, plans, self_check
 from fusedrnn.dispatch.backend import launchers, requested
 from fusedrnn.dispatch.self_check import Draw
 from fusedrnn.loop_types import Load
@@ -25,31 +26,13 @@ from fusedrnn.reference import scan_loop as reference
 
 MOST_OPERATIONS = 1200  # in one kernel. Triton takes about a minute to compile that many
 
-_STEPS = 4  # so that each half of a carry, and each slot of an operand, is used twice
 _FEWEST_ROWS, _MOST_ROWS = 33, 1025
 _DRAWS = 4  # a row or a column must be spoiled in this many to show a fault
 _SPOILED_SHARE = 0.2  # a row or a column is spoiled if more than this share of its elements is wrong
 
 Dtypes = tuple[torch.dtype | None, ...]  # of each of a loop's tensors, or None for its scratch memory
 
-
-class _Kernel(NamedTuple):
-    """Together with a plan, this decides which binary a loop runs."""
-
-    digest: str
-    dtypes: Dtypes
-    device: torch.device
-    dtype: torch.dtype  # of the products' operands
-    precision: str
-
-    @property
-    def given_dtypes(self) -> list[torch.dtype]:
-        return [dtype for dtype in self.dtypes if dtype is not None]
-
-
-_ready: set[tuple[Any, ...]] = set()
-_faults: dict[tuple[Any, ...], str | None] = {}  # of each plan that has been tried
-_checked: set[tuple[str, torch.device]] = set()  # the graphs whose kernels `auto` has compared
+_under_auto: dict[tuple[str, torch.device], bool] = {}  # whether `auto` ran a graph's last forward pass
 _obstacles: dict[tuple[str, torch.device], str] = {}  # for a graph, why `auto` has given up on its kernels
 
 
@@ -58,97 +41,100 @@ def obstacle(graph: str, device: torch.device) -> str | None:
     return _obstacles.get((graph, device)) if requested() == "auto" else None
 
 
-def passes(call: GraphCall) -> bool:
-    """Whether the kernels compile in good time and can be trusted. If so, the call now gets sound plans.
-
-    A back end that was named is not checked, and nothing is tried during export or graph capture.
-    """
-    device = call.inputs[0].device
-    if requested() != "auto" or torch.compiler.is_compiling() or gpu.capturing(device):
+def passes(call: GraphCall, backend: str) -> bool:
+    """Whether a call's kernels pass, while the caller still has a faster path than the interpreter."""
+    if requested() != "auto" or torch.compiler.is_compiling():
         return True
     schedule = call.schedule(keep=torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs))
     loops = [bound for bound in (schedule.forward, schedule.backward) if bound is not None]
-    kernels = [(bound, _kernel(call, schedule, bound)) for bound in loops]
-    schedule_of = launchers("triton", "scan.launch").schedule_of
-    size = max(schedule_of(bound.loop, kernel.given_dtypes).operations for bound, kernel in kernels)
-    if size > MOST_OPERATIONS:
+    return _pass(call, backend, schedule, loops)
+
+
+def trusted(call: GraphCall, backend: str, schedule: Schedule, bound: BoundLoop | None) -> ModuleType:
+    """The back end's launchers, or the interpreter if this loop's kernel does not pass.
+
+    The op asks as it runs, so a compiled or exported graph is checked too. A back end that was named is not.
+    """
+    device = call.inputs[0].device
+    if bound is not None and backend.startswith("triton") and device.type == gpu.DEVICE_TYPE:
+        if bound is schedule.forward:  # backward may run on another thread, or outside `use_backend`
+            _under_auto[call.graph, device] = requested() == "auto"
+        if _under_auto.get((call.graph, device)) and not _pass(call, backend, schedule, [bound]):
+            return reference
+    return launchers(backend, "scan")
+
+
+def _pass(call: GraphCall, backend: str, schedule: Schedule, loops: Sequence[BoundLoop]) -> bool:
+    """Whether these loops' kernels compile in good time and are sound. If so, they now get the best plans."""
+    device, kernels = call.inputs[0].device, []
+    if (call.graph, device) in _obstacles:
+        return False
+    for bound in loops:
+        dtypes = tuple(source and call.dtype_of(schedule, source) for source in bound.sources)
+        kernels.append(_Kernel(bound, bound.loop.digest, dtypes, backend, device, call.dtype))
+    if (size := max(kernel.operations for kernel in kernels)) > MOST_OPERATIONS:
         reason = f"its GPU kernel would have {size} operations, and the limit is {MOST_OPERATIONS}"
         _obstacles[call.graph, device] = reason
         message = f"fusedrnn is running this scan as a Python loop: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
-
-    _checked.add((call.graph, device))
-    return _are_sound(call, kernels)
-
-
-def backward_passes(call: GraphCall, schedule: Schedule) -> bool:
-    """The same for a backward loop that leaves out the results with no gradient, unknown to forward."""
-    device, bound = call.inputs[0].device, schedule.backward
-    if bound is None or (call.graph, device) not in _checked or gpu.capturing(device):
-        return True
-    return _are_sound(call, [(bound, _kernel(call, schedule, bound))])
+    elif not all(plans.settle(kernel, int(call.rows)) for kernel in kernels):  # a trace makes it a tensor
+        _obstacles[call.graph, device] = "our kernels failed their check on this card"
+    return (call.graph, device) not in _obstacles
 
 
-def _are_sound(call: GraphCall, kernels: Sequence[tuple[BoundLoop, _Kernel]]) -> bool:
-    device, fatal = call.inputs[0].device, None
-    faults: list[str] = []
-    for bound, kernel in kernels:
-        if (kernel, call.rows, _plan_choice().revision()) in _ready:
-            continue
-        # Finding the plans compiles a kernel, which can fail too.
-        settle = functools.partial(_settle_plan, bound, kernel, call.rows, faults)
-        if fatal := self_check.fault_of(settle, device):
-            _obstacles[call.graph, device] = "our kernels failed their check on this card"
-            break
-        _ready.add((kernel, call.rows, _plan_choice().revision()))
-    if fatal or faults:
-        self_check.report("generated scan", device, fatal or faults[0])
-    return not fatal
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    """A `plans.Kernel`: one loop of a cell."""
+
+    bound: BoundLoop = dataclasses.field(compare=False)
+    digest: str
+    dtypes: Dtypes
+    backend: str
+    device: torch.device
+    dtype: torch.dtype  # of the products' operands
+    name = "generated scan"
+
+    @property
+    def operations(self) -> int:
+        schedule_of = launchers("triton", "scan.launch").schedule_of
+        return int(schedule_of(self.bound.loop, [*filter(None, self.dtypes)]).operations)
+
+    def problem(self, rows: int) -> Any:
+        problem_of = launchers(self.backend, "scan").problem_of
+        return problem_of(self.bound.loop, [*filter(None, self.dtypes)], rows, self.dtype)
+
+    def fault(self, plan: Any, rows: int) -> str | None:
+        return _fault(self, plan)
+
+    def timed_work(self, rows: int) -> Callable[[Any], None]:
+        loop, draw = self.bound.loop, Draw(self.device, self.dtype, oracle=False)
+        steps = plans.timed_steps(rows * sum(each.width for each in loop.buffers if each.kind == "step"))
+        tensors, matrices = _draw_tensors(self, steps, rows, draw), _draw_matrices(self.bound, draw)
+
+        def run(plan: Any) -> None:
+            with plans.pinned(plan):
+                launchers("triton", "scan").run_loop(loop, tensors, matrices, steps, rows, False, self.dtype)
+
+        return run
 
 
-def _kernel(call: GraphCall, schedule: Schedule, bound: BoundLoop) -> _Kernel:
-    dtypes = tuple(source and call.dtype_of(schedule, source) for source in bound.sources)
-    return _Kernel(bound.loop.digest, dtypes, call.inputs[0].device, call.dtype, gpu.cudnn_precision())
-
-
-def _settle_plan(bound: BoundLoop, kernel: _Kernel, rows: int, faults: list[str]) -> str | None:
-    """Set plans aside until one is sound, and add new faults to `faults`. Returns a fault if none is."""
-    problem = launchers("triton", "scan.launch").problem_of(
-        bound.loop, kernel.given_dtypes, rows, kernel.dtype
-    )
-    for plan in _plan_choice().usable_plans(problem, kernel.device):
-        if (kernel, plan) not in _faults:
-            trial = functools.partial(_fault, bound, kernel, plan)
-            _faults[kernel, plan] = self_check.fault_of(trial, kernel.device)
-            faults.extend(filter(None, [_faults[kernel, plan]]))
-        if _faults[kernel, plan] is None:
-            return None
-        _plan_choice().set_aside(problem, kernel.device, plan)
-    return _faults[kernel, plan]
-
-
-def _plan_choice() -> Any:
-    return launchers("triton", "runtime.plan_choice")
-
-
-def _fault(bound: BoundLoop, kernel: _Kernel, plan: Any) -> str | None:
-    loop, dtype = bound.loop, kernel.dtype
+def _fault(kernel: _Kernel, plan: Any) -> str | None:
+    bound, dtype, steps = kernel.bound, kernel.dtype, plans.CHECKED_STEPS
     # These rows fill every group of programs, and give one group a second batch tile.
     rows = min(max(plan.groups * plan.tiles.BLOCK_B + 1, _FEWEST_ROWS), _MOST_ROWS)
     draw, tolerance, suspects = Draw(kernel.device, dtype, oracle=False), self_check.tolerance(dtype), None
 
     def results(backend: Any, tensors: Sequence[Tensor | None], matrices: Sequence[Tensor]) -> list[Tensor]:
         copies = [None if tensor is None else tensor.clone() for tensor in tensors]
-        with _plan_choice().pinned([plan]):
-            backend.run_loop(loop, copies, matrices, _STEPS, rows, False, dtype)
+        with plans.pinned(plan):  # the plan also says whether to use TF32
+            backend.run_loop(bound.loop, copies, matrices, steps, rows, False, dtype)
         return [copy.float() for copy in copies if copy is not None and copy.dim() > 1]
 
     def nudged(tensor: Tensor) -> Tensor:
         return tensor.float() * (1 + tolerance / 2 * (draw.uniform(*tensor.shape) - 0.5))
 
     for attempt in range(_DRAWS):
-        tensors, matrices = _draw_tensors(bound, kernel.dtypes, rows, draw), _draw_matrices(bound, draw)
+        tensors, matrices = _draw_tensors(kernel, steps, rows, draw), _draw_matrices(bound, draw)
         got = results(launchers("triton", "scan"), tensors, matrices)
         if attempt == 0:
             again = results(launchers("triton", "scan"), tensors, matrices)
@@ -171,14 +157,14 @@ def _spoiled(got: Tensor, expected: Tensor, moved: Tensor, tolerance: float) -> 
     return torch.cat([wrong.sum(axes) > _SPOILED_SHARE * counted.sum(axes) for axes in ((0, 2), (0, 1))])
 
 
-def _draw_tensors(bound: BoundLoop, dtypes: Dtypes, rows: int, draw: Draw) -> list[Tensor | None]:
+def _draw_tensors(kernel: _Kernel, steps: int, rows: int, draw: Draw) -> list[Tensor | None]:
     """Vectors and every other row are positive, which is inside the domain of most functions."""
-    loop = bound.loop
+    bound, loop = kernel.bound, kernel.bound.loop
     values = [value for stage in loop.stages for work in stage.passes for value in work.values]
     scalars = {value.buffer for value in values if isinstance(value, Load) and value.broadcast}
-    leading = {"shared": (), "sequence": (rows,), "step": (_STEPS, rows), "carry": (2, rows)}
+    leading = {"shared": (), "sequence": (rows,), "step": (steps, rows), "carry": (2, rows)}
     tensors: list[Tensor | None] = []
-    for index, (buffer, dtype) in enumerate(zip(loop.buffers, dtypes, strict=True)):
+    for index, (buffer, dtype) in enumerate(zip(loop.buffers, kernel.dtypes, strict=True)):
         if dtype is None:
             tensors.append(None)
             continue

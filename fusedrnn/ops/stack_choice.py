@@ -61,7 +61,7 @@ def _timed_winner(call: StackCall) -> str | None:
     device, cast = input.device, autocast_dtype(input.device)
     sizes = 1 << (T - 1).bit_length(), 1 << (B - 1).bit_length(), input.shape[-1], *first.weight_hh.shape
     stack = first.weight_hr is not None, first.bias_ih is not None, len(call.layers), len(call.layers[0])
-    settings = call.training, packed, input.dtype, cast, gpu.cudnn_precision(), torch.backends.cudnn.enabled
+    settings = call.training, packed, input.dtype, cast, *gpu.precisions(), torch.backends.cudnn.enabled
 
     def cases() -> autotune.Cases:
         # The timed call shares the weights' memory, but not their gradients. It has no dropout.

@@ -4,11 +4,12 @@ import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
-from fusedrnn.dispatch import autotune, gpu, self_check, short_calls
+from fusedrnn.dispatch import autotune, gpu, plans, self_check, short_calls
 from fusedrnn.kernels.lstm import launch
 from fusedrnn.kernels.lstm import plan as planner
 from fusedrnn.kernels.runtime import plan_choice
-from fusedrnn.ops import lstm_trials
+from fusedrnn.kernels.scan import problem
+from fusedrnn.ops import scan_trials
 from tests.lstm.plans import renamed
 
 MODES = ("resident", "streaming", "stepwise")
@@ -22,7 +23,9 @@ def new_process(monkeypatch):
         monkeypatch.setattr(self_check, "_verdicts", {})
         monkeypatch.setattr(short_calls, "_routes", {})
         monkeypatch.setattr(autotune, "_winners", {})
-        monkeypatch.setattr(lstm_trials, "_ready", {})
+        monkeypatch.setattr(plans, "_faults", {})
+        monkeypatch.setattr(plans, "_settled", {})
+        monkeypatch.setattr(scan_trials, "_obstacles", {})
         monkeypatch.setattr(plan_choice, "_set_aside", set())
         monkeypatch.setattr(plan_choice, "_fastest", {})
 
@@ -39,8 +42,9 @@ def _a_new_card(monkeypatch, tmp_path, new_process):
         yield
         return
     # A card would offer several plans, and timing them would add to the checks that the tests count.
-    plans = planner.plans
-    monkeypatch.setattr(planner, "plans", lambda *args: (plans(*args)[0], plans(*args)[-1]))
+    monkeypatch.setattr(problem, "_FEW", 1)
+    offered = planner.plans
+    monkeypatch.setattr(planner, "plans", lambda *args: (offered(*args)[0], offered(*args)[-1]))
     with torch.device("cuda"):
         yield
 
@@ -48,8 +52,8 @@ def _a_new_card(monkeypatch, tmp_path, new_process):
 @pytest.fixture
 def checks(monkeypatch):
     """A list that gains an item for each self-check."""
-    found, find_fault = [], self_check._find_fault
-    monkeypatch.setattr(self_check, "_find_fault", lambda *args: found.append(args) or find_fault(*args))
+    found, difference = [], self_check.difference
+    monkeypatch.setattr(self_check, "difference", lambda *args: found.append(args) or difference(*args))
     return found
 
 

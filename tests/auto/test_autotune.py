@@ -1,5 +1,6 @@
 """The timing of our layers against cuDNN, and of our launch plans. The clock is made up: nothing is timed."""
 
+import shutil
 from unittest import mock
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fusedrnn
-from fusedrnn.dispatch import autotune, gpu
+from fusedrnn.dispatch import autotune, gpu, plans
 from fusedrnn.ops import lstm_trials, scan_trials
 from tests.helpers.backends import triton_launches
 
@@ -20,7 +21,7 @@ def seconds(monkeypatch):
     seconds = {"triton": 1.0, "native": 2.0}
     monkeypatch.setattr(autotune, "_seconds", lambda name, case, device: seconds[name])
     monkeypatch.setattr(lstm_trials, "ready", lambda *_: True)
-    monkeypatch.setattr(scan_trials, "passes", lambda _: True)
+    monkeypatch.setattr(scan_trials, "_pass", lambda *_: True)
     return seconds
 
 
@@ -62,6 +63,20 @@ def test_a_later_process_remembers_the_winner_of_its_own_card(seconds, races, mo
     autotune._winners.clear()
     monkeypatch.setattr(autotune, "_setup_digest", autotune._setup_digest.__wrapped__)
     monkeypatch.setattr(gpu, "hardware", lambda device: "another card")
+    assert chosen() == "native"
+
+
+def test_a_change_to_the_kernels_source_forgets_the_winners(seconds, races, monkeypatch, tmp_path):
+    kernels = shutil.copytree(autotune._KERNELS, tmp_path / "kernels")
+    monkeypatch.setattr(autotune, "_KERNELS", kernels)
+    monkeypatch.setattr(autotune, "_setup_digest", autotune._setup_digest.__wrapped__)
+    chosen()
+    seconds["triton"] = 3.0
+    autotune._winners.clear()
+    monkeypatch.setattr(fusedrnn, "__version__", "another version")
+    assert chosen() == "triton"
+    autotune._winners.clear()
+    (kernels / "scan" / "source.py").write_text("")
     assert chosen() == "native"
 
 
@@ -109,7 +124,7 @@ def test_both_sides_really_run_and_the_caller_notices_nothing(monkeypatch, form)
     monkeypatch.setattr(autotune, "_seconds", untimed)
     monkeypatch.setattr(autotune, "_ROUNDS", 1)
     monkeypatch.setattr(lstm_trials, "ready", lambda *_: True)
-    monkeypatch.setattr(scan_trials, "passes", lambda _: True)
+    monkeypatch.setattr(scan_trials, "_pass", lambda *_: True)
     module, input = fusedrnn.LSTM(3, 5, 2, dropout=0.5, proj_size=2), torch.randn(1, 2, 3)
     module = fusedrnn.GRU(3, 5, 2, dropout=0.5) if form == "gru" else module
     before = torch.get_rng_state()
@@ -167,7 +182,7 @@ def test_a_timing_runs_one_scan_on_its_own_plan(card, monkeypatch):
         return 1.0
 
     monkeypatch.setattr(autotune, "_seconds", run_case)
-    monkeypatch.setattr(lstm_trials, "_TIMED_STEPS", 4)
+    monkeypatch.setattr(plans, "_TIMED_STEPS", 4)
     fusedrnn.explain(fusedrnn.LSTMP(3, 5, 2, 1, delay=-2), torch.randn(1, 2, 3))
     assert ran == [(mode, scan) for scan in ("forward", "backward") for mode in ("resident", "streaming")]
 

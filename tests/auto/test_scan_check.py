@@ -1,5 +1,7 @@
 """The check of a cell's generated kernels before `auto` first uses them."""
 
+import contextlib
+import io
 import warnings
 from unittest import mock
 
@@ -9,14 +11,17 @@ from torch import nn
 from triton.runtime.errors import OutOfResources
 
 import fusedrnn
+from fusedrnn.dispatch import autotune
 from fusedrnn.kernels import scan as kernels
 from fusedrnn.kernels.runtime.plan_choice import on_best_plan
-from fusedrnn.kernels.scan import launch, problem
+from fusedrnn.kernels.scan import launch, like_cudnn, problem
+from fusedrnn.kernels.scan import plan as planner
 from fusedrnn.kernels.scan.spans import written_buffers
 from fusedrnn.ops import scan_trials
 from fusedrnn.reference import scan_loop
 from tests.helpers.backends import backends_that_run
 from tests.helpers.compare import assert_matches
+from tests.lstm.plans import renamed
 from tests.scan import cells, oracle
 
 pytestmark = pytest.mark.filterwarnings("error:fusedrnn")
@@ -24,9 +29,7 @@ pytestmark = pytest.mark.filterwarnings("error:fusedrnn")
 
 @pytest.fixture(autouse=True)
 def trials(monkeypatch):
-    """`auto` has checked no cell yet. This records each trial."""
-    for name, empty in (("_ready", set()), ("_checked", set()), ("_faults", {}), ("_obstacles", {})):
-        monkeypatch.setattr(scan_trials, name, empty)
+    """Records each trial."""
     monkeypatch.setattr(scan_trials, "_fault", mock.Mock(wraps=scan_trials._fault))
     return scan_trials._fault
 
@@ -37,20 +40,24 @@ def results(module, input, backend="auto"):
     return dict(enumerate([output, *torch.autograd.grad(output.sum(), list(module.parameters()))]))
 
 
+@contextlib.contextmanager
 def spoiling(spoil, modes=("resident", "streaming", "stepwise")):
-    """A patch under which the reference stands in for the kernels, and in these modes spoils its results."""
+    """The reference stands in for the kernels, and in these modes spoils its results. Yields what ran."""
+    ran = []
 
     def faulty(loop, tensors, matrices, steps, rows, reverse, dtype):
         def run(plan):
+            ran.append((plan.tiles.MODE, steps))
             scan_loop.run_loop(loop, tensors, matrices, steps, rows, reverse, dtype)
             for index in written_buffers(loop) if plan.tiles.MODE in modes else ():
                 if loop.buffers[index].kind == "step":
                     spoil(tensors[index])
 
         given = [tensor for tensor in tensors if tensor is not None]
-        on_best_plan(run, launch.problem_of(loop, [x.dtype for x in given], rows, dtype), given[0].device)
+        on_best_plan(run, kernels.problem_of(loop, [x.dtype for x in given], rows, dtype), given[0].device)
 
-    return mock.patch.object(kernels, "run_loop", faulty)
+    with mock.patch.object(kernels, "run_loop", faulty), mock.patch.object(like_cudnn, "run_loop", faulty):
+        yield ran
 
 
 @pytest.mark.parametrize("own_cell", [False, True])
@@ -66,7 +73,7 @@ def test_triton_checks_the_binaries_that_the_call_runs_once(trials, own_cell):
         results(module, input)
         results(module, torch.randn(1, 2, 3))
     assert trials.call_count == 2  # forward, then backward
-    assert len({(call.args[0].digest, *call.args[1]) for call in problem_of.call_args_list}) == 2
+    assert len({(call.args[1].digest, *call.args[2]) for call in problem_of.call_args_list}) == 2
     assert len({(call.args[0], call.args[3]) for call in workspace.call_args_list}) == 2, "a layout differs"
 
 
@@ -152,7 +159,7 @@ def test_triton_takes_the_next_plan_after_a_fault():
     with spoiling(lambda x: x.mul_(1.05), modes=("resident", "streaming")):
         with pytest.warns(RuntimeWarning, match="failed its check") as caught, backends_that_run() as ran:
             assert_matches(results(module, input), expected)
-    assert len(caught) == 1 and "reference" not in ran
+    assert len(caught) == 2 and "reference" not in ran, "forward and backward each warn once"
 
 
 @pytest.mark.parametrize("cell", ["rnn", "ln_lstm_haste", "slstm", "rleaky"])
@@ -179,3 +186,74 @@ def test_triton_is_left_out_of_a_stock_layer_once_it_has_failed(options, fallbac
     with backends_that_run() as ran:
         results(module, input)
     assert set(ran) == {fallback}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+def test_triton_is_checked_while_a_layer_is_traced(trials):
+    module, input = fusedrnn.GRU(3, 6, bptt_steps=2), torch.randn(3, 2, 3)
+    traced = torch.jit.trace(module, input, check_trace=False)
+    assert trials.called and "fusedrnn::scan" in str(traced.graph)
+
+
+def shipped(form, module, input):
+    if form == "compiled":
+        return torch.compile(module, backend="aot_eager", fullgraph=True)
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(module, (input,)), file)
+    file.seek(0)
+    return torch.export.load(file).module()
+
+
+@torch._dynamo.config.patch(allow_rnn=True)
+@pytest.mark.parametrize(("form", "own_cell"), [("exported", True), ("exported", False), ("compiled", False)])
+def test_triton_is_checked_inside_a_graph_and_the_interpreter_takes_over(trials, new_process, form, own_cell):
+    module = fusedrnn.Recurrent(nn.RNNCell(3, 8)) if own_cell else fusedrnn.GRU(3, 8)
+    input = torch.randn(2, 3, 3)
+    expected, graph = results(module, input, "reference"), shipped(form, module, input)
+    assert not trials.called
+    with spoiling(None, modes=()) as ran:
+        assert_matches(results(graph, input), expected)
+    assert trials.call_count == (2 if form == "compiled" else 3), "an exported program runs forward again"
+    assert sum(steps == len(input) for _, steps in ran) == trials.call_count
+
+    new_process()
+    with spoiling(lambda x: x.mul_(1.05)) as ran:
+        with pytest.warns(RuntimeWarning, match="failed its check") as caught:
+            assert_matches(results(graph, input), expected)
+        ran.clear()
+        assert_matches(results(graph, input), expected)
+    assert sum("failed its check" in str(each.message) for each in caught) == 1 and not ran
+
+
+def test_triton_runs_the_fastest_plan_and_remembers_it(monkeypatch, trials, new_process):
+    def offered(shape, card):
+        plan = planner.stepwise(shape, card)
+        return [renamed(plan, mode) for mode in ("resident", "streaming")]
+
+    def seconds(name, case, device):
+        ran.clear()
+        case()
+        timed.extend(ran)
+        return 1.0 if name.startswith("streaming") else 2.0
+
+    def modes_that_run(B):
+        results(module, torch.randn(2, B, 3))
+        ran.clear()
+        results(module, torch.randn(2, B, 3))
+        return [mode for mode, _ in ran]
+
+    monkeypatch.setattr(planner, "ranked", offered)
+    monkeypatch.setattr(problem, "plans", problem.plans.__wrapped__)
+    monkeypatch.setattr(problem, "_spills_of", lambda *_: 0)
+    monkeypatch.setattr(problem, "_FEW", 3)
+    monkeypatch.setattr(autotune, "_seconds", seconds)
+    monkeypatch.setattr(autotune, "_ROUNDS", 1)
+    module, timed = fusedrnn.Recurrent(nn.RNNCell(3, 8)), []
+    with spoiling(None, modes=()) as ran:
+        assert modes_that_run(B=3) == ["streaming", "streaming"]
+        assert timed == [("resident", 64), ("streaming", 64)] * 2 and trials.call_count == 4
+        new_process()
+        assert modes_that_run(B=4) == ["streaming", "streaming"]
+        assert len(timed) == 4 and trials.call_count == 6, "a later process checks only the winners"
+        with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=True):
+            assert modes_that_run(B=4) == ["resident", "resident"]

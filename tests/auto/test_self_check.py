@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusedrnn
-from fusedrnn.dispatch import gpu, self_check
+from fusedrnn.dispatch import gpu, plans, self_check
 from fusedrnn.kernels import clip, embedding, embedding_bag, rnnt
 from fusedrnn.kernels import optimizer_step as step
 from fusedrnn.kernels.lstm import launch
@@ -46,7 +46,7 @@ def test_rounding_alone_fails_no_check(checks, dtype):
     both = fusedrnn.LSTM(3, 5, bidirectional=True, recurrent_dropout=0.1, bptt_steps=1, dtype=dtype)
     module = kaldi if dtype == torch.bfloat16 else both
     module(torch.randn(2, 3, 3, dtype=dtype), lengths=[2, 1, 2])
-    assert len(checks) == 2 and all(self_check._verdicts.values())
+    assert len(checks) == 2 and not any(plans._faults.values())
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_fault_warns_once_and_the_next_plan_runs(card, faults, modes):
     expected = results(module, input, "reference")
     with pytest.warns(RuntimeWarning, match="failed its check") as caught:
         assert_matches(results(module, input), expected)
-    assert sum("failed its check" in str(warning.message) for warning in caught) == len(faults)
+    assert sum("failed its check" in str(warning.message) for warning in caught) == 1
     card.ran.clear()
     assert_matches(results(module, input), expected)
     assert [mode for mode, _ in card.ran] == modes

@@ -43,7 +43,7 @@ def lstm(precision, plan=None, *, T=3, B=3, H=64, inputs=5, ragged=False, **opti
 def cell(name, precision, mode=None, *, H=40, B=3, sm_count=4, **options):
     """A compiled cell, forward and backward. Without `mode`, the planner chooses as it would on the card."""
     dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
-    torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     options["lengths"] = [3 - row % 3 for row in range(B)]
     expected = oracle.run(oracle.loop, cells.build(name, 3, B, H=H, dtype=torch.float64), **options)
     with (

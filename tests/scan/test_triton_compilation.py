@@ -33,7 +33,7 @@ KINDS_FOR = {"h100": list(CASES), "t4": ["independent columns"]}
 def _launches(gpu, kind, T=2, B=None):
     """Our launches in a forward and a backward pass, apart from the products outside the loop."""
     H, usual_rows, precision = CASES[kind]
-    torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     problem = cells.build(
         KINDS[kind], T, B or usual_rows, 80, H, dtype=getattr(torch, precision, torch.float32)
     )

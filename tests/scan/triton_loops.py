@@ -264,7 +264,7 @@ def forced_plan(mode, sm_count=8, any_dtype=True, narrow=False):
     over whole rows takes 16 columns at a time.
     """
 
-    def plans(call, _):
+    def plans(call, _card, _first=None):
         card, shape = (
             Card(90, sm_count, 200_000),
             call.shape._replace(item_bytes=2) if any_dtype else call.shape,
@@ -292,7 +292,7 @@ def forced_plan(mode, sm_count=8, any_dtype=True, narrow=False):
 def forced_form(form):
     """A patch under which generated scans run on the card's best plan whose products have this form."""
 
-    def plans(call, card):
+    def plans(call, card, _first=None):
         ranked = planner.ranked(call.shape, card)
         return (next(plan for plan in ranked if {x.FORM for x in plan.tiles.PRODUCTS} == {form}),)
 

@@ -146,7 +146,7 @@ def problem_of(
     clip_mode: int = NO_CLIP,
 ) -> Problem:
     """Call this with the tensors' device current, since TF32 depends on the card."""
-    return Problem(backward, D, rows, H, R, projected, dtype.itemsize, uses_tf32(dtype), clip_mode)
+    return Problem(backward, D, rows, H, R, projected, dtype.itemsize, uses_tf32(dtype, "cudnn"), clip_mode)
 
 
 def _set_up(

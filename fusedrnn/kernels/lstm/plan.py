@@ -41,6 +41,9 @@ class Problem(NamedTuple):
     def plans(self, card: Card | None, first: str | None = None) -> tuple[Plan, ...]:
         return plans(self, card, first)
 
+    def rivals(self, card: Card | None) -> tuple[Plan, ...]:
+        return plans(self, card)[:-1]
+
 
 @functools.lru_cache(maxsize=4096)
 def plans(problem: Problem, card: Card | None, first: str | None = None) -> tuple[Plan, ...]:

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
 from triton.backends.driver import DriverBase
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # Triton too reads this as the kernels are imported
+
+Like = Literal["cudnn", "matmul"]  # whose setting for TF32 a product follows
 
 
 class Card(NamedTuple):
@@ -26,9 +28,10 @@ def current_card() -> Card | None:
     return _card(driver, driver.get_current_device())
 
 
-def uses_tf32(dtype: torch.dtype) -> bool:
-    """Whether `nn.LSTM` would multiply in TF32 on the current card."""
-    if dtype != torch.float32 or INTERPRETED or torch.backends.cudnn.rnn.fp32_precision != "tf32":  # type: ignore[attr-defined]
+def uses_tf32(dtype: torch.dtype, like: Like) -> bool:
+    """Whether `nn.LSTM`, or else `torch.matmul`, would multiply in TF32 on the current card."""
+    settings = torch.backends.cudnn.rnn if like == "cudnn" else torch.backends.cuda.matmul
+    if dtype != torch.float32 or INTERPRETED or settings.fp32_precision != "tf32":
         return False
     card = current_card()
     return card is not None and card.arch >= 80

@@ -28,9 +28,14 @@ def matmul(
     """
     if left.dtype == torch.float32 and left.numel():
         with on_device(left):
-            tf32 = uses_tf32(left.dtype)
+            tf32 = uses_tf32(left.dtype, "cudnn")
             if tf32 != (torch.backends.cuda.matmul.fp32_precision == "tf32"):
                 return own_matmul(left, right, _new_result(left, right), tf32)
+    return torch_matmul(left, right)
+
+
+def torch_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.bmm` in its operands' dtype, and with PyTorch's TF32 setting for matrix products."""
     if torch.is_autocast_enabled("cuda" if left.is_cuda else "cpu"):  # it leaves a call with `out` alone
         return torch.bmm(left, right, out=_new_result(left, right))
     return torch.bmm(left, right)

@@ -27,14 +27,21 @@ _fastest: dict[tuple[torch.device, Hashable], str] = {}  # for a class of proble
 def usable_plans(problem: Any, device: torch.device) -> list[Plan]:
     """The problem's plans, best first, without those set aside. The stepwise one always stays, and is last.
 
-    `problem` has `backward`, `item_bytes`, `shape_class()` and `plans(card, first)`, as the LSTM's has.
+    `problem` has `backward`, `item_bytes`, `shape_class()`, `plans(card, first)` and `rivals(card)`.
     """
     timed = _fastest and not torch.are_deterministic_algorithms_enabled()
     first = _fastest.get((device, problem.shape_class())) if timed else None
     *plans, stepwise = problem.plans(current_card(), first)
-    if _set_aside:
-        plans = [plan for plan in plans if (device, problem.item_bytes, plan) not in _set_aside]
-    return [*plans, stepwise]
+    return [*_not_set_aside(plans, problem, device), stepwise]
+
+
+def rival_plans(problem: Any, device: torch.device) -> Sequence[Plan]:
+    """The plans that are worth timing, with the model's choice first."""
+    return _not_set_aside(problem.rivals(current_card()), problem, device)
+
+
+def _not_set_aside(plans: Sequence[Plan], problem: Any, device: torch.device) -> Sequence[Plan]:
+    return [x for x in plans if (device, problem.item_bytes, x) not in _set_aside] if _set_aside else plans
 
 
 def prefer(problem: Any, device: torch.device, name: str) -> None:

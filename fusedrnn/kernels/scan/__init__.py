@@ -4,7 +4,13 @@
 `launch` runs it. The barrier, the products and the launch modes are those of `kernels.runtime`.
 """
 
-from fusedrnn.kernels.runtime.matmul import matmul
-from fusedrnn.kernels.scan.launch import run_loop
+import functools
 
-__all__ = ["matmul", "run_loop"]
+from fusedrnn.kernels.runtime.matmul import torch_matmul as matmul
+from fusedrnn.kernels.scan import launch
+
+# A step uses TF32 only where its own loop would.
+run_loop = functools.partial(launch.run, "matmul")
+problem_of = functools.partial(launch.problem_of, "matmul")
+
+__all__ = ["matmul", "problem_of", "run_loop"]

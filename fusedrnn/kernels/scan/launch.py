@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.kernels.runtime.barrier import COUNTER_STRIDE
-from fusedrnn.kernels.runtime.device import INTERPRETED, on_device, uses_tf32
+from fusedrnn.kernels.runtime.device import INTERPRETED, Like, on_device, uses_tf32
 from fusedrnn.kernels.runtime.launch import aligned, launch, launch_scan
 from fusedrnn.kernels.runtime.plan_choice import on_best_plan
 from fusedrnn.kernels.runtime.tiling import Plan
@@ -23,7 +23,8 @@ from fusedrnn.loop_types import Loop
 _schedules: dict[tuple[Any, ...], Schedule] = {}
 
 
-def run_loop(
+def run(
+    like: Like,
     loop: Loop,
     tensors: Sequence[Tensor | None],
     matrices: Sequence[Tensor],
@@ -32,7 +33,7 @@ def run_loop(
     reverse: bool,
     dtype: torch.dtype,
 ) -> None:
-    """The same as `fusedrnn.reference.scan_loop.run_loop`."""
+    """With `like` bound, this is the same as `fusedrnn.reference.scan_loop.run_loop`."""
     originals = [tensor for tensor in tensors if tensor is not None]
     dtypes = [tensor.dtype for tensor in originals]
     schedule = schedule_of(loop, dtypes)
@@ -40,7 +41,7 @@ def run_loop(
     scratch = given[0].new_empty(max(1, heads * rows * schedule.row_lengths["scratch"]), dtype=torch.float32)
     scalars = steps, rows, int(reverse)
 
-    def run(plan: Plan) -> None:
+    def run_plan(plan: Plan) -> None:
         kernel, buffers = kernel_of(schedule, plan.tiles), (*given, scratch)
         if schedule.products:
             buffers += _set_up(schedule, plan, rows, [matrices[index] for index in schedule.matrices])
@@ -51,7 +52,7 @@ def run_loop(
 
     # The interpreter's NumPy would warn of what happens in a tile's padding, such as 0 / 0.
     with on_device(scratch), numpy.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext():
-        on_best_plan(run, problem_of(loop, dtypes, rows, dtype), scratch.device)
+        on_best_plan(run_plan, problem_of(like, loop, dtypes, rows, dtype), scratch.device)
     for index, original, copy in zip(schedule.given, originals, given, strict=True):
         if copy is not original and index in schedule.written:
             original.copy_(copy)
@@ -65,11 +66,13 @@ def schedule_of(loop: Loop, dtypes: Sequence[torch.dtype]) -> Schedule:
     return _schedules[key]
 
 
-def problem_of(loop: Loop, dtypes: Sequence[torch.dtype], rows: int, dtype: torch.dtype) -> Problem:
+def problem_of(
+    like: Like, loop: Loop, dtypes: Sequence[torch.dtype], rows: int, dtype: torch.dtype
+) -> Problem:
     """`dtypes` are those of the given tensors. Make their device current, since TF32 depends on it."""
     schedule = schedule_of(loop, dtypes)
     for_products = (dtype, torch.int64, *[dtype] * len(schedule.matrices)) if schedule.products else ()
-    shape = Shape(schedule, rows, dtype.itemsize, uses_tf32(dtype))
+    shape = Shape(schedule, rows, dtype.itemsize, uses_tf32(dtype, like))
     return Problem(shape, (*dtypes, torch.float32, *for_products))
 
 

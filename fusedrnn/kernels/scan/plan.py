@@ -42,12 +42,17 @@ class Shape(NamedTuple):
 
 
 def ranked(shape: Shape, card: Card | None) -> list[Plan]:
-    """The plans that run all the steps in one launch, the fastest first."""
+    """The plans that run all the steps in one launch, the fastest first. Each has a name of its own."""
     if card is None:
         return [_interpreted(shape, stepwise=False)]
-    if not shape.schedule.products:
-        return list(_without_products(shape, card))
-    return sorted(candidates(shape, card), key=lambda plan: _step_time(shape, card, plan))
+    if shape.schedule.products:
+        plans = sorted(candidates(shape, card), key=lambda plan: _step_time(shape, card, plan))
+    else:
+        plans = list(_without_products(shape, card))
+    by_name: dict[str, Plan] = {}
+    for plan in plans:
+        by_name.setdefault(plan.name, plan)
+    return list(by_name.values())
 
 
 def stepwise(shape: Shape, card: Card | None) -> Plan:

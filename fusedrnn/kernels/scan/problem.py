@@ -13,7 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 from fusedrnn.kernels.runtime.device import INTERPRETED, Card
 from fusedrnn.kernels.runtime.launch import spilled_bytes
-from fusedrnn.kernels.runtime.tiling import STREAMING, Plan
+from fusedrnn.kernels.runtime.tiling import STREAMING, Plan, power_of_two
 from fusedrnn.kernels.scan import plan as planner
 from fusedrnn.kernels.scan.schedule import Schedule
 from fusedrnn.kernels.scan.source import kernel_source
@@ -22,6 +22,7 @@ from fusedrnn.kernels.scan.spans import passes_of
 from fusedrnn.kernels.scan.tiles import Tiles
 from fusedrnn.loop_types import Apply
 
+_FEW = 3  # the plans that are timed
 _MOST_ATTEMPTS = 4  # each takes a few seconds
 _SINE_BYTES = 32  # the local memory that CUDA's sine and cosine keep for huge arguments, which is no spill
 
@@ -37,18 +38,30 @@ class Problem(NamedTuple):
     def item_bytes(self) -> int:
         return self.shape.item_bytes
 
-    def shape_class(self) -> "Problem":
-        return self
+    def shape_class(self) -> tuple[Any, ...]:
+        """Problems whose rows round up to the same power of two are timed as one."""
+        schedule, rows, *precision = self.shape
+        return schedule.digest, power_of_two(rows), *precision
 
     def plans(self, card: Card | None, first: str | None = None) -> tuple[Plan, ...]:
-        return plans(self, card)
+        return plans(self, card, first)
+
+    def rivals(self, card: Card | None) -> list[Plan]:
+        """The model's choice, and the next best that fit the card. The clock says what their spills cost."""
+        chosen = plans(self, card)[0]
+        others = [plan for plan in planner.ranked(self.shape, card) if plan.name != chosen.name][: _FEW - 1]
+        return [chosen, *(x for x in others if INTERPRETED or math.isfinite(_spills_of(self, x, card)))]
 
 
 @functools.lru_cache(maxsize=4096)
-def plans(problem: Problem, card: Card | None) -> tuple[Plan, ...]:
-    """The best plan and, in case the card refuses it, a small streaming one and a stepwise one."""
+def plans(problem: Problem, card: Card | None, first: str | None = None) -> tuple[Plan, ...]:
+    """The best plan and, in case the card refuses it, a small streaming one and a stepwise one.
+
+    The best is the one that `first` names, and otherwise the model's choice.
+    """
     ranked = planner.ranked(problem.shape, card)
-    chosen = ranked[:1] if INTERPRETED else _least_spilling(problem, ranked, card)
+    chosen = [plan for plan in ranked if plan.name == first]
+    chosen = chosen or (ranked[:1] if INTERPRETED else _least_spilling(problem, ranked, card))
     if streaming := [plan for plan in ranked if plan.tiles.MODE == STREAMING]:
         chosen.append(min(streaming, key=planner.pressure))
     return *dict.fromkeys(chosen), planner.stepwise(problem.shape, card)
@@ -61,12 +74,12 @@ def kernel_of(schedule: Schedule, tiles: Tiles) -> Any:
 
 def _least_spilling(problem: Problem, ranked: list[Plan], card: Card | None) -> list[Plan]:
     """The fastest plan that spills nothing, or else the one that spills least. Empty if none fits."""
-    schedule, spills = problem.shape.schedule, {}
+    spills = {}
     for attempt in range(_MOST_ATTEMPTS):
         if not ranked:
             break
         plan = ranked[0]
-        spills[plan] = _spills(schedule, problem.dtypes, plan.tiles, plan.warps, plan.stages, card)
+        spills[plan] = _spills_of(problem, plan, card)
         if not spills[plan]:
             break
         # Nothing says which tile is to blame, so shrink the slices and the tiles of whole rows in turn.
@@ -81,6 +94,10 @@ def _needs_less(plan: Plan, than: Plan) -> bool:
     """Whether a thread holds less in one way, and no more in any."""
     ours, theirs = ((x.tiles.RESIDENT, *planner.pressure(x)) for x in (plan, than))
     return ours != theirs and all(a <= b for a, b in zip(ours, theirs, strict=True))
+
+
+def _spills_of(problem: Problem, plan: Plan, card: Card | None) -> float:
+    return _spills(problem.shape.schedule, problem.dtypes, plan.tiles, plan.warps, plan.stages, card)
 
 
 @functools.cache

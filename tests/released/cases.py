@@ -1,6 +1,6 @@
-"""How to open each stored file and go on from it.
+"""How to open the kinds of file that every release has stored, and go on from them.
 
-The release ran these same functions to give the values in `expected.json.gz`. So they use public
+Each release ran these same functions to give the values in `expected.json.gz`. So they use public
 names only, and a change to what they compute makes the stored values useless.
 """
 
@@ -58,6 +58,7 @@ def optimizers(model):
         "SGD": fusedrnn.optim.SGD(groups(model, per_gate=True), lr=0.5, momentum=0.9, **limits),
         "Adam": fusedrnn.optim.Adam(groups(model), lr=0.02, amsgrad=True, **limits),
         "AdamW": fusedrnn.optim.AdamW(groups(model), lr=0.02, weight_decay=0.1, **limits),
+        "Adagrad": fusedrnn.optim.Adagrad(groups(model), lr=0.05, **limits),
     }
 
 
@@ -140,10 +141,14 @@ def exported_program(folder):
     return outputs_and_gradients(module, module(IDS.flip(0)))
 
 
-def program_exported_for_triton(folder):
-    """Without a GPU, this one runs in Triton's interpreter."""
+def load_for_triton(path):
+    """The program's module and its device. Without a GPU, it runs in Triton's interpreter."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    module = move_to_device_pass(torch.export.load(folder / "exported-triton.pt2"), device).module()
+    return move_to_device_pass(torch.export.load(path), device).module(), device
+
+
+def program_exported_for_triton(folder):
+    module, device = load_for_triton(folder / "exported-triton.pt2")
     output, _ = module(torch.linspace(-1, 1, 12, device=device).view(2, 2, 3))
     return outputs_and_gradients(module, [output, output.square().sum()])
 
@@ -165,7 +170,8 @@ SAVED = [
     traced_program,
 ]
 
-RECIPES = {
+# The flags of each stored run. A run's name starts with its recipe.
+RUNS = {
     "lm": "--embedding-size 4 --hidden-size 6 --batch-size 4 --window 6 --lr 2 --untied --vary-window "
     "--momentum 0.5 --max-change 0.2 --word-dropout 0.1 --weight-dropout 0.3",
     "frames": "--layers 1 --hidden-size 4 --proj-size 2 --batch-size 3 --chunk-width 5 --left-context 2 "
@@ -174,6 +180,10 @@ RECIPES = {
     "--lr 0.03",
 }
 STORED_STEPS = 5
+
+
+def recipe_of(run):
+    return run.split("-")[0]
 
 
 def write_data(recipe, folder):
@@ -202,10 +212,10 @@ def train(recipe, scratch, steps, *flags):
     assert main(["train", recipe, *place, "--no-plot", "--max-steps", str(steps), *flags]) == 0
 
 
-def resumed_run(folder, recipe, scratch):
+def resumed_run(folder, name, scratch):
     """The weights, and every loss logged, after three further steps."""
-    run = shutil.copytree(folder / f"run-{recipe}", scratch / "run")
-    train(recipe, scratch, STORED_STEPS + 3, "--resume")
+    run = shutil.copytree(folder / f"run-{name}", scratch / "run")
+    train(recipe_of(name), scratch, STORED_STEPS + 3, "--resume")
     losses = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
     weights = torch.load(run / "checkpoint.pt", weights_only=True)["model"]
     return dict(weights) | {"losses": torch.tensor(losses)}

@@ -7,75 +7,85 @@ import gzip
 import json
 import pkgutil
 import re
-import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
+import fusedrnn
 from fusedrnn.trainer.command import main
 from tests.helpers.compare import assert_matches
-from tests.released import cases
+from tests.released import cases, cases_0_2, programs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 
-FOLDER = Path(__file__).with_name("0.1.0")
-SCHEMAS = {re.match(r"fusedrnn::(\w+)", x)[1]: x for x in (FOLDER / "schemas.txt").read_text().splitlines()}
+HERE = Path(__file__).parent
+RELEASES = {"0.1.0": cases, "0.2.0": cases_0_2}
+# Every name that the manual of a release has shown.
 IN_THE_MANUAL = {
     "fusedrnn": "LSTM LSTMCell LSTMP ClipGradient Embedding MaxChange RNNTLoss convert revert explain report "
-    "use_backend distributed functional optim",
+    "use_backend distributed functional optim GRU RNN Recurrent EmbeddingBag BackendError saturation cells "
+    "trainer",
+    "fusedrnn.cells": "LayerNormLSTMCell LayerNormGRUCell SLSTMCell Zoneout",
     "fusedrnn.distributed": "average_models data_parallel",
-    "fusedrnn.functional": "clip_gradient embedding lstm max_change rnnt_joint_loss rnnt_loss",
-    "fusedrnn.optim": "SGD Adam AdamW NaturalGradient clip_grad_norm_ clip_grad_value_ components",
+    "fusedrnn.functional": "clip_gradient embedding lstm max_change rnnt_joint_loss rnnt_loss "
+    "embedding_bag linear_cross_entropy scan",
+    "fusedrnn.optim": "SGD Adam AdamW Adagrad NaturalGradient clip_grad_norm_ clip_grad_value_ components",
     "fusedrnn.ops.clip": "ClipGradientFunction",
+    "fusedrnn.ops.cross_entropy": "LinearCrossEntropyFunction",
     "fusedrnn.ops.embedding": "EmbeddingFunction",
+    "fusedrnn.ops.embedding_bag_passes": "EmbeddingBagFunction",
     "fusedrnn.ops.lstm": "LSTMFunction",
     "fusedrnn.ops.max_change": "MaxChangeFunction",
     "fusedrnn.ops.rnnt": "RNNTLossFunction RNNTJointLossFunction",
+    "fusedrnn.ops.scan": "ScanFunction",
+    "fusedrnn.trainer": "load",
     "fusedrnn.trainer.command": "RECIPES main",  # an installed `fusedrnn` script imports `main`
     "fusedrnn.trainer.recipe": "Recipe",
     "fusedrnn.trainer.speech": "SpeechCorpus audio_features import_extra open_corpus",
 }
 
 
-def expected(name):
-    values = json.loads(gzip.decompress((FOLDER / "expected.json.gz").read_bytes()))[name]
+def expected(version, name):
+    values = json.loads(gzip.decompress((HERE / version / "expected.json.gz").read_bytes()))[name]
     return {key: torch.tensor(value) for key, value in values.items()}
 
 
-@pytest.mark.parametrize("go_on", cases.SAVED, ids=lambda go_on: go_on.__name__)
-def test_a_saved_file_goes_on(go_on):
-    assert_matches(go_on(FOLDER), expected(go_on.__name__))
+@pytest.mark.parametrize(
+    ("version", "go_on"), [(version, go_on) for version, stored in RELEASES.items() for go_on in stored.SAVED]
+)
+def test_a_saved_file_goes_on(version, go_on):
+    # Whether a product's operands are rounded to bfloat16 depends on the processor.
+    dtype = torch.bfloat16 if go_on is cases_0_2.program_exported_in_bfloat16 else torch.float32
+    assert_matches(go_on(HERE / version), expected(version, go_on.__name__), dtype)
 
 
-@pytest.mark.parametrize("recipe", cases.RECIPES)
-def test_a_run_scores_as_it_did_and_resumes(recipe, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("version", "name"), [(version, name) for version, stored in RELEASES.items() for name in stored.RUNS]
+)
+def test_a_run_scores_as_it_did_and_resumes(version, name, tmp_path, monkeypatch, capsys):
+    recipe = cases.recipe_of(name)
     if recipe != "lm":
         for package in ("jiwer", "kaldi_native_fbank", "soundfile"):
             pytest.importorskip(package)
     monkeypatch.setenv("FUSEDRNN_CACHE", str(tmp_path / "cache"))
-    assert_matches(cases.resumed_run(FOLDER, recipe, tmp_path), expected(recipe))
+    assert_matches(cases.resumed_run(HERE / version, name, tmp_path), expected(version, name))
 
-    run, data = FOLDER / f"run-{recipe}", cases.write_data(recipe, tmp_path)[-1]
+    run, data = HERE / version / f"run-{name}", cases.write_data(recipe, tmp_path)[-1]
     logged = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert main(["eval", str(run), "--data", data, "--device", "cpu"]) == 0
     scores = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert scores["loss"] == pytest.approx(min(x["loss"] for x in logged if x["split"] == "valid"), rel=1e-5)
+    best = torch.load(run / "best.pt", weights_only=True)["model"]
+    assert_matches(dict(fusedrnn.trainer.load(run).state_dict()), dict(best))
 
 
-@pytest.mark.parametrize("op", SCHEMAS)
-def test_an_op_keeps_its_schema(op):
-    assert str(getattr(torch.ops.fusedrnn, op).default._schema) == SCHEMAS[op]
-
-
-def test_the_programs_name_every_forward_op():
-    """Backward ops are called by autograd, so no saved program names them."""
-    named = set()
-    for name in ("exported.pt2", "exported-triton.pt2", "traced.pt"):
-        with zipfile.ZipFile(FOLDER / name) as archive:
-            for member in archive.namelist():
-                named.update(re.findall(r"ops\.fusedrnn\.(\w+)", archive.read(member).decode("latin-1")))
-    assert named == {op for op in SCHEMAS if not op.endswith("_backward")}
+@pytest.mark.parametrize("version", RELEASES)
+def test_each_op_that_a_saved_program_names_keeps_its_schema(version):
+    lines = (HERE / version / "schemas.txt").read_text().splitlines()
+    stored = {re.match(r"fusedrnn::(\w+)", line)[1]: line for line in lines}
+    named = programs.ops_named_in(HERE / version)
+    assert {op: str(getattr(torch.ops.fusedrnn, op).default._schema) for op in named} == stored
 
 
 @pytest.mark.parametrize("module", IN_THE_MANUAL)

@@ -26,8 +26,8 @@ _ELEMENTS_PER_THREAD = 2**14
 
 # The columns of `scores` and of `grad_inputs`. The first two hold log-probabilities in `scores`, and flows
 # in `grad_inputs`.
-_BLANK, _LABEL, _NORMALIZER, _GRAD_LOSS = range(4)
-_SCORE_COLUMNS, _GRAD_COLUMNS = 3, 4
+_BLANK, _LABEL, _PEAK, _LOG_SUM, _GRAD_LOSS = range(5)
+_SCORE_COLUMNS, _GRAD_COLUMNS = 4, 5
 
 _TANH, _RELU, _LEAKY_RELU = range(3)
 _ACTIVATIONS = {"tanh": _TANH, "relu": _RELU, "leaky_relu": _LEAKY_RELU}
@@ -112,7 +112,7 @@ def _score_rows(
     group: ThreadGroup,
     logits: Floats,  # [N, V]
     labels: Longs,  # [N]
-    scores: Floats,  # [N, 3]
+    scores: Floats,  # [N, 4]
     num_rows: int,
     vocabulary: int,
     blank: int,
@@ -120,14 +120,14 @@ def _score_rows(
 ) -> None:
     for n in range(*own_range(group, num_rows)):
         row, score = at(logits, n * vocabulary), at(scores, _SCORE_COLUMNS * n)
-        score[_BLANK] = score[_LABEL] = score[_NORMALIZER] = 0.0
+        score[_BLANK] = score[_LABEL] = score[_PEAK] = score[_LOG_SUM] = 0.0
         if labels[n] >= 0:
             peak = log_sum = numba.float32(0)
             if normalize:
                 peak, log_sum = _peak_and_log_sum(row, vocabulary)
             score[_BLANK] = row[blank] - peak - log_sum
             score[_LABEL] = row[labels[n]] - peak - log_sum
-            score[_NORMALIZER] = peak + log_sum
+            score[_PEAK], score[_LOG_SUM] = peak, log_sum
 
 
 @device_function
@@ -140,7 +140,7 @@ def _differentiate_rows(
     group: ThreadGroup,
     logits: Floats,  # [N, V]
     labels: Longs,  # [N]
-    grad_inputs: Floats,  # [N, 4]
+    grad_inputs: Floats,  # [N, 5]
     grad: Floats,  # [N, V], which may be `logits`
     num_rows: int,
     vocabulary: int,
@@ -152,14 +152,14 @@ def _differentiate_rows(
         row, out, label = at(logits, n * vocabulary), at(grad, n * vocabulary), labels[n]
         inputs = at(grad_inputs, _GRAD_COLUMNS * n)
         blank_flow, label_flow = inputs[_BLANK], inputs[_LABEL]
-        normalizer, scale = inputs[_NORMALIZER], inputs[_GRAD_LOSS]
+        peak, log_sum, scale = inputs[_PEAK], inputs[_LOG_SUM], inputs[_GRAD_LOSS]
         grad_blank, grad_label = -blank_flow, -label_flow
         if label >= 0 and normalize:
             occupancy = blank_flow + label_flow
-            grad_blank += occupancy * math.exp(row[blank] - normalizer)
-            grad_label += occupancy * math.exp(row[label] - normalizer)
+            grad_blank += occupancy * math.exp(row[blank] - peak - log_sum)
+            grad_label += occupancy * math.exp(row[label] - peak - log_sum)
             for v in range(0, vocabulary, LANES):
-                value = occupancy * vectors.exp(load(row, v, vocabulary - v) - normalizer)
+                value = occupancy * vectors.exp(load(row, v, vocabulary - v) - peak - log_sum)
                 if clamp < math.inf:
                     value = vectors.clamp(value, clamp)
                 store(out, v, vocabulary - v, value * scale)
@@ -184,7 +184,7 @@ def _log_add(first: float, second: float) -> float:
 @Kernel
 def _sum_paths(
     group: ThreadGroup,
-    scores: Floats,  # [B, T, U+1, 3]
+    scores: Floats,  # [B, T, U+1, 4]
     frame_lengths: Longs,  # [B]
     target_lengths: Longs,  # [B]
     paths: Longs,  # [2, B, T, U+1], holding float64

@@ -18,8 +18,8 @@ _DIAGONAL_TILE = 128  # nodes of a lattice's diagonal that a program takes at a 
 
 # The columns of `scores` and of `grad_inputs`. The first two hold log-probabilities in `scores`, and flows
 # in `grad_inputs`.
-BLANK, LABEL, NORMALIZER, GRAD_LOSS = map(tl.constexpr, range(4))
-SCORE_COLUMNS, GRAD_COLUMNS = tl.constexpr(3), tl.constexpr(4)
+BLANK, LABEL, PEAK, LOG_SUM, GRAD_LOSS = map(tl.constexpr, range(5))
+SCORE_COLUMNS, GRAD_COLUMNS = tl.constexpr(4), tl.constexpr(5)
 LEAKY_SLOPE = tl.constexpr(reference.LEAKY_SLOPE)
 
 
@@ -103,7 +103,7 @@ def _own_rows(ROWS: tl.constexpr):  # type: ignore[no-untyped-def]
 def rnnt_score_kernel(  # type: ignore[no-untyped-def]
     logits_ptr,  # [N, V]
     labels_ptr,  # [N]
-    scores_ptr,  # [N, 3]
+    scores_ptr,  # [N, 4]
     blank,
     num_rows,
     SIZE: tl.constexpr,
@@ -131,14 +131,15 @@ def rnnt_score_kernel(  # type: ignore[no-untyped-def]
     label_logit = tl.load(logits_ptr + rows * SIZE + labels, real, other=0.0).to(tl.float32)
     tl.store(scores_ptr + SCORE_COLUMNS * rows + BLANK, blank_logit - peak - log_sum, rows < num_rows)
     tl.store(scores_ptr + SCORE_COLUMNS * rows + LABEL, label_logit - peak - log_sum, rows < num_rows)
-    tl.store(scores_ptr + SCORE_COLUMNS * rows + NORMALIZER, peak + log_sum, rows < num_rows)
+    tl.store(scores_ptr + SCORE_COLUMNS * rows + PEAK, peak, rows < num_rows)
+    tl.store(scores_ptr + SCORE_COLUMNS * rows + LOG_SUM, log_sum, rows < num_rows)
 
 
 @triton.jit(do_not_specialize=["blank", "num_rows"])
 def rnnt_gradient_kernel(  # type: ignore[no-untyped-def]
     logits_ptr,  # [N, V]
     labels_ptr,  # [N]
-    grad_inputs_ptr,  # [N, 4]
+    grad_inputs_ptr,  # [N, 5]
     grad_ptr,  # [N, V], which may be the logits
     blank,
     limit,
@@ -153,14 +154,15 @@ def rnnt_gradient_kernel(  # type: ignore[no-untyped-def]
     real = labels >= 0
     blank_flow = tl.load(grad_inputs_ptr + GRAD_COLUMNS * rows + BLANK, real, other=0.0)
     label_flow = tl.load(grad_inputs_ptr + GRAD_COLUMNS * rows + LABEL, real, other=0.0)
-    normalizer = tl.load(grad_inputs_ptr + GRAD_COLUMNS * rows + NORMALIZER, real, other=0.0)
+    peak = tl.load(grad_inputs_ptr + GRAD_COLUMNS * rows + PEAK, real, other=0.0)
+    log_sum = tl.load(grad_inputs_ptr + GRAD_COLUMNS * rows + LOG_SUM, real, other=0.0)
     scale = tl.load(grad_inputs_ptr + GRAD_COLUMNS * rows + GRAD_LOSS, real, other=0.0)
     for start in range(0, SIZE, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)[None, :]
         grad = -tl.where(columns == blank, blank_flow, 0.0) - tl.where(columns == labels, label_flow, 0.0)
         if NORMALIZE:
             logits = tl.load(logits_ptr + rows * SIZE + columns, real & (columns < SIZE), other=0.0)
-            grad += (blank_flow + label_flow) * tl.exp(logits.to(tl.float32) - normalizer)
+            grad += (blank_flow + label_flow) * tl.exp(logits.to(tl.float32) - peak - log_sum)
         grad = tl.where(grad > limit, limit, tl.where(grad < -limit, -limit, grad))  # keeps a NaN
         tl.store(grad_ptr + rows * SIZE + columns, grad * scale, (rows < num_rows) & (columns < SIZE))
 
@@ -179,7 +181,7 @@ def _log_add(first, second):  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["num_frames", "width"])
 def rnnt_paths_kernel(  # type: ignore[no-untyped-def]
-    scores_ptr,  # [B, T, U+1, 3]
+    scores_ptr,  # [B, T, U+1, 4]
     frame_lengths_ptr,  # [B] int64
     target_lengths_ptr,  # [B] int64
     paths_ptr,  # [2, B, T, U+1] float64

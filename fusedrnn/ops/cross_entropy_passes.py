@@ -89,8 +89,8 @@ def _by_blocks(
 ) -> None:
     """Fill the last four arguments. Class 0 stands in for the blank, and no flow leaves by it."""
     layer, hidden = BlockedLinear(kernels, weight, bias, len(labels)), as_rows(kernels, input)
-    scores = losses.new_empty(len(labels), 3)
-    _, label_scores, normalizers = scores.unbind(1)
+    scores = losses.new_empty(len(labels), 4)
+    label_scores, peaks_and_log_sums = scores[:, 1], scores[:, 2:]
     flows = losses.new_zeros(len(labels), 2)
     flows[:, 1] = 1
     grad_hidden = None if grad_input is None else torch.empty_like(hidden)
@@ -101,7 +101,7 @@ def _by_blocks(
         logits = layer.logits(hidden[block])
         kernels.score_rows(logits, labels[block], 0, True, scores[block])
         if any(grad is not None for grad in (grad_input, grad_weight, grad_bias)):
-            grad_inputs = torch.column_stack([flows[block], normalizers[block], grad_losses[block]])
+            grad_inputs = torch.column_stack([flows[block], peaks_and_log_sums[block], grad_losses[block]])
             kernels.differentiate_rows(logits, labels[block], grad_inputs, 0, 0.0, True, logits)
             own_rows = None if grad_hidden is None else grad_hidden[block]
             layer.backward(logits, hidden[block], own_rows, grad_weight, grad_bias)

@@ -223,7 +223,7 @@ def _fake_labels(targets: Tensor, _: Tensor, __: Tensor, num_frames: int, width:
 
 
 def _fake_forward(labels: Tensor) -> tuple[Tensor, Tensor]:
-    saved = labels.new_empty((*labels.shape, 3), dtype=torch.float32)
+    saved = labels.new_empty((*labels.shape, 4), dtype=torch.float32)
     return saved.new_empty(labels.shape[0]), saved
 
 

@@ -3,13 +3,13 @@
 A row is one node of a lattice, and `labels` is as in `fusedrnn.reference.rnnt`. The launchers take
 contiguous tensors, fill their last argument, and read no logits of a row whose label is negative:
 
-- `score_rows`: logits [N, V] to scores [N, 3], which are the log-probabilities of the blank and of the
-  label, and the row's log-sum-exp, its normalizer.
+- `score_rows`: logits [N, V] to scores [N, 4]: the log-probabilities of the blank and of the label, the
+  row's peak, and the log of its sum of exp(logit - peak). Adding a large peak would round that log away.
 - `sum_paths`: the log-probability of all paths from the first node to each node (alpha), and from each
   node to the last (beta). Both are float64, since a gradient is exp of a difference of these large sums.
-- `differentiate_rows`: the logits' gradient, from `grad_inputs` [N, 4]. These are the node's two *flows*,
+- `differentiate_rows`: the logits' gradient, from `grad_inputs` [N, 5]. These are the node's two *flows*,
   which are the posterior probabilities that an alignment leaves it by its blank and by its label; its
-  normalizer; and its utterance's `grad_losses`.
+  peak and log-sum; and its utterance's `grad_losses`.
 - `join` and `join_backward`: the joiner's activation for pairs [N, 2] of an encoder and a predictor row.
   `join_backward` adds to its last two arguments.
 - `multiply_into`: the product of two matrices of any strides, plus None, a row, or what the result held.
@@ -35,9 +35,9 @@ _NEGLIGIBLE_FLOW = 2.0**-36
 def loss_forward(
     logits: Tensor, labels: Tensor, blank: int, clamp: float, normalize: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
-    """The losses [B], and for backward each node's flows and normalizer [B, T, U+1, 3]."""
+    """The losses [B], and for backward each node's flows, peak and log-sum [B, T, U+1, 4]."""
     kernels = launchers(backend, "rnnt")
-    scores = labels.new_empty((*labels.shape, 3), dtype=torch.float32)
+    scores = labels.new_empty((*labels.shape, 4), dtype=torch.float32)
     kernels.score_rows(as_rows(kernels, logits), labels.contiguous(), blank, normalize, scores)
     return _solve_lattices(kernels, scores, labels)
 
@@ -73,11 +73,11 @@ def joint_forward(
     kernels = launchers(backend, "rnnt")
     nodes = (labels >= 0).nonzero(as_tuple=True)
     node_labels = labels[nodes]
-    node_scores = labels.new_empty((len(node_labels), 3), dtype=torch.float32)
+    node_scores = labels.new_empty((len(node_labels), 4), dtype=torch.float32)
     layer = BlockedLinear(kernels, weight, bias, len(node_labels))
     for block, _, _, logits in _joiner_blocks(layer, encoder, predictor, activation, nodes):
         kernels.score_rows(logits, node_labels[block], blank, True, node_scores[block])
-    scores = node_scores.new_zeros((*labels.shape, 3)).index_put_(nodes, node_scores)
+    scores = node_scores.new_zeros((*labels.shape, 4)).index_put_(nodes, node_scores)
     return _solve_lattices(kernels, scores, labels)
 
 
@@ -95,7 +95,7 @@ def joint_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Makes each block's logits again, and turns them into their gradient in place."""
     kernels = launchers(backend, "rnnt")
-    blank_flow, label_flow, _ = saved.unbind(-1)
+    blank_flow, label_flow, *_ = saved.unbind(-1)
     negligible = blank_flow + label_flow < _NEGLIGIBLE_FLOW  # False for a NaN, which must reach the gradients
     nodes = ((labels >= 0) & ~negligible).nonzero(as_tuple=True)
     node_labels, grad_inputs = labels[nodes], _grad_inputs(saved, grad_losses)[nodes]
@@ -139,7 +139,7 @@ def _solve_lattices(kernels: ModuleType, scores: Tensor, labels: Tensor) -> tupl
     paths = scores.new_full((2, *labels.shape), -math.inf, dtype=torch.float64)
     kernels.sum_paths(scores, frames, targets, paths)
     alpha, beta = paths
-    blank_scores, label_scores, _ = scores.unbind(-1)
+    blank_scores, label_scores, *_ = scores.unbind(-1)
     last = torch.arange(len(labels), device=labels.device), frames - 1, targets
     total = alpha[last] + blank_scores[last]
 

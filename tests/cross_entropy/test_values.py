@@ -184,3 +184,13 @@ def test_the_logits_are_never_whole():
         results(ours, floats, target)
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest < 4 * 1120 * 3000 / 4
+
+
+@pytest.mark.parametrize("offset", [1e5, -1e5])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_logits_that_share_a_large_offset(backend, reduction, offset):
+    """Whole numbers make the logits exact, so any error is the softmax's."""
+    floats, target = make()
+    input, weight, bias = (x.detach().round() for x in floats)
+    floats = [x.requires_grad_() for x in (input, weight, bias + offset)]
+    assert_like_pytorch(backend, floats, target, reduction=reduction)

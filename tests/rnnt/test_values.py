@@ -256,3 +256,16 @@ def test_bad_joiner():
         rnnt_joint_loss(encoder.half(), predictor, weight, bias, *integers)
     with pytest.raises(ValueError, match="activation must be"):
         rnnt_joint_loss(encoder, predictor, weight, bias, *integers, activation="gelu")
+
+
+@every_backend
+@both_losses
+@pytest.mark.parametrize("offset", [1e5, -1e5])
+def test_logits_that_share_a_large_offset(backend, kind, offset):
+    """Whole numbers make the logits exact, so any error is the softmax's."""
+    floats, integers = make(kind, vocabulary=21)
+    floats = [x.round() for x in floats]
+    floats[-1] += offset  # the logits, or the joiner's bias
+    options = {"activation": "relu"} if kind == "joint" else {}
+    expected = exact(LOSSES[kind], floats, integers, **options)
+    assert_matches(results(LOSSES[kind], floats, integers, backend, **options), expected)

@@ -60,6 +60,35 @@ def test_code_for_another_processor_is_kept_apart(compile, monkeypatch, setting)
     assert code_cache.cached("kernel", lambda: b"its own") == b"its own"
 
 
+@pytest.mark.parametrize(
+    ("setting", "shared"),
+    [
+        ("BOUNDSCHECK", False),
+        ("LOOP_VECTORIZE", False),
+        ("SLP_VECTORIZE", False),
+        ("DEBUGINFO_DEFAULT", False),
+        ("OPT", False),
+        ("NUMBA_NUM_THREADS", True),
+    ],
+)
+def test_code_is_kept_apart_by_numbas_settings(compile, monkeypatch, setting, shared):
+    code_cache.cached("kernel", compile)
+    monkeypatch.setattr(numba.config, setting, "another")
+    code_cache.cached("kernel", compile)
+    assert compile.call_count == (1 if shared else 2)
+
+
+def folders_before_and_after_a_setting_is_made():
+    before = code_cache._folder().name
+    os.environ["NUMBA_BOUNDSCHECK"] = "1"
+    return before, code_cache._folder().name
+
+
+def test_a_setting_that_is_made_after_numba_was_imported():
+    before, after = in_child(folders_before_and_after_a_setting_is_made)
+    assert before == code_cache._folder().name != after
+
+
 def test_the_key_follows_every_source_of_a_kernel(tmp_path, monkeypatch):
     package = shutil.copytree(
         Path(fusedrnn.__file__).parent, tmp_path / "fusedrnn", ignore=lambda *_: ["__pycache__"]

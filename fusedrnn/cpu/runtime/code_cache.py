@@ -22,7 +22,11 @@ _DIGEST_BYTES = 32
 
 def _folder() -> Path:
     """One for each combination of all that the code depends on."""
-    toolchain = sys.version, numba.__version__, llvmlite.__version__, numba.config.OPT
+    numba.config.reload_config()  # as Numba does before it compiles, in case the environment has changed
+    # Any of Numba's settings may change the code, apart from its cache's place and those of its own threads.
+    names = [x for x in dir(numba.config) if x.isupper() and x != "CACHE_DIR" and "THREAD" not in x]
+    settings = {name: getattr(numba.config, name) for name in names}
+    toolchain = sys.version, numba.__version__, llvmlite.__version__, settings
     key = repr((sources.AT_IMPORT, toolchain, sys.platform, PROCESSOR, FEATURES, TILE))
     root = Path(numba.config.CACHE_DIR) if numba.config.CACHE_DIR else cache_folder()
     return root / "cpu_kernels" / hashlib.sha256(key.encode()).hexdigest()[:16]

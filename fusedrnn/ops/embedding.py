@@ -53,12 +53,13 @@ def embedding(
     compiling = torch.compiler.is_compiling()
     differentiable = weight.requires_grad and torch.is_grad_enabled()
     check = self_check.check_of("embedding", weight, _trial, weight.shape[1] or 1) if differentiable else None
+    # PyTorch sums a 16-bit gradient in 16 bits, and its second derivative leaves out the scaling by frequency.
+    suits_native = weight.itemsize >= 4 and not scale_grad_by_freq and input.numel() <= _FEW_IDS
     backend = backends.choose(
         weight.device,
         weight.dtype,
         native_obstacle="PyTorch's sparse gradient repeats rows" if sparse else None,
-        # PyTorch's second derivative leaves out the scaling by frequency.
-        prefer_native=not (compiling or scale_grad_by_freq) and weight.is_cpu and input.numel() <= _FEW_IDS,
+        prefer_native=weight.is_cpu and not compiling and suits_native,
         transformed=torch_compat.transforms_active(),
         passes_check=check,
     ).name

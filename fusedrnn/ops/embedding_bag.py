@@ -61,7 +61,8 @@ def embedding_bag(
         )
 
     compiling, transformed = torch.compiler.is_compiling(), torch_compat.under_transform()
-    learning = weight.requires_grad and torch.is_grad_enabled()
+    # A trace may be trained later, whatever the grad mode in which it was made.
+    learning = weight.requires_grad and (torch.is_grad_enabled() or torch.jit.is_tracing())
     native_obstacle = None
     if learning and sparse:
         native_obstacle = "PyTorch's sparse gradient repeats rows"
@@ -176,7 +177,7 @@ def _checked_bounds(offsets: Tensor, ids: Tensor, include_last_offset: bool) -> 
 
 
 def _fake_bounds(offsets: Tensor, ids: Tensor, include_last_offset: bool) -> Tensor:
-    return ids.new_empty(offsets.shape[0] + (not include_last_offset))
+    return ids.new_empty(offsets.shape[0] + (0 if include_last_offset else 1))
 
 
 _bounds_op = register("embedding_bag_bounds", _checked_bounds, _fake_bounds)

@@ -17,6 +17,7 @@ def embedding_bag(
 ) -> Tensor:
     """Takes checked arguments. `padding` is the row to leave out, or -1."""
     ids = input.flatten().long()
+    ids = torch.where(ids < 0, ids + weight.shape[0], ids)  # as ONNX reads them, so that `padding` matches
     count = ids.shape[0]
     if offsets is None:
         bounds = torch.arange(input.shape[0] + 1, device=ids.device) * input.shape[1]

@@ -149,6 +149,19 @@ def test_tables_and_limits(dynamo):
     check(model, lambda T, B: (torch.randint(6, (T, B)), torch.arange(-1, B).clamp(min=0) * T), dynamo=dynamo)
 
 
+def test_a_negative_id_counts_from_the_end_of_the_table():
+    weight, ids = torch.randn(5, 2), torch.tensor([[-1, 0], [-2, -5], [-4, 3], [-1, -1]])
+    tables = [fusedrnn.Embedding.from_pretrained(weight, padding_idx=-1)] + [
+        fusedrnn.EmbeddingBag.from_pretrained(weight, mode=mode, padding_idx=padding_idx)
+        for mode, padding_idx in [("sum", None), ("mean", 1), ("max", -1)]
+    ]
+    model = Model(lambda *arguments: [table(arguments[-1]) for table in arguments[:-1]], *tables)
+    program = torch.onnx.export(model, (ids % 5,), input_names=["ids"], verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    got = session.run(None, {"ids": ids.numpy()})
+    assert_matches(dict(enumerate(map(torch.tensor, got))), dict(enumerate(model(ids % 5))))
+
+
 def test_the_default_language_model():
     def run(model, words, targets, h, c):
         output, state = model.features(words, [(h, c)])

@@ -316,3 +316,23 @@ def test_graphs(way, sparse):
         )
     assert got.is_sparse == sparse
     assert_matches(got.to_dense(), expected.to_dense())
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_trace_does_not_depend_on_the_grad_mode():
+    module = fusedrnn.EmbeddingBag(2, 1, mode="sum", sparse=True, scale_grad_by_freq=True)
+    ids = torch.tensor([[0, 0, 1]])
+    with torch.no_grad():
+        made_without_grad = torch.jit.trace(module, ids)
+    for traced in (made_without_grad, torch.jit.trace(module, ids)):
+        (grad,) = torch.autograd.grad(traced(ids).sum(), list(traced.parameters()))
+        assert grad._values().tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize("include_last_offset", [False, True])
+def test_export_with_any_number_of_bags(include_last_offset):
+    module = fusedrnn.EmbeddingBag(8, 5, include_last_offset=include_last_offset)
+    ids, shapes = torch.arange(8), (None, {0: torch.export.Dim.DYNAMIC})
+    program = torch.export.export(module, (ids, torch.tensor([0, 2, 5])), dynamic_shapes=shapes)
+    offsets = torch.tensor([0, 1, 1, 4, 8])
+    assert_matches(program.module()(ids, offsets), module(ids, offsets))

@@ -171,3 +171,10 @@ def test_opcheck():
     for sparse in (False, True):
         arguments = (torch.randn(6, 4), IDS.flatten(), 7, 0, True, sparse, "cpu")
         torch.library.opcheck(ops.embedding_backward.default, arguments)
+
+
+def test_a_few_ids_of_a_16_bit_table_are_summed_in_float32():
+    table = fusedrnn.Embedding(2, 1, dtype=torch.bfloat16)
+    upstream = torch.tensor([256] + [1] * 32, dtype=torch.bfloat16)  # in bfloat16, 256 + 1 is 256
+    table(torch.zeros(33, dtype=torch.int64)).backward(upstream[:, None])
+    assert table.weight.grad.tolist() == [[288], [0]]

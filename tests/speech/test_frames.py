@@ -165,6 +165,7 @@ def test_mistakes_are_refused_before_training(data, folder, tmp_path, out, capsy
         "only one class": [(fast, fast)],
         "--nonrec-proj-size needs": [data, "--proj-size", 0, "--nonrec-proj-size", 2],
         "--shrink-above needs": [data, "--shrink-above", 0.4],
+        "add --max-change-per-sample none": [data, "--no-natural-gradient", "--max-change-per-sample", 1],
         "--shrink": [data, "--shrink", 1.5],
     }
     for cause, (paths, *flags) in mistakes.items():

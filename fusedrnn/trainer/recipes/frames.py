@@ -89,6 +89,8 @@ class FrameClassification(Recipe):
         return LabelledCorpus(open_like(path, self.metadata), self.metadata, self.settings)
 
     def initialise(self) -> None:
+        if self.settings.max_change_per_sample and not self.settings.natural_gradient:
+            raise UserError("--no-natural-gradient has no limit per sample: add --max-change-per-sample none")
         nn.init.zeros_(self.model.output.weight)
         nn.init.zeros_(self.model.output.bias)
 

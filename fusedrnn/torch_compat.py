@@ -3,8 +3,8 @@
 PyTorch may drop any of them, and none may break `import fusedrnn`. A name that only buys speed has a
 fallback. Any other raises when it is called, with a message that names it.
 
-Two private methods cannot live here, because modules override them: `Module._apply` and
-`Module._load_from_state_dict`. If PyTorch drops them, the overrides are simply never called.
+Three private methods cannot live here, because modules override them: `_apply`, `_load_from_state_dict`
+and `_replicate_for_data_parallel`. If PyTorch drops them, the overrides are simply never called.
 """
 
 import contextlib

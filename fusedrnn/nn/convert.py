@@ -26,43 +26,45 @@ _log = logging.getLogger("fusedrnn")
 _OURS = kept_types.DERIVED | {nn.LSTM: LSTM}
 _STOCK = {ours: stock for table in (_OURS, kept_types.DERIVED) for stock, ours in table.items()}
 _OPTION_NAMES = tuple(dict.fromkeys(name for kind in _OURS.values() for name in kind._option_names))
+_IN_A_CELL = "it is inside a Recurrent, which compiles the stock module"
 
 
-def convert(model: Model, *, keep_type: bool = False, **lstm_options: Any) -> Model:
+def convert(model: Model, *, keep_type: bool = True, **lstm_options: Any) -> Model:
     """Make each stock LSTM, GRU, RNN, LSTMCell, Embedding and EmbeddingBag ours, in place. Returns `model`.
 
-    With `keep_type` every module stays an instance of its old class, and users' subclasses are converted too.
+    Every module stays an instance of its old class, so users' subclasses are converted too. With
+    `keep_type=False` they are not, and an LSTM stops being an `nn.LSTM`, which `torch.compile` refuses.
     `lstm_options` are the keyword-only arguments of our modules, and each module takes those that it has.
-    It warns of a recurrent layer that it leaves alone, and of an option that no module took.
+    If one that would take an option must be left alone, this raises and changes nothing. It warns of any
+    other recurrent layer that it leaves alone, and of an option for which the model has no module.
     The logger "fusedrnn" says, at level INFO, what was swapped and what was left.
     """
     if unknown := lstm_options.keys() - set(_OPTION_NAMES):
         raise TypeError(
             f"convert has no option {', '.join(sorted(unknown))}; it has {', '.join(_OPTION_NAMES)}"
         )
-    unused = set(options.in_use(lstm_options))  # a bad value must raise before anything changes
-    found, parameters = list(_named_kinds(model)), len(list(model.parameters()))
+    asked = set(options.in_use(lstm_options))  # a bad value must raise before anything changes
+    swaps, parameters = [], len(list(model.parameters()))
 
     compiled = {part for each in model.modules() if isinstance(each, Recurrent) for part in each.modules()}
-    for name, module, kind in found:
-        recurrent = isinstance(module, nn.RNNBase | nn.RNNCellBase)
+    for name, module, kind in _named_kinds(model):
+        recurrent, stock = isinstance(module, nn.RNNBase | nn.RNNCellBase), kept_types.stock_base(kind)
         if isinstance(module, (*_STOCK, LSTMP, Recurrent)):
             _log.info("left %s: it needs no swap", name)
-        elif not (recurrent or kept_types.stock_base(kind)):
+        elif not (recurrent or stock):
             continue
-        elif module in compiled:
-            level = logging.WARNING if lstm_options else logging.INFO  # the options do not reach it
-            _log.log(level, "left %s: it is inside a Recurrent, which compiles the stock module", name)
-        elif reason := _obstacle(module, kind, keep_type):
+        elif reason := _IN_A_CELL if module in compiled else _obstacle(module, kind, keep_type):
+            if stock and (lost := sorted(asked & set(_OURS[stock]._option_names))):
+                raise ValueError(f"fusedrnn.convert cannot give {name} {' or '.join(lost)}: {reason}")
             _log.info("left %s: %s", name, reason)
-            if recurrent:
+            if recurrent and (asked or module not in compiled):
                 warnings.warn(f"fusedrnn.convert left {name} alone: {reason}", stacklevel=2)
         else:
-            ours = kept_types.kept(kind) if keep_type else _OURS[kind]
-            _swap(name, module, ours, lstm_options)
-            unused -= set(ours._option_names)
+            swaps.append((name, module, kept_types.kept(kind) if keep_type else _OURS[kind]))
 
-    if unused:
+    for name, module, ours in swaps:
+        _swap(name, module, ours, lstm_options)
+    if unused := asked.difference(*(ours._option_names for _, _, ours in swaps)):
         warnings.warn(
             f"fusedrnn.convert swapped no module that has {' or '.join(sorted(unused))}", stacklevel=2
         )
@@ -83,7 +85,7 @@ def _obstacle(module: nn.Module, kind: type, keep_type: bool) -> str | None:
     if kind is stock:
         return None
     if not keep_type:
-        return f"{kind.__name__} is a subclass, which only keep_type=True converts"
+        return f"{kind.__name__} is a subclass, which keep_type=False does not convert"
     ours = kept_types.DERIVED[stock]
     added = {*dir(ours), *ours._option_names} - set(dir(stock))
     if shared := sorted(name for name in added if not name.startswith("__") and hasattr(module, name)):
@@ -124,7 +126,7 @@ def revert(model: Model) -> Model:
     for name, module, kind in found:
         for option in kind._option_names:
             delattr(module, option)
-        for extra in ("_clip_counts", "_rules"):
+        for extra in ("_clip_counts", "_replica_counts", "_rules"):
             vars(module).pop(extra, None)
         _change_class(module, kept_types.original(kind) or _STOCK[kind])
         _log.info("swapped %s for the original %s", name, kind.__name__)

@@ -1,4 +1,4 @@
-"""The classes of `convert(keep_type=True)`, under which a module stays an instance of its old class.
+"""The classes that `convert` gives by default, under which a module stays an instance of its old class.
 
 Pickled models name `LSTM` and `blank`.
 """
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusedrnn import torch_compat
 from fusedrnn.lstm_types import State
-from fusedrnn.nn import lstm
+from fusedrnn.nn import bypass, lstm
 from fusedrnn.nn.embedding import Embedding
 from fusedrnn.nn.embedding_bag import EmbeddingBag
 from fusedrnn.nn.lstm_cell import LSTMCell
@@ -53,7 +53,7 @@ def stock_base(kind: type) -> Any:
 
 
 @functools.cache
-def kept(kind: type) -> Any:
+def kept(kind: Any) -> Any:
     """The class for a module of class `kind`.
 
     For a user's subclass it has the user's methods on top, ours below them, and the stock class below ours.
@@ -66,7 +66,13 @@ def kept(kind: type) -> Any:
         return blank, (kind,), self.__getstate__()
 
     body = {"__module__": __name__, "__doc__": kind.__doc__, "__reduce_ex__": __reduce_ex__, "_kept": kind}
-    bases = kind, DERIVED[stock_base(kind)]
+    stock = stock_base(kind)
+    bases: tuple[type, ...] = kind, DERIVED[stock]
+    if kind.forward is not stock.forward:
+        body["forward"] = bypass.checked_forward(kind.forward)
+        bases = kind, bypass.NotesCalls, DERIVED[stock]
+    if issubclass(stock, nn.RNNBase):
+        body["permute_hidden"] = bypass.checked_permute_hidden(kind, stock)
     return types.new_class(kind.__name__, bases, exec_body=lambda namespace: namespace.update(body))
 
 

@@ -53,7 +53,7 @@ def embedding(
     compiling = torch.compiler.is_compiling()
     differentiable = weight.requires_grad and torch.is_grad_enabled()
     check = self_check.check_of("embedding", weight, _trial, weight.shape[1] or 1) if differentiable else None
-    # PyTorch sums a 16-bit gradient in 16 bits, and its second derivative leaves out the scaling by frequency.
+    # PyTorch sums a 16-bit gradient in 16 bits, and its second derivative does not scale by frequency.
     suits_native = weight.itemsize >= 4 and not scale_grad_by_freq and input.numel() <= _FEW_IDS
     backend = backends.choose(
         weight.device,

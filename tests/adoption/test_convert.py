@@ -12,8 +12,6 @@ import fusedrnn
 from tests.helpers.backends import OURS, running_on
 from tests.helpers.compare import assert_matches
 
-pytestmark = pytest.mark.filterwarnings("ignore:fusedrnn.convert left custom")
-
 
 class Custom(nn.LSTM):
     pass
@@ -55,19 +53,17 @@ def test_an_existing_optimizer_goes_on_working(backend):
 
 def test_everything_but_the_classes_stays(caplog):
     model, calls = Model().eval(), []
-    model.lstm.register_forward_hook(lambda module, *_: calls.append(type(module)))
+    model.lstm.register_forward_hook(lambda module, *_: calls.append(isinstance(module, fusedrnn.LSTM)))
     before, attributes, seed = (
         list(model.parameters()),
         [set(vars(m)) for m in model.modules()],
         torch.get_rng_state(),
     )
-    with caplog.at_level(logging.INFO, "fusedrnn"), pytest.warns(UserWarning, match="left custom alone"):
+    with caplog.at_level(logging.INFO, "fusedrnn"):
         assert fusedrnn.convert(model, clip_threshold=3.0) is model
-    kinds = [type(m) for m in (model.table, model.alias, model.cell, model.custom)]
-    assert kinds == [fusedrnn.Embedding, fusedrnn.LSTM, fusedrnn.LSTMCell, Custom]
-    assert (
-        "swapped lstm for fusedrnn.LSTM" in caplog.text and "left custom: Custom is a subclass" in caplog.text
-    )
+    assert [type(model.table), type(model.cell)] == [fusedrnn.Embedding, fusedrnn.LSTMCell]
+    assert isinstance(model.alias, fusedrnn.LSTM) and isinstance(model.custom, fusedrnn.LSTM)
+    assert "swapped lstm for fusedrnn.LSTM" in caplog.text and "swapped custom" in caplog.text
     assert "cell is a cell, which has no clip_threshold" in caplog.text
     assert model.lstm.clip_threshold == 3.0 and not model.lstm.training
     assert torch.equal(seed, torch.get_rng_state())
@@ -75,9 +71,19 @@ def test_everything_but_the_classes_stays(caplog):
 
     assert fusedrnn.revert(model) is model
     torch.testing.assert_close(model(IDS), output)
-    assert calls == [fusedrnn.LSTM, nn.LSTM]
+    assert calls == [True, False] and type(model.lstm) is nn.LSTM
     assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
     assert [set(vars(m)) for m in model.modules()] == attributes
+
+
+def test_without_keep_type_an_lstm_compiles_whole_and_a_subclass_stays():
+    model, input = Model(), torch.randn(3, 2, 4)
+    expected = model.lstm(input)[0]
+    with pytest.warns(UserWarning, match="left custom alone"):
+        fusedrnn.convert(model, keep_type=False)
+    assert [type(model.lstm), type(model.custom)] == [fusedrnn.LSTM, Custom]
+    assert_matches(torch.compile(model.lstm, fullgraph=True, backend="eager")(input)[0], expected)
+    assert type(fusedrnn.revert(model).lstm) is nn.LSTM
 
 
 def test_peepholes_warn_and_change_no_result():

@@ -63,7 +63,7 @@ class Tables(nn.Module):
 
 @pytest.mark.parametrize("kind", [Model, Tables])
 def test_symbolic_trace(kind):
-    model = fusedrnn.convert(kind(), keep_type=True)
+    model = fusedrnn.convert(kind())
     traced = torch.fx.symbolic_trace(model)
     for each in (traced, pickle.loads(pickle.dumps(traced))):
         with running_on("cpu", also=["native"]):

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -71,6 +72,7 @@ any_autocast_enabled = _find("torch:_C._is_any_autocast_enabled")
 assert_async = _find("torch:_assert_async")
 assume = _find("torch:_check")
 find_tensors = _find("torch.nn.parallel.distributed:_find_tensors")
+using_parameters = _find("torch.nn.utils.stateless:_reparametrize_module")
 after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
 sparse_indices = _find("torch:Tensor._indices")  # the public accessors refuse an uncoalesced tensor
 sparse_values = _find("torch:Tensor._values")
@@ -150,6 +152,13 @@ def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a `DTensor`. Its module is slow to import, and there can be none until it has been."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def zero_optimizer_in_stack() -> Any:
+    """The `ZeroRedundancyOptimizer` whose code has led to this call, or None. Nothing else tells of one."""
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    frames = traceback.walk_stack(sys._getframe()) if module else ()
+    return next((frame.f_locals["self"] for frame, _ in frames if frame.f_globals is vars(module)), None)
 
 
 def extension_path() -> str:

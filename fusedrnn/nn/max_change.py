@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedrnn.ops import onnx_export
+from fusedrnn import torch_compat
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit
-from fusedrnn.ops.max_change import Rate, check_rate, max_change
+from fusedrnn.ops.max_change import Rate, check_rate, has_backward, max_change
 
 
 class MaxChange(nn.Module):
@@ -34,11 +34,15 @@ class MaxChange(nn.Module):
         self.training = module.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or onnx_export.is_running():
+        if not has_backward():
             return self.module(*args, **kwargs)
         params = dict(self.module.named_parameters())
         limited = max_change(list(params.values()), self.max_change, self.lr, grad_scale=self.grad_scale)
-        return torch.func.functional_call(self.module, dict(zip(params, limited, strict=True)), args, kwargs)
+        replacements = dict(zip(params, limited, strict=True))
+        if torch.jit.is_tracing():  # `functional_call` does just this, but refuses to be traced
+            with torch_compat.using_parameters(self.module, replacements, tie_weights=True):
+                return self.module(*args, **kwargs)
+        return torch.func.functional_call(self.module, replacements, args, kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)

@@ -10,7 +10,7 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose, launchers
 from fusedrnn.ops import onnx_export
-from fusedrnn.ops.library import register, run_directly, with_signature
+from fusedrnn.ops.library import register, run_directly, storing_program, with_signature
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, threshold_scale
 from fusedrnn.ops.plain_tensors import backward_needs_reference, subclass_obstacle
 from fusedrnn.reference import clip as reference
@@ -53,12 +53,12 @@ def clip_gradient(
     """
     check_clip_arguments(threshold, mode, grad_scale)
     differentiable = torch.is_grad_enabled() and input.requires_grad
-    if threshold is None or not (differentiable or torch.compiler.is_exporting()) or onnx_export.is_running():
+    if threshold is None or not (differentiable or storing_program()) or onnx_export.is_running():
         return input
     scaled = threshold * threshold_scale("threshold", grad_scale, input.device, differentiable)
     if scaled == math.inf and torch.compiler.is_exporting():  # AOTInductor cannot store this number
         return input.clone()
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return clip_gradient_op(input, scaled, mode == "value")  # a registered op may not return a view
     function = ClipGradientFunction if copy or not _allows_view(input) else _ClipViewFunction
     return function.apply(input, scaled, mode == "value")

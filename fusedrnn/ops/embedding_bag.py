@@ -15,7 +15,7 @@ from fusedrnn.dispatch.backend import choose
 from fusedrnn.ops import onnx_bags, onnx_export
 from fusedrnn.ops.embedding import check_range, embedding, padding_row, renormalize
 from fusedrnn.ops.embedding_bag_passes import EmbeddingBagFunction, bag_op
-from fusedrnn.ops.library import register
+from fusedrnn.ops.library import register, storing_program
 from fusedrnn.ops.plain_tensors import subclass_obstacle
 from fusedrnn.reference import embedding_bag as reference
 
@@ -61,8 +61,7 @@ def embedding_bag(
         )
 
     compiling, transformed = torch.compiler.is_compiling(), torch_compat.under_transform()
-    # A trace may be trained later, whatever the grad mode in which it was made.
-    learning = weight.requires_grad and (torch.is_grad_enabled() or torch.jit.is_tracing())
+    learning = weight.requires_grad and (torch.is_grad_enabled() or storing_program())
     native_obstacle = None
     if learning and sparse:
         native_obstacle = "PyTorch's sparse gradient repeats rows"

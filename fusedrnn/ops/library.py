@@ -42,6 +42,11 @@ def register(
     return getattr(torch.ops.fusedrnn, name).default
 
 
+def storing_program() -> bool:
+    """Whether the call is being exported or traced, and so may be trained later, even if `no_grad` is on."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def without_autograd(op: Callable[..., Any], *args: Any) -> Any:
     """`op(*args)` where no graph is wanted, which spares the call the layer that would record one."""
     if torch.compiler.is_compiling():

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from fusedrnn.ops.library import storing_program
+
 GradScale = float | Callable[[], float] | None
 
 
@@ -54,9 +56,9 @@ def loss_scale(name: str, grad_scale: GradScale, device: torch.device) -> float:
 def threshold_scale(name: str, grad_scale: GradScale, device: torch.device, differentiable: bool) -> float:
     """`loss_scale` where a backward pass can follow, and otherwise 1.
 
-    A program that is exported without gradients may be trained later, so it keeps a scale that was given.
+    A program that is stored without gradients may be trained later, so it keeps a scale that was given.
     """
-    needed = differentiable or (torch.compiler.is_exporting() and grad_scale is not None)
+    needed = differentiable or (storing_program() and grad_scale is not None)
     return loss_scale(name, grad_scale, device) if needed else 1.0
 
 

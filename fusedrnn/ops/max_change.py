@@ -12,14 +12,14 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch import gpu, self_check
 from fusedrnn.dispatch.backend import choose, launchers
 from fusedrnn.ops import onnx_export
-from fusedrnn.ops.library import register, with_signature, without_autograd
+from fusedrnn.ops.library import register, storing_program, with_signature, without_autograd
 from fusedrnn.ops.limits import (
     GradScale,
     as_argument,
     check_grad_scale,
     check_limit,
     from_argument,
-    loss_scale,
+    threshold_scale,
 )
 from fusedrnn.ops.plain_tensors import backward_needs_reference, being_traced, subclass_obstacle
 from fusedrnn.optimizer_types import LIMITED, Limits, Update, UpdateRule
@@ -43,18 +43,25 @@ def max_change(
     rate = check_rate(lr() if callable(lr) else lr)
     results = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     places = [place for place, tensor in enumerate(results) if tensor.requires_grad]
-    if max_change is not None and places and torch.is_grad_enabled() and not onnx_export.is_running():
+    if max_change is not None and places and has_backward():
         inputs = [results[place] for place in places]
-        limit = max_change * loss_scale("max_change", grad_scale, inputs[0].device)
+        limit = max_change * threshold_scale(
+            "max_change", grad_scale, inputs[0].device, torch.is_grad_enabled()
+        )
         limit = limit / rate if rate else math.inf
-        # Export would drop the Function. The op has to copy its inputs, so it serves only in graphs.
-        if torch.compiler.is_compiling():
+        # A stored program cannot hold the Function. The op copies its inputs, so it serves only in graphs.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             outputs = _op(as_argument(limit), inputs)
         else:
             outputs = MaxChangeFunction.apply(limit, *inputs)
         for place, output in zip(places, outputs, strict=True):
             results[place] = output
     return results[0] if isinstance(tensors, Tensor) else tuple(results)
+
+
+def has_backward() -> bool:
+    """Whether a backward pass may follow this call, now or in a stored program."""
+    return (torch.is_grad_enabled() or storing_program()) and not onnx_export.is_running()
 
 
 def check_rate(lr: float) -> float:

@@ -88,3 +88,24 @@ def test_a_sparse_table():
     traced(torch.tensor([4, 8, 4, 1])).sum().backward()
     grad = traced.weight.grad.coalesce()
     assert grad.indices().tolist() == [[1, 4]] and grad.values().tolist() == [[1] * 3, [2] * 3]
+
+
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize("way", ["trace", "export"])
+@pytest.mark.parametrize("limit", ["ClipGradient", "MaxChange"])
+def test_a_stored_program_keeps_its_limit_whatever_the_grad_mode(limit, way, grad):
+    layer, input = torch.nn.Linear(3, 4), torch.randn(1, 3)
+    if limit == "ClipGradient":
+        model = torch.nn.Sequential(layer, fusedrnn.ClipGradient(0.25, grad_scale=2.0))
+    else:
+        layer.weight.requires_grad_(False)
+        model = fusedrnn.MaxChange(layer, 0.25, lr=1.0, grad_scale=2.0)
+    file = io.BytesIO()
+    with torch.set_grad_enabled(grad):
+        if way == "trace":
+            torch.jit.save(torch.jit.trace(model, input), file)
+            program = torch.jit.load(io.BytesIO(file.getvalue()))
+        else:
+            program = torch.export.export(model, (input,)).module()
+    (bias,) = (weight for weight in program.parameters() if weight.dim() == 1)
+    assert_matches(torch.autograd.grad(program(input).sum(), bias)[0], torch.full((4,), 0.25))

@@ -1,7 +1,7 @@
 """Training on several workers: DDP with sparse gradients on any backend, and Kaldi's model averaging."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -48,7 +48,12 @@ def data_parallel(model: nn.Module, **ddp_options: Any) -> nn.Module:
             torch.autograd.graph.register_multi_grad_hook(outputs, exchange_after_backward, mode="any")
 
     wrapper.register_forward_hook(watch_outputs)
+    vars(wrapper)["join_hook"] = _refuse_join
     return wrapper
+
+
+def _refuse_join(**_options: Any) -> NoReturn:
+    raise RuntimeError("join() cannot exchange sparse tables: give every worker the same number of steps")
 
 
 class _TablesOnly(nn.Module):

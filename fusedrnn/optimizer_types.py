@@ -4,7 +4,7 @@ A *component* is a set of parameters whose step max-change limits as one. A para
 first axis into equal *chunks*, such as an LSTM's four gates, and each chunk is then in its own component.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -56,3 +56,4 @@ class Limits(NamedTuple):
     components: list[float]
     overall: float
     counts: Tensor  # int64 [LIMITED + components], added to
+    workers: Any = None  # a process group, each of whose workers steps a part of the parameters

@@ -20,12 +20,16 @@ def step(updates: list[Update], limits: Limits | None) -> None:
     kinds: dict[tuple[torch.device, torch.dtype], list[Update]] = {}
     for update in updates:
         kinds.setdefault((update.param.device, update.param.dtype), []).append(update)
-    if limits and len(kinds) > 1:
-        _step_together(updates, limits, "the limits span several devices or dtypes")
+    if limits and (len(kinds) > 1 or limits.workers is not None):
+        obstacle = "the limits span several devices or dtypes, or several workers"
+        # This raises if our kernels were asked for.
+        backends.choose(
+            limits.counts.device, torch.float32, native_obstacle=obstacle, kernel_obstacle=obstacle
+        )
+        _step_in_pytorch(updates, limits)
         return
     for alike in kinds.values():
-        alike, obstacle = _for_kernels(alike)
-        _step_together(alike, limits, obstacle)
+        _step_together(alike, limits)
 
 
 def _for_kernels(updates: list[Update]) -> tuple[list[Update], str | None]:
@@ -38,8 +42,9 @@ def _for_kernels(updates: list[Update]) -> tuple[list[Update], str | None]:
     return [x if is_readable(x.grad) else x._replace(grad=made_readable(x.grad)) for x in updates], None
 
 
-def _step_together(updates: list[Update], limits: Limits | None, obstacle: str | None) -> None:
-    """`obstacle` says why only the reference can take this step, if that is so."""
+def _step_together(updates: list[Update], limits: Limits | None) -> None:
+    """Step parameters of one device and dtype."""
+    updates, obstacle = _for_kernels(updates)
     first, plain = updates[0].param, not limits and all(update.rows is None for update in updates)
     backend = backends.choose(
         first.device,
@@ -52,8 +57,12 @@ def _step_together(updates: list[Update], limits: Limits | None, obstacle: str |
     if backend in ("triton", "cpu"):
         _launch(backend, updates, limits)
     else:
-        with torch.no_grad(), _mixing_with_shards(updates):
-            reference.step(updates, limits)
+        _step_in_pytorch(updates, limits)
+
+
+def _step_in_pytorch(updates: list[Update], limits: Limits | None) -> None:
+    with torch.no_grad(), _mixing_with_shards(updates):
+        reference.step(updates, limits)
 
 
 def _mixing_with_shards(updates: list[Update]) -> contextlib.AbstractContextManager[None]:

@@ -38,7 +38,10 @@ class MaxChangeStats(NamedTuple):
 class LimitedOptimizer(torch.optim.Optimizer):
     """An optimizer with max-change. A subclass gives its update rule, and the names of its state tensors."""
 
+    _zero: Any = None  # the ZeroRedundancyOptimizer that made this one, to step one worker's parameters
+
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        self._zero = torch_compat.zero_optimizer_in_stack()
         self._steps = 0
         self._counts = torch.zeros(
             LIMITED, dtype=torch.int64
@@ -99,6 +102,13 @@ class LimitedOptimizer(torch.optim.Optimizer):
         ):
             raise ValueError(f"the component name {component!r} is used by two groups")
 
+    def _whole_groups(self) -> list[Group]:
+        """The groups with every worker's parameters, so that all workers number the components alike."""
+        if self._zero is None:
+            return self.param_groups
+        pairs = zip(self.param_groups, self._zero.param_groups, strict=True)
+        return [own | {"params": whole["params"]} for own, whole in pairs]
+
     def _global_max_change(self) -> float | None:
         limit, *others = {group["global_max_change"] for group in self.param_groups}
         if others:
@@ -122,7 +132,8 @@ class LimitedOptimizer(torch.optim.Optimizer):
         """A step sweeps the caches, so this code runs cold. The usual path calls no op and enters no mode."""
         updates: list[Update] = []
         bounds: list[float] = []  # for each component
-        for group_index, group in enumerate(self.param_groups):
+        owned = self._zero and {param for group in self.param_groups for param in group["params"]}
+        for group_index, group in enumerate(self._whole_groups()):
             rule, chunks, first = self._rule(group), group.get("chunks", 1), len(bounds)
             # A named group is one component for each chunk. In any other group, each parameter is.
             named = group.get("component") is not None
@@ -130,7 +141,7 @@ class LimitedOptimizer(torch.optim.Optimizer):
             bounds += [_bound("max_change", group["max_change"])] * num_components
             names = self._state_names(group)
             for index, param in enumerate(group["params"]):
-                if (grad := param.grad) is None:
+                if (grad := param.grad) is None or (self._zero and param not in owned):
                     continue
                 try:
                     tensors = self._tensors(param, grad, group, chunks, names)
@@ -140,12 +151,13 @@ class LimitedOptimizer(torch.optim.Optimizer):
                 component = first if named else first + index * chunks
                 updates.append(Update(rule, component, chunks, *tensors))
         overall = _bound("global_max_change", self._global_max_change())
-        if updates:
+        if updates or self._zero:  # a worker with nothing to step must still join the sum of the norms
             limits = None
             if any(group["max_change"] or group["global_max_change"] for group in self.param_groups):
                 with torch.inference_mode(False):  # the counts must be usable outside it
-                    self._counts = self._padded_counts(len(bounds)).to(updates[0].param.device)
-                limits = Limits(bounds, overall, self._counts)
+                    first_param = updates[0].param if updates else self._zero.param_groups[0]["params"][0]
+                    self._counts = self._padded_counts(len(bounds)).to(first_param.device)
+                limits = Limits(bounds, overall, self._counts, self._zero and self._zero.process_group)
             step(updates, limits)
         self._steps += 1
 
@@ -201,14 +213,17 @@ class LimitedOptimizer(torch.optim.Optimizer):
 
     def max_change_stats(self) -> MaxChangeStats:
         """How often the limits have acted. On a GPU this waits for the steps so far."""
-        names = [component.name for component in components_of(self.param_groups)]
+        names = [component.name for component in components_of(self._whole_groups())]
         counts = self._padded_counts(len(names)).tolist()
         limited = dict(zip(names, counts[LIMITED:], strict=True))
         return MaxChangeStats(self._steps, counts[SKIPPED], counts[GLOBAL_LIMITED], limited)
 
     def state_dict(self) -> dict[str, Any]:
         """torch's dictionary, and the counts behind `max_change_stats` as plain numbers."""
-        return super().state_dict() | {"max_change": {"steps": self._steps, "counts": self._counts.tolist()}}
+        saved = super().state_dict()
+        # They go in a group, because `torch.distributed.checkpoint` drops any other key of the dictionary.
+        saved["param_groups"][0]["max_change_stats"] = {"steps": self._steps, "counts": self._counts.tolist()}
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state, or that of torch's optimizer of this name, which leaves the limits as they are."""
@@ -219,7 +234,8 @@ class LimitedOptimizer(torch.optim.Optimizer):
                 group.update({key: old[key] for key in _OUR_KEYS if key in old})
             for key, value in self.defaults.items():
                 group.setdefault(key, value)
-        saved = state_dict.get("max_change", {"steps": 0, "counts": [0] * LIMITED})
+        saved = state_dict.get("max_change", {"steps": 0, "counts": [0] * LIMITED})  # as up to version 0.2.0
+        saved = self.param_groups[0].pop("max_change_stats", saved)
         self._steps, self._counts = saved["steps"], torch.tensor(saved["counts"], dtype=torch.int64)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -43,6 +43,8 @@ def components(model: nn.Module, per_gate: bool = False) -> list[Group]:
             part = _PARTS.get(kind, "gates")
             component = join(path, part + layer + direction)
             chunks = {"gates": gates, "peephole": 3, "projection": 1}[part] if per_gate else 1
+            if chunks > 1 and kind == "weight_hh" and param.dim() > 2:
+                raise ValueError(f"per_gate cannot cut {name}, whose first axis is not the gates")
         elif _AFFINE.fullmatch(attribute):
             component = path or type(model).__name__
         group = groups.setdefault(component, {"params": [], "names": [], "component": component})

@@ -22,7 +22,7 @@ def report(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> 
     """
     stats, groups = None, components(model)
     if isinstance(optimizer, LimitedOptimizer):
-        stats, groups = optimizer.max_change_stats(), optimizer.param_groups
+        stats, groups = optimizer.max_change_stats(), optimizer._whole_groups()
     names: dict[torch.Tensor, str] = {param: name for name, param in model.named_parameters()}
     clipped = _clipped_proportions(model)
     rows = [_HEADINGS]

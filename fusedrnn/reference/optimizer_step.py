@@ -38,6 +38,8 @@ def step(updates: list[Update], limits: Limits | None) -> None:
             # A second moment that overflowed would give steps of zero for good, so it counts as a NaN.
             change = change + 0 * proposal.square
         _of_chunks(squares, update).add_(_squares_by_chunk(update, change).to(squares))
+    if limits.workers is not None:
+        torch.distributed.all_reduce(squares, group=limits.workers)
 
     norms = squares.sqrt()
     factors = (norms.new_tensor(limits.components) / norms).clamp(max=1)

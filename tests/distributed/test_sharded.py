@@ -2,10 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fusedrnn
@@ -30,6 +33,43 @@ def check_max_change(mesh, kind, **settings):
     assert_all_match([param.full_tensor() for param in sharded.parameters()], list(whole.parameters()))
     assert stats[0] == stats[1] and stats[0][:3] == (3, 1, 2)
 
+    resumed = kind([{"params": [first], "chunks": 3}, {"params": rest}], lr=0.1, **settings)
+    set_optimizer_state_dict(sharded, resumed, get_optimizer_state_dict(sharded, optimizer))
+    assert resumed.max_change_stats().steps == 3
+    assert [*resumed.max_change_stats().limited.values()] == [*stats[0].limited.values()]
+
+
+def check_zero(named):
+    """Both workers own a part. In the third step only one has a NaN, and in the last only one a gradient."""
+    models, input, stats = [fusedrnn.GRU(3, 5)], torch.randn(4, 2, 3), []
+    models.append(copy.deepcopy(models[0]))
+    for model in models:
+        groups = fusedrnn.optim.components(model) if named else list(model.parameters())
+        settings = {"lr": 0.1, "momentum": 0.9, "max_change": 0.1, "global_max_change": 0.09}
+        if model is models[0]:
+            optimizer = local = fusedrnn.optim.SGD(groups, **settings)
+        else:
+            optimizer = ZeroRedundancyOptimizer(groups, fusedrnn.optim.SGD, **settings)
+            local = optimizer.optim
+            assert 0 < len(local.param_groups[0]["params"]) < 4
+        for step in range(4):
+            model.zero_grad()
+            (model.weight_hh_l0 if step == 3 else model(input)[0]).sum().backward()
+            if step == 2:
+                model.bias_ih_l0.grad[0] = torch.nan
+            optimizer.step()
+        stats.append((local.max_change_stats(), fusedrnn.report(models[0], local)))
+    assert_all_match(*(list(model.parameters()) for model in models))
+    assert stats[0] == stats[1] and stats[0][0][:3] == (4, 1, 3)
+
+
+def check_join():
+    model = fusedrnn.distributed.data_parallel(
+        nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 1))
+    )
+    with pytest.raises(RuntimeError, match="cannot exchange sparse tables"):
+        model.join()
+
 
 def check_table(mesh, style):
     stock, ids = nn.Embedding(10, 4), torch.randint(10, (90,))
@@ -48,6 +88,9 @@ def check_all(rank):
     mesh = init_device_mesh("cpu", (2,))
     check_max_change(mesh, fusedrnn.optim.SGD, momentum=0.9)
     check_max_change(mesh, fusedrnn.optim.Adam)
+    check_zero(named=True)
+    check_zero(named=False)
+    check_join()
     check_table(mesh, ColwiseParallel())
     check_table(mesh, RowwiseParallel(input_layouts=torch.distributed.tensor.Replicate()))
 

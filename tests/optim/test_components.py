@@ -95,3 +95,8 @@ def test_report_with_any_optimizer_or_none():
         "3",
         f"{model[0].module.peephole[2].std(correction=0):.4g}",
     ]
+
+
+def test_per_gate_does_not_take_heads_for_gates():
+    with pytest.raises(ValueError, match="per_gate cannot cut weight_hh"):
+        optim.components(fusedrnn.cells.SLSTMCell(3, 8, num_heads=4), per_gate=True)

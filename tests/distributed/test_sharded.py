@@ -58,7 +58,7 @@ def check_zero(named):
             if step == 2:
                 model.bias_ih_l0.grad[0] = torch.nan
             optimizer.step()
-        stats.append((local.max_change_stats(), fusedrnn.report(models[0], local)))
+        stats.append((local.max_change_stats(), fusedrnn.report(model, local)))
     assert_all_match(*(list(model.parameters()) for model in models))
     assert stats[0] == stats[1] and stats[0][0][:3] == (4, 1, 3)
 

@@ -77,9 +77,9 @@ def join_backward(
 ) -> None:
     grad = torch.empty_like(grad_hidden, dtype=torch.float32)
     _launch_on_rows(rnnt_join_backward_kernel, hidden, grad_hidden, grad, ACTIVATION=activation)
-    # These sums are atomic, unless torch.use_deterministic_algorithms asks for a fixed order.
-    grad_encoder.index_add_(0, pairs[:, 0], grad)
-    grad_predictor.index_add_(0, pairs[:, 1], grad)
+    # On a GPU this sorts the rows and sums in a fixed order, where `index_add_` would use atomics.
+    grad_encoder.index_put_((pairs[:, 0],), grad, accumulate=True)
+    grad_predictor.index_put_((pairs[:, 1],), grad, accumulate=True)
 
 
 def _launch_on_rows(kernel: Any, matrix: Tensor, *args: Any, **options: bool | str) -> None:

@@ -269,3 +269,11 @@ def test_logits_that_share_a_large_offset(backend, kind, offset):
     options = {"activation": "relu"} if kind == "joint" else {}
     expected = exact(LOSSES[kind], floats, integers, **options)
     assert_matches(results(LOSSES[kind], floats, integers, backend, **options), expected)
+
+
+@both_kernels
+def test_the_joint_loss_has_the_same_bits_on_every_run(backend):
+    """Each row of the encoder and of the predictor gets a sum over many nodes."""
+    inputs = make("joint", frames=(12, 9), labels=(8, 5))
+    first, second = (results(rnnt_joint_loss, *inputs, backend) for _ in range(2))
+    assert all(torch.equal(first[name], second[name]) for name in first)

@@ -35,8 +35,8 @@ def data_parallel(model: nn.Module, **ddp_options: Any) -> nn.Module:
     wrapper = _wrapped_without(model, set(tables), ddp_options)
     group = wrapper.process_group
     if ddp_options.get("init_sync", True):
-        for table in tables:
-            dist.broadcast(table.detach(), group=group, group_src=0)
+        for tensor in [*model.parameters(), *model.buffers()] if isinstance(wrapper, _TablesOnly) else tables:
+            dist.broadcast(tensor.detach(), group=group, group_src=0)
 
     def exchange_after_backward(_gradient: Tensor) -> None:
         # When backward ends, DDP has started all its collectives, so ours have one order on every worker.

@@ -107,6 +107,18 @@ def test_only_touched_rows_travel_within_a_group(tmp_path):
     on_three_workers(tmp_path, check_traffic)
 
 
+def check_frozen_parts(rank):
+    model = nn.Sequential(nn.Embedding(5, 2, sparse=True), nn.BatchNorm1d(2).requires_grad_(False))
+    for tensor in model.state_dict().values():
+        tensor.fill_(rank + 1)
+    data_parallel(model)
+    assert all(tensor.eq(1).all() for tensor in model.state_dict().values())
+
+
+def test_a_model_that_trains_only_tables_starts_from_the_first_workers(tmp_path):
+    on_three_workers(tmp_path, check_frozen_parts)
+
+
 def check_merges(rank):
     def merged(losses, weights=(1.0, 2.0, 6.0), **options):
         model = nn.BatchNorm1d(2)

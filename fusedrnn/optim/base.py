@@ -220,10 +220,7 @@ class LimitedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """torch's dictionary, and the counts behind `max_change_stats` as plain numbers."""
-        saved = super().state_dict()
-        # They go in a group, because `torch.distributed.checkpoint` drops any other key of the dictionary.
-        saved["param_groups"][0]["max_change_stats"] = {"steps": self._steps, "counts": self._counts.tolist()}
-        return saved
+        return super().state_dict() | {"max_change": {"steps": self._steps, "counts": self._counts.tolist()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state, or that of torch's optimizer of this name, which leaves the limits as they are."""
@@ -234,8 +231,7 @@ class LimitedOptimizer(torch.optim.Optimizer):
                 group.update({key: old[key] for key in _OUR_KEYS if key in old})
             for key, value in self.defaults.items():
                 group.setdefault(key, value)
-        saved = state_dict.get("max_change", {"steps": 0, "counts": [0] * LIMITED})  # as up to version 0.2.0
-        saved = self.param_groups[0].pop("max_change_stats", saved)
+        saved = state_dict.get("max_change", {"steps": 0, "counts": [0] * LIMITED})
         self._steps, self._counts = saved["steps"], torch.tensor(saved["counts"], dtype=torch.int64)
 
     def __getstate__(self) -> dict[str, Any]:

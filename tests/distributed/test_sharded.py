@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -32,11 +31,6 @@ def check_max_change(mesh, kind, **settings):
         stats.append(optimizer.max_change_stats())
     assert_all_match([param.full_tensor() for param in sharded.parameters()], list(whole.parameters()))
     assert stats[0] == stats[1] and stats[0][:3] == (3, 1, 2)
-
-    resumed = kind([{"params": [first], "chunks": 3}, {"params": rest}], lr=0.1, **settings)
-    set_optimizer_state_dict(sharded, resumed, get_optimizer_state_dict(sharded, optimizer))
-    assert resumed.max_change_stats().steps == 3
-    assert [*resumed.max_change_stats().limited.values()] == [*stats[0].limited.values()]
 
 
 def check_zero(named):

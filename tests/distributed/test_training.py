@@ -55,7 +55,7 @@ def test_two_workers_under_torchrun_equal_one_with_both_batches(data, tmp_path, 
     assert result.stdout.count("2 workers with --sync gradients") == 1
     assert_matches(checkpoint(two)["model"], checkpoint(one)["model"])
     assert_matches(*(torch.tensor([line["loss"] for line in metrics(run)]) for run in (two, one)))
-    limits = [checkpoint(run)["optimizer"]["param_groups"][0]["max_change_stats"] for run in (one, two)]
+    limits = [checkpoint(run)["optimizer"]["max_change"] for run in (one, two)]
     assert limits[0] == limits[1] and any(limits[0]["counts"])
     assert "2 worker(s)" in refusal(capsys, command(data, two, "--resume"))
 

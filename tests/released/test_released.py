@@ -88,6 +88,17 @@ def test_each_op_that_a_saved_program_names_keeps_its_schema(version):
     assert {op: str(getattr(torch.ops.fusedrnn, op).default._schema) for op in named} == stored
 
 
+@pytest.mark.parametrize("version", RELEASES)
+def test_an_optimizers_groups_gain_no_key(version):
+    """`torch.distributed.checkpoint` refuses a file that lacks a key which today's state has."""
+    optimizers = cases.optimizers(cases.small_model())
+    for name, saved in torch.load(HERE / version / "optimizer-states.pt", weights_only=True).items():
+        pairs = zip(
+            optimizers[name].state_dict()["param_groups"], saved["optimizer"]["param_groups"], strict=True
+        )
+        assert all(today.keys() <= stored.keys() for today, stored in pairs)
+
+
 @pytest.mark.parametrize("module", IN_THE_MANUAL)
 def test_the_manuals_names_stay_where_they_are(module):
     found = pkgutil.resolve_name(f"{module}:")

@@ -47,7 +47,7 @@ def test_gaps_and_empty_metrics_are_drawn():
 
 def test_shares_are_of_each_epoch_and_outlast_a_stop(data, tmp_path, out):
     first, second = metrics(train(data, tmp_path / "whole", *GUARDED), "valid")
-    counts = checkpoint(tmp_path / "whole")["optimizer"]["param_groups"][0]["max_change_stats"]["counts"]
+    counts = checkpoint(tmp_path / "whole")["optimizer"]["max_change"]["counts"]
     shares = [first["limited"][name] + second["limited"][name] for name in first["limited"]]
     assert sum(shares) * first["step"] == pytest.approx(sum(counts)) and sum(counts)
     assert 0 < max(second["clipped"].values()) <= 1

@@ -25,4 +25,4 @@ def test_it_scores_as_it_did_and_resumes(version, data, out, capsys):
     out.mkdir()
     shutil.copy(stored, out / "checkpoint.pt")
     resumed = checkpoint(train(data, out, "--resume", "--device", "cpu", "--max-steps", 27))
-    assert resumed["step"] == resumed["optimizer"]["param_groups"][0]["max_change_stats"]["steps"] == 27
+    assert resumed["step"] == resumed["optimizer"]["max_change"]["steps"] == 27

@@ -124,11 +124,15 @@ def scan_operator() -> Callable[..., Any]:
     return _find("torch._higher_order_ops.scan:scan_op")
 
 
-def module_contents(module: nn.Module) -> tuple[list[dict[Any, Any]], list[Any]]:
-    """The dicts that hold a module's attributes, and the children and hooks that its call may run."""
-    tables: list[dict[Any, Any]] = [vars(module), module._parameters, module._buffers]
-    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-    return tables, [*module._modules.values(), *hooks]
+def own_tensor(module: nn.Module, name: str, default: Any) -> Any:
+    """The module's parameter or buffer of this name."""
+    return module._parameters.get(name, module._buffers.get(name, default))
+
+
+def has_forward_hooks(module: nn.Module) -> tuple[bool, bool]:
+    """Whether any hook runs before the module's `forward`, and whether any runs after it."""
+    before = module._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(before), bool(module._forward_hooks or nn.modules.module._global_forward_hooks)
 
 
 def under_transform() -> bool:

@@ -28,6 +28,8 @@ def _work_on_a_row(call: Call, step: CompiledStep, rows: int) -> tuple[Any, ...]
     shapes = [output.spec.shape for output in signature.outputs]
     if signature.random and any(shape[:1] != (rows,) for shape in shapes):
         return signature.function, rows  # a draw that all rows share would be made anew for each part
+    if signature.counts_ids:
+        return signature.function, rows
     is_view = not signature.mutated and all(output.aliases is not None for output in signature.outputs)
     # The arguments of `torch.rand(B, H)` and of `x.view(B, -1)` name the batch size, and do no harm.
     if signature.name in ("rand", "randn") or (is_view and step.split.has_rows.issuperset(call.outputs)):

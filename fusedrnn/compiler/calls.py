@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fusedrnn.compiler.errors import Line
 from fusedrnn.compiler.signatures import Signature, Spec
-
-Line = tuple[str, int] | None
 
 
 class Call(NamedTuple):

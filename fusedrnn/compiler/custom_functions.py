@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from fusedrnn import torch_compat
-from fusedrnn.compiler.calls import FunctionCall, Line
-from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.calls import FunctionCall
+from fusedrnn.compiler.errors import Line, Unsupported
 
 if TYPE_CHECKING:
     from fusedrnn.compiler.recorder import Recorder
@@ -64,8 +64,7 @@ def _function_call(recorder: Recorder, node: Any, outputs: dict[int, Tensor], li
             else torch.zeros(other.shape, dtype=other.dtype, device=recorder.device)
             for k, other in enumerate(torch_compat.outputs_of(node))
         ]
-        with recorder:
-            returned = node.apply(*grads)
+        returned = recorder.run_python(node.apply, *grads)
     backward, recorder.calls = tuple(recorder.calls), forward
 
     returned = returned if isinstance(returned, tuple) else (returned,)

@@ -133,6 +133,9 @@ def run_hoisted(
     if not split.handed_over:
         return []
     falses = inputs[0].new_zeros(inputs[0].shape[0], dtype=torch.bool)
+    if any(call.signature.counts_ids for call in split.hoisted):  # under `vmap` it would count all steps' ids
+        steps = map(one_step, *(x.unbind() for x in (falses, *inputs)))
+        return [torch.stack(each) for each in zip(*steps, strict=True)]
     return torch.vmap(one_step, randomness="different")(falses, *inputs)
 
 

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler import expressions as ex
-from fusedrnn.compiler.calls import Call, FunctionCall, Line, Record
+from fusedrnn.compiler.calls import Call, FunctionCall, Record
 from fusedrnn.compiler.elements import DETACHED, Elements, Layout, mixes_rows
 from fusedrnn.compiler.elementwise import ELEMENTWISE, FILLS, ON_BOOLS
-from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.errors import Line, Unsupported
 from fusedrnn.compiler.expressions import Row
+from fusedrnn.compiler.gradient_flow import Sources, sources_of
 from fusedrnn.compiler.hoist import Split
 from fusedrnn.compiler.inputs import Inputs
+from fusedrnn.compiler.integers import IntegerWork, holds_integers
 from fusedrnn.compiler.replay import Tensors, run_call
 from fusedrnn.compiler.rules import RULES, Rules
 from fusedrnn.compiler.signatures import mapped, memory_of, on_cpu, tensors_in
@@ -47,6 +49,7 @@ class Lowering(torch_compat.DispatchMode):
         self.rules = Rules(self.elements, self.inputs)
         self.lines: dict[str, Line] = {}  # where each ATen op was first called
         self.line: Line = None
+        self.integers, self.leaves = IntegerWork(), dict[Tensor, Sources]()
         self.changes_in_place = any(isinstance(call, Call) and call.signature.mutated for call in split.core)
 
         for number in range(record.states):
@@ -58,6 +61,7 @@ class Lowering(torch_compat.DispatchMode):
         for call in split.core:
             self._run(call)
         self.results = [self._result(number) for number in record.results]
+        self.sources = tuple(sources_of(self.tensors[number], self.leaves) for number in record.results)
 
     def _add_tensor(self, number: int, kind: str, has_rows: bool) -> None:
         """Give the step a dummy for a tensor that comes from outside the loop."""
@@ -69,12 +73,14 @@ class Lowering(torch_compat.DispatchMode):
         read = functools.partial(self.inputs.read, number, kind, has_rows)
         layout = Layout(1, self.rows, size // self.rows) if has_rows else Layout(1, 0, size)
         labels = self.elements.label_reads(read, layout, shape, number if kind == "shared" else None)
-        self._bind(number, labels, self.inputs.requires_grad(number))
+        self._bind(number, labels, self.inputs.requires_grad(number), Sources([number]))
+        if holds_integers(self.tensors[number]):
+            self.integers.given[memory_of(self.tensors[number])] = number
 
-    def _bind(self, number: int, labels: Tensor, requires_grad: bool) -> None:
+    def _bind(self, number: int, labels: Tensor, requires_grad: bool, sources: Sources) -> None:
         """Make a new dummy with these labels. It is not a leaf, so that the step may change it in place."""
         dummy = torch.ones(labels.shape, dtype=self.record.specs[number].dtype, requires_grad=requires_grad)
-        self.tensors[number] = dummy.clone()
+        self.tensors[number], self.leaves[dummy] = dummy.clone(), sources
         self.elements.twin(self.tensors[number]).copy_(labels if requires_grad else labels | DETACHED)
 
     def _row(self, labels: Tensor) -> Row:
@@ -125,13 +131,15 @@ class Lowering(torch_compat.DispatchMode):
         outputs = [self._row(self.elements.labels(self.tensors[number])) for number in call.outputs]
         widths = [ex.width_of(row) for row in outputs]
         spans = list(zip(itertools.accumulate(widths, initial=0), widths, strict=False))
+        # The record leaves out an input to which the Function sends no gradient, so any tensor may be one.
+        each_input = [sources_of(self.tensors[number], self.leaves) for number in call.inputs]
+        sources = Sources().union(*(each_input or self.leaves.values()))
 
         def bind(numbers: Sequence[int], row: Row, requires_grad: bool) -> None:
             for number, (start, width) in zip(numbers, spans, strict=True):
                 layout, shape = Layout(1, self.rows, width), self.record.specs[number].shape
-                self._bind(
-                    number, self.elements.label(ex.take(row, start, width), layout, shape), requires_grad
-                )
+                labels = self.elements.label(ex.take(row, start, width), layout, shape)
+                self._bind(number, labels, requires_grad, sources)
 
         def backward(grad: Row) -> Row:
             bind(call.grad_outputs, grad, requires_grad=False)
@@ -183,6 +191,7 @@ class Lowering(torch_compat.DispatchMode):
             raise Unsupported("computes in float64")
         if _rounds(name, args, output.dtype):
             raise Unsupported(f"rounds a value to {output.dtype}")
+        self.integers.add(name, args, kwargs, output)
         given = mapped(args, lambda x: self.elements.labels(x) if isinstance(x, Tensor) else x)
         if name in FILLS:
             value = FILLS[name](*given)

@@ -7,7 +7,6 @@ reads from Python, be it a flag, a number or a hook, acts at once, and no kernel
 import contextlib
 import functools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,11 +14,11 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.compiler.calls import Line, Record
+from fusedrnn.compiler.calls import Record
 from fusedrnn.compiler.custom_functions import check_all_noted
-from fusedrnn.compiler.errors import TracingError, Unsupported
-from fusedrnn.compiler.python_state import Snapshot
-from fusedrnn.compiler.recorder import Placeholder, Recorder
+from fusedrnn.compiler.errors import Line, TracingError, Unsupported
+from fusedrnn.compiler.history import History
+from fusedrnn.compiler.recorder import Listener, Placeholder, Recorder
 from fusedrnn.compiler.signatures import Spec
 
 
@@ -28,41 +27,46 @@ def record(
     states: Sequence[Tensor],
     inputs: Sequence[Tensor],
     autocast: bool,
-    users_step: Any,
+    history: History | None = None,
 ) -> tuple[Record, list[Tensor]]:
     """The record of `step(states, inputs[t])`, and the tensors that it closes over.
 
-    `users_step` is the function or the module behind `step`. If this raises `Unsupported`, all that it has
-    changed in Python is undone.
+    This has no side effect, even if it raises `Unsupported`. It fills `history`, if one is given.
     """
     exporting = torch.compiler.is_exporting()
     if exporting and not torch.is_grad_enabled():
         # The program may later be run with gradients. Unlike `enable_grad`, this leaves no node in it.
         with torch.inference_mode(False):
-            return record(step, states, inputs, autocast, users_step)
-    recorder, snapshot = Recorder(inputs[0].device, autocast), Snapshot(users_step)
+            return record(step, states, inputs, autocast, history)
+    recorder = Recorder(inputs[0].device, autocast, history)
     try:
-        if snapshot.has_iterator:
-            raise Unsupported("it uses an iterator, whose items may differ from step to step")
         results = _run(recorder, step, states, inputs)
-        snapshot.check(recorder.read)
-        survivors = [*map(weakref.ref, recorder.placeholders)]
-        closed_over = [recorder.read[key] for key in recorder.closed_over]
-        recorder.placeholders, recorder.replaced, recorder.read = [], {}, {}
-        if [survivor for survivor in survivors if survivor() is not None]:
-            raise Unsupported("it keeps one of its tensors, which is a side effect")
     except Exception as error:
-        snapshot.restore()
+        if torch.is_grad_enabled() != recorder.differentiable:  # the step was stopped before it switched back
+            torch.set_grad_enabled(recorder.differentiable)
         failure = error if isinstance(error, Unsupported) else TracingError(f"tracing it raised {error!r}")
         raise (recorder.failure or failure).at(_last_line(recorder)) from None
 
     numbers = tuple(recorder.closed_over.values())
+    closed_over = [recorder.read[key] for key in recorder.closed_over]
     given = [*enumerate((*states, *inputs)), *zip(numbers, closed_over, strict=True)]
     # An exported program may later get inputs that require a gradient.
     wanting = [k for k, x in given if x.requires_grad or (exporting and x.is_floating_point())]
     requires_grad = tuple(wanting) if recorder.differentiable else ()
     specs, calls = tuple(recorder.specs), tuple(recorder.calls)
     return Record(specs, len(states), len(inputs), numbers, requires_grad, calls, results), closed_over
+
+
+def run_with_history(
+    step: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]],
+    states: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    history: History,
+) -> None:
+    """Run the step for real, and fill `history`."""
+    history.states, history.inputs = tuple(states), inputs
+    with Listener(history):
+        history.results = step(states, inputs)
 
 
 def _run(
@@ -72,18 +76,23 @@ def _run(
         return recorder.placeholder(_contiguous(tuple(map(int, shape)), recorder.dtype_of(tensor)))
 
     arguments = [placeholder(x, x.shape) for x in states], [placeholder(x, x.shape[1:]) for x in inputs]
+    given_states = tuple(arguments[0])  # the step may change the list
+    recorder.notes_functions = bool(states)  # a step with no state is only compared, and never compiled
     # Activation checkpointing must not see the placeholders that a custom Function saves.
     hooks: Any = contextlib.nullcontext()
     if torch_compat.saved_tensor_hooks(True):
         hooks = torch.autograd.graph.saved_tensors_hooks(_detached, lambda tensor: tensor)
     with hooks:
-        with recorder:
-            results = step(*arguments)
+        results = recorder.run_python(step, *arguments)
         if recorder.inside_functions:
             recorder.note_functions()
     if recorder.failure is not None:
         raise recorder.failure
-    check_all_noted(recorder)
+    if states:
+        check_all_noted(recorder)
+    if (history := recorder.history) is not None:
+        history.states, history.inputs, history.results = given_states, arguments[1], results
+        history.varying = {*map(id, recorder.placeholders), *recorder.outdated}
     return tuple(map(recorder.number_of, results))
 
 

@@ -6,21 +6,26 @@ returns placeholders.
 """
 
 import operator
-import os
 import sys
 import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusedrnn import torch_compat
-from fusedrnn.compiler.calls import Call, Line, per_step_copy
+from fusedrnn.compiler import tracing
+from fusedrnn.compiler.calls import Call, per_step_copy
 from fusedrnn.compiler.custom_functions import function_calls
-from fusedrnn.compiler.errors import TracingError, Unsupported
+from fusedrnn.compiler.errors import LIBRARY_FOLDERS, Line, TracingError, Unsupported, users_line
+from fusedrnn.compiler.harmless import is_extension
+from fusedrnn.compiler.history import Event, History
+from fusedrnn.compiler.side_effects import Watch
 from fusedrnn.compiler.signatures import (
     Signature,
     Spec,
@@ -28,6 +33,7 @@ from fusedrnn.compiler.signatures import (
     mapped,
     name_of,
     signature_of,
+    template_of,
     tensors_in,
 )
 
@@ -51,17 +57,11 @@ _LIKE_ARGUMENT = {
 _DROPOUTS = frozenset([F.dropout, torch.dropout])
 # These reach into autograd or into memory, so a record of the calls would not show their effect.
 _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backward grad_fn data_ptr") | {
-    *_attributes("untyped_storage as_strided"),
+    *_attributes("untyped_storage as_strided apply_ map_ map2_"),
     torch.as_strided,
     torch.autograd.grad,
     torch.autograd.backward,
 }
-# No line in these folders is blamed for a call. The ready-made cells are not among them: they are steps too.
-_PACKAGE = os.path.dirname(torch_compat.__file__)
-_LIBRARY_FOLDERS = (
-    os.path.join(os.path.dirname(torch.__file__), ""),
-    *(os.path.join(_PACKAGE, name) for name in ("compiler", "nn", "ops", "reference", "torch_compat")),
-)
 
 
 class Placeholder(Tensor):
@@ -90,8 +90,9 @@ class Placeholder(Tensor):
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, device: torch.device, autocast: bool) -> None:
+    def __init__(self, device: torch.device, autocast: bool, history: History | None) -> None:
         super().__init__()
+        self.history, self.notes_functions = history, True
         self.device, self.autocast, self.reference = device, autocast, weakref.ref(self)
         self.differentiable = torch.is_grad_enabled()
         self.specs: list[Spec] = []
@@ -108,8 +109,22 @@ class Recorder(TorchFunctionMode):
         self.replaced: dict[int, Placeholder] = {}  # changed in place by a recorded call
         self.outdated: set[int] = set()  # these and their views, whose memory lacks that change
 
+    def run_python(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run the user's code under this mode, as far as its first side effect."""
+        with self:
+            return Watch(self.may_store).run(function, *arguments)
+
+    def may_store(self, new: Tensor, old: Tensor | None) -> bool:
+        """Whether `new` is the same at all steps, and `old` unused. If so, `new` may change no more."""
+        if type(new) is Placeholder or id(new) in self.outdated or id(old) in self.read:
+            return False
+        owner = self.owners.get(id(new))
+        self.owners = {key: other for key, other in self.owners.items() if other != owner}
+        with torch_compat.without_torch_function():
+            return old is None or old.shape == new.shape
+
     def refuse(self, reason: str) -> None:
-        self.failure = self.failure or Unsupported(reason).at(_users_line(sys._getframe()))
+        self.failure = self.failure or Unsupported(reason).at(users_line(sys._getframe()))
         raise self.failure
 
     def placeholder(self, spec: Spec, number: int | None = None) -> Placeholder:
@@ -163,17 +178,23 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _METADATA:
             return function(*args, **(kwargs or {}))
-        line = _users_line(sys._getframe(1))
+        watcher = tracing.switch_off()
+        try:
+            return self.take(function, args, kwargs or {}, users_line(sys._getframe(1)))
+        finally:
+            tracing.switch_on(watcher)
+
+    def take(self, function: Any, args: Any, kwargs: dict[str, Any], line: Line) -> Any:
         try:
             in_function = torch_compat.inside_custom_function()
             if self.inside_functions and not in_function:
                 self.note_functions()
             self.line = line
-            result = self.call(function, args, kwargs or {})
+            result = self.call(function, args, kwargs)
         except Unsupported as failure:
             self.failure = self.failure or failure.at(line)
             raise
-        if in_function:
+        if in_function and self.notes_functions:
             # A call such as `x.float()` may return the result of an earlier Function, which has its node.
             self.inside_functions += [(x, line) for x in tensors_in(result) if x.grad_fn is None]
         return result
@@ -183,19 +204,27 @@ class Recorder(TorchFunctionMode):
             args, kwargs = mapped((args, kwargs), lambda leaf: self.replaced.get(id(leaf), leaf))
         if function in _FORBIDDEN:
             self.refuse(f"it uses {name_of(function)}")
+        if is_extension(function):
+            self.refuse(f"{name_of(function)} is an extension, whose side effects cannot be seen")
         if function in _DROPOUTS:
             return self.dropout(function, args, kwargs)
         return self.run_or_note(function, args, kwargs)
 
     def run_or_note(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        position = _LIKE_ARGUMENT.get(function)
-        if position is not None and position < len(args) and type(args[position]) is Placeholder:
-            args = (*args[:position], self.like(args[position]), *args[position + 1 :])
+        position = _LIKE_ARGUMENT.get(function, len(args))
+        like = args[position] if position < len(args) else None
+        if type(like) is Placeholder:
+            like = self.like(like)
+            args = (*args[:position], like, *args[position + 1 :])
 
         signature, tensors = signature_of(function, args, kwargs, self.spec_of)
-        if signature.random or Placeholder in map(type, tensors):
-            return self.note(signature, tensors)
-        return self.run(signature, tensors)
+        varies = signature.random or Placeholder in map(type, tensors)
+        if self.history is None:
+            return self.note(signature, tensors) if varies else self.run(signature, tensors)
+        read = [x for x in tensors if x is not like or (position and x is args[0])]
+        result = self.note(signature, tensors) if varies else self.run(signature, tensors)
+        self.history.events.append(Event(signature, read, result, torch.is_grad_enabled(), not varies))
+        return result
 
     def like(self, placeholder: Placeholder) -> Tensor:
         return torch.empty(placeholder.spec.shape, dtype=placeholder.spec.dtype, device=self.device)
@@ -273,9 +302,9 @@ class Recorder(TorchFunctionMode):
         Autograd makes two: it detaches what it saves, and it views an input that a Function returns as it is.
         The step's own `Variable(x)` makes a third, a detach that does stop the gradient.
         """
-        self.line = _users_line(caller)
+        self.line = users_line(caller)
         if op is torch.ops.aten.detach.default:
-            if not torch.is_grad_enabled() or caller.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+            if not torch.is_grad_enabled() or caller.f_code.co_filename.startswith(LIBRARY_FOLDERS):
                 return self.placeholder(args[0].spec, args[0].number)
             with torch_compat.without_torch_function():
                 return self.note(*signature_of(Tensor.detach, args[:1], {}, self.spec_of))
@@ -283,18 +312,32 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"{op} is called from TorchScript or from an extension, which cannot be traced")
         with torch_compat.without_torch_function():
             result = self.note(*signature_of(Tensor.clone, args[:1], {}, self.spec_of))
-        self.inside_functions.append((result, self.line))
+        if self.notes_functions:
+            self.inside_functions.append((result, self.line))
         return result
 
     def note_functions(self) -> None:
         """Note each custom Function that has returned since the last call."""
         made, self.inside_functions = self.inside_functions, []
+        history, self.history = self.history, None  # it is of the forward pass alone
         calls = function_calls(self, made)
         self.calls += calls
+        self.history = history
 
 
-def _users_line(frame: FrameType | None) -> Line:
-    """The nearest line outside the libraries, from this frame outwards."""
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        frame = frame.f_back
-    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+class Listener(TorchFunctionMode):
+    """Adds each call to a history, and lets it run as it would."""
+
+    def __init__(self, history: History) -> None:
+        super().__init__()
+        self.history = history
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = args, kwargs or {}
+        result = function(*args, **arguments[1])
+        if function not in _METADATA:
+            # An array's `==` gives no bool.
+            plain = mapped(template_of(arguments), lambda x: id(x) if isinstance(x, np.ndarray) else x)
+            event = Signature(function, plain, []), tensors_in(arguments), result, torch.is_grad_enabled()
+            self.history.events.append(Event(*event, is_constant=False))
+        return result

@@ -55,6 +55,7 @@ class Signature:
     ops: set[str] = field(default_factory=set)  # the ATen ops that it runs
     mutated: list[int] = field(default_factory=list)  # the tensor arguments that it changes
     random: bool = False
+    counts_ids: bool = False  # its gradient is divided by how often each id occurs in the call
     reads_values: bool = False  # a Python object or a shape that it returns depends on a tensor's values
     error: str | None = None
 
@@ -108,7 +109,7 @@ def filled(template: Any, tensors: Iterator[Tensor]) -> Any:
     return mapped(template, lambda leaf: next(tensors) if leaf is _TENSOR else leaf)
 
 
-def _template(value: Any) -> Any:
+def template_of(value: Any) -> Any:
     return mapped(value, lambda leaf: _TENSOR if isinstance(leaf, Tensor) else leaf)
 
 
@@ -135,7 +136,7 @@ def signature_of(
     if signature is None:
         if len(_signatures) >= _MOST_SIGNATURES:
             _signatures.clear()
-        signature = Signature(function, _template((args, kwargs)), [*map(spec_of, tensors)])
+        signature = Signature(function, template_of((args, kwargs)), [*map(spec_of, tensors)])
         isolated(functools.partial(_try_on_dummies, signature))
         signature = _signatures.setdefault(frozen, signature)  # another thread may have been first
     return signature, tensors
@@ -185,6 +186,8 @@ class _Watcher(torch_compat.DispatchMode):
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
         self.signature.ops.add(name)
         self.written.update(map(memory_of, tensors_in(torch_compat.written_arguments(op, args, kwargs))))
+        if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only") and len(args) > 3:
+            self.signature.counts_ids |= args[3]  # scale_grad_by_freq
         if name == "index":  # it is tagged as dynamic, but only a mask makes it so
             self.signature.reads_values |= any(x.dtype == torch.bool for x in tensors_in(args[1]))
         elif torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
@@ -212,7 +215,7 @@ def _try_on_dummies(signature: Signature) -> None:
         if undeclared or (dummy.numel() and memory_of(dummy) in watcher.written):
             signature.mutated.append(index)
 
-    signature.result = _template(result)
+    signature.result = template_of(result)
     if any(leaf is not _TENSOR and leaf is not None for leaf in leaves(signature.result)):
         signature.reads_values = True
     elif signature.name == "tensor_split":  # it reads a tensor of indices without calling an op

@@ -1,14 +1,16 @@
 """The compiler's entry: from a record to a graph."""
 
 import functools
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 from fusedrnn.compiler import graph, hoist
 from fusedrnn.compiler.calls import Record
 from fusedrnn.compiler.differentiate import differentiate
 from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.gradient_flow import Sources
 from fusedrnn.compiler.inputs import Binding
+from fusedrnn.compiler.integers import TOO_LARGE, IntegerWork
 from fusedrnn.compiler.lower import Lowering
 from fusedrnn.compiler.signatures import isolated
 
@@ -21,22 +23,17 @@ class CompiledStep(NamedTuple):
     split: hoist.Split
     bindings: tuple[Binding, ...]  # one for each of the graph's inputs
     graph: str  # as text
+    sources: tuple[Sources, ...]  # for each result
+    integers: IntegerWork | None  # if only the values of a call can tell whether its integers are exact
 
 
 _outcomes: dict[Record, CompiledStep | Unsupported] = {}
 
 
-def compile_step(record: Record, record_again: Callable[[], Record] | None = None) -> CompiledStep:
-    """Raises `Unsupported`. Both outcomes are remembered. A new record must equal `record_again()`."""
+def compile_step(record: Record) -> CompiledStep:
+    """Raises `Unsupported`. Both outcomes are remembered."""
     outcome = _outcomes.get(record)
     if outcome is None:
-        if record_again is not None and (again := record_again()) != record:
-            lines = (
-                first.line
-                for first, second in zip(record.calls, again.calls, strict=False)
-                if first != second
-            )
-            raise Unsupported("it does something else each time that it is called").at(next(lines, None))
         if len(_outcomes) >= _MOST_REMEMBERED:
             _outcomes.clear()
         outcome = _outcomes[record] = _outcome(record)
@@ -72,4 +69,8 @@ def _compile(record: Record, hoist_everything: bool) -> CompiledStep:
         raise Unsupported(
             f"with its derivative it has {size} operations, and the limit is {MOST_EXPRESSIONS}"
         )
-    return CompiledStep(split, tuple(lowered.inputs.bindings), graph.to_text(result))
+    integers = lowered.integers
+    if not integers.is_exact(dict.fromkeys(integers.given.values(), 1)):
+        raise Unsupported(f"it {TOO_LARGE}")
+    unsure = None if integers.is_exact(dict.fromkeys(integers.given.values(), math.inf)) else integers
+    return CompiledStep(split, tuple(lowered.inputs.bindings), graph.to_text(result), lowered.sources, unsure)

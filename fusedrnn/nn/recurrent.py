@@ -1,7 +1,7 @@
 """`Recurrent`, which runs any cell over a sequence in a fused loop."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import torch_compat
 from fusedrnn.nn.clip_counts import CountsClipping
+from fusedrnn.nn.first_state import with_first_state
 from fusedrnn.nn.tracers import refuse_script
-from fusedrnn.nn.zero_state import zero_state
 from fusedrnn.ops import options, scan_call, scan_choice
 from fusedrnn.ops.buckets import Bucket, buckets_of, run_buckets
 from fusedrnn.ops.clip import ClipCounts
@@ -76,13 +76,17 @@ class Recurrent(CountsClipping):
         """Returns `output, state`. The input may be batched, unbatched or packed, as for `nn.LSTM`.
 
         Args:
-            hx: the first state, with no axis for layers. None is zeros, shaped as `cell(x, None)` returns.
-            lengths, reset, grad_window: as for `fusedrnn.LSTM`.
+            hx: the first state, with no axis for layers. With None, the cell gets None at its first step.
+            lengths, reset, grad_window: as for `fusedrnn.LSTM`. After a reset the cell gets None, or zeros if
+                it cannot take None.
             all_states: the output is the whole state at every step, in the state's form.
         """
         layout = self._layout(input, lengths, reset)
         hx = None if hx is None else _batched_state(hx, layout)
         buckets = buckets_of(layout)
+        if buckets and hx is None:  # the cell's own first state may differ from row to row
+            whole = self._call(_first_rows(layout, layout.rows), None, None, None, None)
+            hx = whole.step.state.holding(whole.states) if len(whole.inputs) == 1 else None
         if buckets and self._treats_rows_alike(buckets, layout, hx, all_states):
             output, state = self._run_buckets(buckets, layout, hx, grad_window, all_states)
         else:
@@ -132,21 +136,15 @@ class Recurrent(CountsClipping):
         return forms["output"].holding(outputs), forms["state"].holding(states)
 
     def _treats_rows_alike(self, buckets: list[Bucket], layout: Layout, hx: Any, all_states: bool) -> bool:
-        def one_step(rows: int) -> StepCall:
-            def first_row(x: Tensor) -> Tensor:
-                return x[:1].repeat_interleave(rows, 0)
-
+        def call_on(rows: int) -> StepCall:
             state = None
             if hx is not None:
                 states, form = flatten("hx", hx)
-                state = form.holding([*map(first_row, states)])
-            return self._call(
-                Layout(first_row(layout.data)[None], 1, rows), state, None, None, None, all_states
-            )
+                state = form.holding([x[:rows] for x in states])
+            return self._call(_first_rows(layout, rows), state, None, None, None, all_states)
 
-        # The whole batch goes first, since `zero_state` may call the cell, which may fail on a single row.
         sizes = {bucket.rows.stop - bucket.rows.start for bucket in buckets}
-        return scan_choice.treats_rows_alike(map(one_step, (layout.rows, *sizes)))
+        return scan_choice.treats_rows_alike(map(call_on, (layout.rows, *sizes)))
 
     def _describe(
         self, input: Any, hx: Any, lengths: Lengths, reset: Tensor | None, grad_window: GradWindow
@@ -167,10 +165,13 @@ class Recurrent(CountsClipping):
     ) -> StepCall:
         """`hx` is from `_batched_state`."""
         sequence, lengths, reset = layout.time_major(lengths, reset)
-        state = zero_state(self.cell, sequence) if hx is None else hx
         given = options.of(self, lengths=lengths, reset=reset, grad_window=grad_window)
-        step = functools.partial(_step, self.cell, all_states)
-        return scan_call.describe(step, state, sequence, self.reverse, given, owner=self)
+
+        def step_of(cell: Callable[..., Any]) -> Callable[..., Any]:
+            return functools.partial(_step, cell, all_states)
+
+        call = scan_call.describe(step_of(self.cell), hx, sequence, self.reverse, given, owner=self)
+        return with_first_state(call, self.cell, step_of, resets=reset is not None)
 
     def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
         """The clip's counts since the last reset, under the key "state"."""
@@ -181,9 +182,14 @@ class Recurrent(CountsClipping):
         return (switches + options.as_arguments(self)).removeprefix(", ")
 
 
-def _step(cell: nn.Module, all_states: bool, state: Any, input: Tensor) -> tuple[Any, Any]:
+def _step(cell: Callable[..., Any], all_states: bool, state: Any, input: Any) -> tuple[Any, Any]:
     state = cell(input, state)
     return state, state[0] if isinstance(state, tuple | list) and state and not all_states else state
+
+
+def _first_rows(packed: Layout, rows: int) -> Layout:
+    """Padded input with the shape of the first rows of packed input, for a call that will not be run."""
+    return Layout(packed.data[:1].expand(packed.steps, rows, -1), packed.steps, rows)
 
 
 def _batched_state(hx: Any, layout: Layout) -> Any:

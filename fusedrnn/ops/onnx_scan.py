@@ -1,6 +1,6 @@
 """Any step as ONNX's `Scan` node, which the exporter makes of PyTorch's scan operator."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler import tracing
 from fusedrnn.compiler.errors import Unsupported
-from fusedrnn.compiler.python_state import Snapshot
+from fusedrnn.compiler.side_effects import Watch
 from fusedrnn.ops.onnx_export import ExportError
 from fusedrnn.reference.scan import FlatStep
 from fusedrnn.scan import CLEAR, SKIP
@@ -23,10 +24,9 @@ def scan(
     inputs: Sequence[Tensor],
     flags: Tensor | None,
     reverse: bool,
-    users_step: Any = None,
 ) -> list[Tensor]:
-    """The results of `reference.scan.scan`, without gradients. `users_step` is the function behind `step`."""
-    closed_over, constants = _other_tensors(step, states, inputs, users_step)
+    """The results of `reference.scan.scan`, without gradients."""
+    closed_over, constants = _other_tensors(step, states, inputs)
     masks = [] if flags is None else [flags & SKIP != 0, flags & CLEAR != 0]
     count, sequences = len(states), [*inputs, *masks]
 
@@ -48,6 +48,16 @@ def scan(
     sequences = [x.flip(0) for x in sequences] if reverse else sequences
     results = torch_compat.scan_operator()(body, *map(_copies, (states, sequences, closed_over + constants)))
     return [*results[:count], *(x.flip(0) if reverse else x for x in results[count:])]
+
+
+def run_once(
+    step: FlatStep, states: Sequence[Tensor], inputs: Sequence[Tensor], read: Container[int] = ()
+) -> Sequence[Tensor]:
+    """Raises at a side effect in Python. `read` has the `id` of each tensor that the step has used so far."""
+    try:
+        return Watch(lambda new, old: id(old) not in read).run(step, states, inputs)
+    except Unsupported as failure:
+        raise ExportError(f"the step cannot be a Scan node, since {failure}") from None
 
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -73,7 +83,14 @@ class _Replacing(TorchFunctionMode):
         self.made: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = torch_compat.map_tensors(self.replace, (args, kwargs or {}))
+        watcher = tracing.switch_off()  # the exporter's work is no side effect of the step's
+        try:
+            return self.call(func, args, kwargs or {})
+        finally:
+            tracing.switch_on(watcher)
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = torch_compat.map_tensors(self.replace, (args, kwargs))
         from_numbers = func in _FROM_DATA and not (args and isinstance(args[-1], Tensor))
         if from_numbers and self.constants is not None:
             return next(self.constants).clone()
@@ -85,7 +102,7 @@ class _Replacing(TorchFunctionMode):
 
 
 def _other_tensors(
-    step: FlatStep, states: Sequence[Tensor], inputs: Sequence[Tensor], users_step: Any
+    step: FlatStep, states: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The tensors that the step closes over, and its constants. The operator needs both as arguments.
 
@@ -102,16 +119,10 @@ def _other_tensors(
             found[id(x)], versions[id(x)] = x, torch_compat.version_of(x)
         return x
 
-    mode, snapshot = _Replacing(note), Snapshot(users_step)
-    if snapshot.has_iterator:
-        raise ExportError("the step uses an iterator, whose items may differ from step to step")
-    try:
-        with mode:
-            _copies(step(*arguments))  # the step may return a tensor that it closes over, and not read it
-        snapshot.check(found)
-    except Unsupported as failure:
-        snapshot.restore()
-        raise ExportError(f"the step cannot be a Scan node, since {failure}") from None
+    mode = _Replacing(note)
+    with mode:
+        # The step may return a tensor that it closes over, and not read it.
+        _copies(run_once(step, *arguments, read=found))
     if any(torch_compat.version_of(x) != versions[key] for key, x in found.items()):
         raise ExportError("the step writes to a tensor from outside it, which is a side effect")
     return list(found.values()), mode.made_from_numbers

@@ -72,7 +72,7 @@ def _compile(mode: str, input_size: int, H: int, bias: bool, masked: bool) -> tu
             state_mask=empty(B, H).detach() if masked else None,
         )
         step = functools.partial(reference.step, mode, given)
-        recorded, closed_over = record(step, [given.state], [given.input], False, reference.step)
+        recorded, closed_over = record(step, [given.state], [given.input], False)
         compiled = compile_step(recorded)
         tensors = {0: given.state, 1: given.input} | dict(zip(recorded.closed_over, closed_over, strict=True))
         place_of = {id(tensor): place for place, tensor in enumerate(given)}

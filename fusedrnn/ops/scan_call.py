@@ -12,7 +12,7 @@ from fusedrnn.ops import flags, onnx_export, onnx_scan, options, scan_choice
 from fusedrnn.ops.limits import GradScale, autocast_dtype, threshold_scale
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.scan_compiled import run_compiled
-from fusedrnn.ops.scan_step import Step, StepCall, flatten, widened
+from fusedrnn.ops.scan_step import NOTHING, Step, StepCall, flatten, widened
 from fusedrnn.reference import scan as reference
 from fusedrnn.scan import JOINT, NO_CLIP, SKIP, VALUE, ScanOptions
 
@@ -50,14 +50,17 @@ def scan(
         "grad_scale": grad_scale,
     }
     given = options.in_use(limits | {"lengths": lengths, "reset": reset, "grad_window": grad_window})
+    if not flatten("the state", state)[0]:
+        raise ValueError("scan needs at least one state tensor, got none")
     return run(describe(step, state, inputs, reverse, given, owner=step))
 
 
 def describe(
     step: Callable[..., Any], state: Any, inputs: Any, reverse: bool, given: dict[str, Any], owner: Any
 ) -> StepCall:
-    """Check a call. `given` is from `options.in_use`."""
-    (states, state_form), (sequences, input_form) = flatten("the state", state), flatten("the inputs", inputs)
+    """Check a call. `given` is from `options.in_use`. A cell's `state` may be None."""
+    states, state_form = ((), NOTHING) if state is None else flatten("the state", state)
+    sequences, input_form = flatten("the inputs", inputs)
     T, B = _check_shapes(states, sequences)
     first, lengths, reset = sequences[0], given.get("lengths"), given.get("reset")
     leading = first.new_empty(0).expand(T, B, 0) if first.dim() != 3 else first
@@ -95,8 +98,8 @@ def check_clip_mode(mode: str) -> None:
 
 def _check_shapes(states: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[int, int]:
     """T and B."""
-    if not inputs or not states:
-        raise ValueError(f"scan needs at least one {'state' if inputs else 'input'} tensor, got none")
+    if not inputs:
+        raise ValueError("scan needs at least one input tensor, got none")
     first = inputs[0]
     for tensor in inputs:
         if tensor.dim() < 2 or tensor.shape[:2] != first.shape[:2]:
@@ -128,11 +131,10 @@ def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
     """The last state and the outputs, in the step's own forms. `counts` [3] gains the clip's counts."""
     if onnx_export.is_running():
         onnx_export.refuse_torchscript("a cell's loop over time")
-        arguments = call.step, call.states, call.inputs, call.flags, call.options.reverse
-        results = onnx_scan.scan(*arguments, call.step.function)
+        results = onnx_scan.scan(call.step, call.states, call.inputs, call.flags, call.options.reverse)
     else:
         results = _run_on_backend(call, counts)
-    count = len(call.states)
+    count = call.step.state.size
     return call.step.state.holding(results[:count]), call.step.outputs.holding(results[count:])
 
 
@@ -149,7 +151,8 @@ def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:
         results = run_compiled(call._replace(options=scan_options), choice.name, compiled, counts)
     if results is None:
         counts = None if torch_compat.under_transform() else counts  # a transform may not write to them
-        results = reference.scan(call.step, call.states, call.inputs, call.flags, scan_options, counts)
+        arguments = call.step, call.states, call.inputs, call.flags, scan_options, counts
+        results = reference.scan(*arguments, state_count=lambda: call.step.state.size)
         if warns:  # only now, since a step that has a mistake needs its exception and no warning
             scan_choice.warn_of_loop(call.owner, choice.reason)
     return results

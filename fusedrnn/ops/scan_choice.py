@@ -50,9 +50,8 @@ def choose(call: StepCall) -> ScanChoice:
         return ScanChoice(choice, warns=dtype == torch.float64 and backend.requested() == "auto")
     if not call.inputs[0].shape[1]:
         return ScanChoice(backend.Choice("reference", "the batch is empty"))
-    if choice.name == "cpu" and backend.requested() == "auto" and not torch.compiler.is_compiling():
-        if call.inputs[0].shape[0] < _FEWEST_STEPS:
-            return ScanChoice(backend.Choice("reference", f"a loop is faster below {_FEWEST_STEPS} steps"))
+    if loop_is_faster(call.inputs[0]):
+        return ScanChoice(backend.Choice("reference", f"a loop is faster below {_FEWEST_STEPS} steps"))
     try:
         compiled = _compile(call)
     except Unsupported as failure:
@@ -64,6 +63,11 @@ def choose(call: StepCall) -> ScanChoice:
     if reason := scan_trials.obstacle(compiled.step.graph, device):
         return ScanChoice(backend.Choice("reference", reason))
     return ScanChoice(backend.Choice(choice.name, "the step compiled"), compiled)
+
+
+def loop_is_faster(input: Tensor) -> bool:
+    automatic = backend.requested() == "auto" and not torch.compiler.is_compiling()
+    return automatic and input.is_cpu and input.shape[0] < _FEWEST_STEPS
 
 
 def treats_rows_alike(calls: Iterable[StepCall]) -> bool:
@@ -85,10 +89,11 @@ def _compile(call: StepCall) -> Compiled:
     _check_plain([*call.states, *call.inputs, *flags], call.inputs[0].device)
     if not all(state.is_floating_point() for state in call.states):
         raise Unsupported("a tensor of its state is not of floating point")
-    arguments = call.step, call.states, call.inputs, call.step.autocast, call.step.function
-    traced, closed_over = record(*arguments)
+    if isinstance(call.recorded, Unsupported):
+        raise call.recorded
+    traced, closed_over = call.recorded or record(call.step, call.states, call.inputs, call.step.autocast)
     _check_plain(closed_over, call.inputs[0].device)
-    return Compiled(traced, compile_step(traced, lambda: record(*arguments)[0]), closed_over)
+    return Compiled(traced, compile_step(traced), closed_over)
 
 
 def _check_plain(tensors: list[Tensor], device: torch.device) -> None:

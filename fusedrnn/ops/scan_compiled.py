@@ -1,36 +1,43 @@
 """Runs a step that has compiled: its hoisted calls in PyTorch, and then its graph on the kernels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedrnn.compiler.calls import Record
+from fusedrnn.compiler.gradient_flow import results_requiring_grad
 from fusedrnn.compiler.hoist import run_hoisted
 from fusedrnn.compiler.inputs import Binding
+from fusedrnn.compiler.integers import TOO_LARGE, IntegerWork
 from fusedrnn.compiler.replay import replay
 from fusedrnn.compiler.step import CompiledStep
-from fusedrnn.dispatch import backend
+from fusedrnn.dispatch import backend, gpu
 from fusedrnn.ops import scan_choice, scan_trials
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.scan import run_graph
 from fusedrnn.ops.scan_buffers import GraphCall, parse
 from fusedrnn.ops.scan_step import StepCall, widened
 from fusedrnn.reference import scan as reference
+from fusedrnn.scan import ScanOptions
 
 
 def run_compiled(
     call: StepCall, backend_name: str, compiled: scan_choice.Compiled, counts: Tensor | None
 ) -> list[Tensor] | None:
-    """None if the kernels fail their check. That needs the arguments' dtypes, which only this works out."""
+    """None if the loop must run after all, for a reason that shows only in the hoisted calls' results."""
     record, step, closed_over = compiled
     (T, B), device = call.inputs[0].shape[:2], call.inputs[0].device
     tensors = dict(enumerate([*call.states, *call.inputs]))
     tensors.update(zip(record.closed_over, closed_over, strict=True))
     if step.split.handed_over:
         tensors.update(zip(step.split.handed_over, _hoisted(call, compiled), strict=True))
+    if step.integers is not None and not _are_exact(step.integers, tensors):
+        choice = backend.choose(device, torch.float32, kernel_obstacle=f"the step {TOO_LARGE}")
+        scan_choice.warn_of_loop(call.owner, choice.reason)
+        return None
 
     arguments = []
     for number, form in step.bindings:
@@ -47,13 +54,36 @@ def run_compiled(
     if backend_name == "triton" and not scan_trials.passes(graph_call, backend_name):
         return None
 
-    results = []
+    results, attached = [], _requiring_grad(call, compiled, tensors)
     for index, result in enumerate(run_graph(graph_call, backend_name, counts, recompute)):
         shape, _, dtype = record.specs[record.results[index]]
         shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])
+        result = result if index in attached else result.detach()
         result = result if result.shape == shape else result.view(shape)
         results.append(result if result.dtype == dtype else result.to(dtype))
     return results
+
+
+def _are_exact(integers: IntegerWork, tensors: dict[int, Tensor]) -> bool:
+    if torch.compiler.is_compiling() or gpu.capturing(tensors[0].device):  # the values cannot be read
+        return False
+    return integers.is_exact({k: float(tensors[k].double().abs().max()) for k in integers.given.values()})
+
+
+def _requiring_grad(
+    call: StepCall, compiled: scan_choice.Compiled, tensors: dict[int, Tensor]
+) -> Container[int]:
+    """The places of the results that require a gradient in the loop. The op gives one to all or to none."""
+    sources, states = compiled.step.sources, len(call.states)
+    if torch.compiler.is_exporting():  # the program may get any tensors, and any number of steps
+        return results_requiring_grad(sources, states, {*tensors}, states + 1, ScanOptions(0, 0), masked=True)
+    if not torch.is_grad_enabled():
+        return range(len(sources))
+    given = {number for number, tensor in tensors.items() if tensor.requires_grad}
+    if not any(each.isdisjoint(given.difference(range(states))) for each in sources):
+        return range(len(sources))
+    steps, masked = len(call.inputs[0]), call.flags is not None
+    return results_requiring_grad(sources, states, given, steps, call.options, masked)
 
 
 def _hoisted(call: StepCall, compiled: scan_choice.Compiled) -> list[Tensor]:

@@ -20,6 +20,8 @@ class Form(NamedTuple):
     def holding(self, tensors: Sequence[Tensor]) -> Any:
         if self.type is Tensor or self.type is None:
             return tensors[0] if tensors else None
+        if type(tensors) is self.type:  # the recorder lets a step change the very list that it was given
+            return tensors
         return self.type(*tensors) if hasattr(self.type, "_fields") else self.type(tensors)
 
     def __str__(self) -> str:
@@ -32,12 +34,12 @@ class Form(NamedTuple):
         )
 
 
-_ALONE, _NOTHING = Form(Tensor, 1), Form(None, 0)
+ALONE, NOTHING = Form(Tensor, 1), Form(None, 0)
 
 
 def flatten(name: str, value: Any) -> tuple[Sequence[Tensor], Form]:
     if isinstance(value, Tensor):
-        return (value,), _ALONE
+        return (value,), ALONE
     if not isinstance(value, (tuple, list)) or not all(isinstance(item, Tensor) for item in value):
         kinds = (
             [type(item).__name__ for item in value]
@@ -57,11 +59,11 @@ class Step:
 
     def __init__(self, function: Callable[..., Any], state: Form, inputs: Form, autocast: bool) -> None:
         self.function, self.state, self.inputs, self.autocast = function, state, inputs, autocast
-        self.outputs = _NOTHING  # as the last call returned them
+        self.outputs = NOTHING  # as the last call returned them
 
     def __call__(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         before = [(x.shape, x.dtype) for x in states]
-        result = self.function(self.state.holding(states), self.inputs.holding(inputs))
+        result = self.function(self.state.holding(states) if states else None, self.inputs.holding(inputs))
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             got = (
                 f"{len(result)} values" if isinstance(result, (tuple, list)) else f"a {type(result).__name__}"
@@ -71,11 +73,14 @@ class Step:
             )
         new, form = flatten("the state that the step returns", result[0])
         outputs, self.outputs = (
-            ((), _NOTHING) if result[1] is None else flatten("the step's output", result[1])
+            ((), NOTHING) if result[1] is None else flatten("the step's output", result[1])
         )
         if self.autocast:
             new, outputs = [*map(widened, new)], [*map(widened, outputs)]
 
+        if not states:  # a cell has made its own first state
+            self.state = form
+            return [*new, *outputs]
         if form.size != self.state.size or (form.type is Tensor) != (self.state.type is Tensor):
             shapes = [list(shape) for shape, _ in before], [list(x.shape) for x in new]
             raise ValueError(
@@ -94,9 +99,10 @@ class StepCall(NamedTuple):
     """One call of `scan`, with its arguments checked."""
 
     step: Step
-    states: Sequence[Tensor]  # [B, ...]
+    states: Sequence[Tensor]  # [B, ...]. With none, the step gets None first, in a Python loop
     inputs: Sequence[Tensor]  # [T, B, ...]
     flags: Tensor | None  # [T, B]
     options: ScanOptions  # with a threshold that `grad_scale` has yet to multiply
     grad_scale: Any
     owner: Any  # the function or the module that gets one warning if the step does not compile
+    recorded: Any = None  # the result of `record` or its exception, if this call has been recorded already

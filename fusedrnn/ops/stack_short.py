@@ -189,7 +189,7 @@ def _compile(stack: _Stack) -> tuple[BoundLoop, dict[int, tuple[int, int]]]:
         widths = [layers[0][0].shape[1], 1] if stack.resets else [layers[0][0].shape[1]]
         step = functools.partial(stack_step.step, stack.mode, layers, stack.decay)
         inputs = [empty(1, _RECORDED_ROWS, width) for width in widths]
-        recorded, closed_over = record(step, states, inputs, False, stack_step.step)
+        recorded, closed_over = record(step, states, inputs, False)
         compiled = compile_step(recorded)
 
         # A tensor that the step closes over is a parameter, or one row of the peepholes.

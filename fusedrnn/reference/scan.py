@@ -20,12 +20,17 @@ def scan(
     flags: Tensor | None,
     options: ScanOptions,
     counts: Tensor | None,
+    state_count: Callable[[], int] = int,
 ) -> list[Tensor]:
-    """The last state, and then the outputs of all steps. `flags` is [T, B], and `counts` int64 [3]."""
+    """The last state, and then the outputs of all steps. `flags` is [T, B], and `counts` int64 [3].
+
+    With no `states`, the first step makes its own, and `state_count()` then says how many tensors that has.
+    """
     T, count, ties = len(inputs[0]), len(states), [*states, *inputs]
     by_step = list(zip(*(input.unbind() for input in inputs), strict=True))
     skip, clear = ([None] * T if flags is None else (flags & bit != 0).unbind() for bit in (SKIP, CLEAR))
     outputs: list[Sequence[Tensor]] = [()] * T
+    attached = {k for k, x in enumerate(states) if x.requires_grad and flags is not None}  # among the results
     for t in reversed(range(T)) if options.reverse else range(T):
         later = t + 1 if options.reverse else t  # the later of the two steps that the state passes between
         if options.bptt_steps and 0 < later < T and later % options.bptt_steps == 0:
@@ -38,6 +43,10 @@ def scan(
         ties_parameters = t == 0 and options.start == options.stop
         with torch.set_grad_enabled(torch.is_grad_enabled() and (inside or ties_parameters)):
             results = step(read, by_step[t])
+        if not states:
+            count = state_count()
+            states = [torch.zeros_like(x) for x in results[:count]]
+        attached.update(k for k, x in enumerate(results) if x.requires_grad)
         if not inside:
             ties += results if ties_parameters else ()
             results = [x.detach() for x in results]
@@ -56,7 +65,8 @@ def scan(
     # Empty sums tie the results to more of the graph: to each clipper, so that it always counts, and to the
     # arguments, so that what a window leaves out gets a gradient of zero, not None.
     tie = sum(x.flatten()[:0].sum() for x in ties if x.requires_grad)
-    return [x + tie if x.is_floating_point() else x for x in results]
+    attached = attached or {k for k, x in enumerate(results) if x.is_floating_point()}
+    return [x + tie if k in attached else x.detach() for k, x in enumerate(results)]
 
 
 def _where(rows: Tensor | None, chosen: Tensor, otherwise: Tensor) -> Tensor:

@@ -131,6 +131,17 @@ def test_cells_and_steps_become_scans():
     assert check(model, ragged).count("Scan") == 2
 
 
+def test_cell_that_starts_from_a_state_of_its_own():
+    class Learned(nn.RNNCell):
+        def forward(self, x, h=None):
+            return super().forward(x, self.bias_hh.expand(x.shape[0], -1) if h is None else h)
+
+    def run(recurrent, x, lengths, reset, _):
+        return recurrent(x, lengths=lengths, reset=reset)
+
+    assert check(Model(run, fusedrnn.Recurrent(Learned(3, 4), reverse=True)), ragged).count("Scan") == 1
+
+
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_tables_and_limits(dynamo):
     def run(table, clip, mean, peak, total, ids, offsets):

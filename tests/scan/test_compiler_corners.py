@@ -167,7 +167,7 @@ def test_one_thread_at_a_time_makes_an_expression():
 @pytest.mark.parametrize("kind", ["state", "step", "matrix"])
 def test_stored_graph_that_would_read_past_a_tensor_is_refused(kind):
     w, (_, h, x, _) = torch.randn(5, 5, requires_grad=True), problem_of(None)
-    recorded, _ = record(lambda states, inputs: [states[0] @ w + inputs[0]], [h], [x], False, None)
+    recorded, _ = record(lambda states, inputs: [states[0] @ w + inputs[0]], [h], [x], False)
     content = json.loads(compile_step(recorded).graph)
     graph.from_text(json.dumps(content))
     next(input for input in content["inputs"] if input[0] == kind)[1] -= 1
@@ -227,7 +227,7 @@ class Gated(torch.nn.Module):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_exported_program_has_gradients_whatever_mode_it_was_exported_in(mode):
     layer, x, h = fusedrnn.Recurrent(Gated()), torch.randn(5, 3, N), torch.randn(3, N)
-    with mode():
+    with mode(), fusedrnn.use_backend("cpu"):
         exported = torch.export.export(layer, (x, h)).module()
     with torch.no_grad():
         assert not exported(x, h)[0].requires_grad

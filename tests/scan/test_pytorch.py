@@ -123,6 +123,7 @@ def test_empty_batch():
 def test_export_with_a_dynamic_length_survives_saving():
     layer, x = layer_and_input()
     program = torch.export.export(layer, (x.detach(),), dynamic_shapes=({0: torch.export.Dim("T", min=2)},))
+    assert "fusedrnn.scan" in str(program.graph)
     file = io.BytesIO()
     torch.export.save(program, file)
     file.seek(0)
@@ -138,4 +139,5 @@ def test_torch_compile():
     compiled = torch.compile(lambda x: other(x.sin()), backend="aot_eager")
     for T in (5, 3):
         x = torch.randn(T, 3, 4, requires_grad=True)
-        assert_matches(results(compiled, other, x), results(lambda x: layer(x.sin()), layer, x))
+        with fusedrnn.use_backend("cpu"):
+            assert_matches(results(compiled, other, x), results(lambda x: layer(x.sin()), layer, x))

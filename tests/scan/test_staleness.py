@@ -241,7 +241,7 @@ def test_branch_on_requires_grad():
     oracle.assert_matches_loop(scan, problem._replace(inputs=problem.inputs.detach()))
 
 
-def test_width_of_the_zero_state():
+def test_width_of_the_first_state():
     class Repeats(nn.Module):
         def forward(self, x, h):
             return x.repeat(1, self.copies) + (0 if h is None else h)

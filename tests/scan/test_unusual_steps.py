@@ -1,17 +1,27 @@
-"""Steps at the edge of what compiles. On kernels or not, each gives the loop's result."""
+"""Steps at the edge of what compiles. Each must run where it is expected to, and give the loop's result."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import oracle
 from tests.scan.cells import Problem, leaves
-from tests.scan.checks import problem_of, scan
-
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+from tests.scan.checks import falling_back, problem_of
+from tests.scan.checks import scan as any_scan
 
 N = 4  # T, B and H
+
+
+def scan(*args, **options):
+    with running_on("cpu"):
+        return any_scan(*args, **options)
+
+
+def looping_scan(*args, **options):
+    with falling_back():
+        return any_scan(*args, **options)
 
 
 class Reverse(torch.autograd.Function):
@@ -170,6 +180,19 @@ STEPS = {
     "out_argument": lambda h, x, w: h + torch.mul(h.detach(), x.detach(), out=torch.empty(N, N)),
     "constant_state": lambda h, x, w: w * 1,
 }
+LOOPED = (
+    "constant_changed_through_a_view",
+    "changed_under_no_grad",
+    "changed_through_data",
+    "changed_through_detach",
+    "function_of_a_weight",
+    "function_in_place",
+    "matrix_for_each_row",
+    "integer_cast",
+    "rounded_to_half",
+    "remainder",
+    "out_argument",
+)
 
 
 @pytest.mark.parametrize("options", [{}, {"lengths": [4, 2, 0, 3], "reverse": True, "bptt_steps": 3}])
@@ -180,7 +203,8 @@ def test_step(name, options):
         return new, new + h
 
     w = torch.randn(N, N, requires_grad=True)
-    oracle.assert_matches_loop(scan, problem_of(step, {"w": w}, T=N, B=N, H=N), **options)
+    run = looping_scan if name in LOOPED else scan
+    oracle.assert_matches_loop(run, problem_of(step, {"w": w}, T=N, B=N, H=N), **options)
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (2, 3)], ids=str)
@@ -203,10 +227,91 @@ def test_integers_beyond_float32_are_compared_exactly():
     oracle.assert_matches_loop(scan, problem._replace(inputs=ids))
 
 
+LARGE = 2**24 + 1
+# Each takes a mask of the state and integers from outside. With it is whether float32 holds it exactly.
+ON_INTEGERS = {
+    "product": (lambda on, n: on.long() * LARGE - (LARGE - 1), False),
+    "sum": (lambda on, n: (on.long() * 2**23).sum(1, True) + 1 - (on.long() * 2**23).sum(1, True), False),
+    "power": (lambda on, n: (on.long() + 4098) ** 2 - 4098**2, False),
+    "in_place": (lambda on, n: on.long().add_(LARGE).sub_(LARGE), False),
+    "large_input": (lambda on, n: on + (n + LARGE) - LARGE, False),
+    "comparison": (lambda on, n: torch.where(on, n + LARGE, 0) == LARGE, False),
+    "small_input": (lambda on, n: (on + n) * n - 1, True),
+    "chosen": (lambda on, n: on * (n + LARGE) > on.sum(1, True), True),
+    "filled": (lambda on, n: torch.full_like(on, 3, dtype=torch.int64) + on, True),
+}
+
+
+@pytest.mark.parametrize("name", ON_INTEGERS)
+def test_integers_are_exact(name):
+    formula, compiles = ON_INTEGERS[name]
+
+    def step(h, inputs):
+        h = torch.tanh(h + inputs[0])
+        return h, formula(h > 0, inputs[1]).float()
+
+    arguments = step, torch.zeros(3, 5), (torch.randn(4, 3, 5), torch.randint(-2, 2, (4, 3, 5)))
+    assert torch.equal((scan if compiles else looping_scan)(*arguments)[1], oracle.loop(*arguments)[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"grad_window": (1, 3)}])
+@pytest.mark.parametrize("look_up", [F.embedding, F.embedding_bag])
+def test_gradient_that_is_scaled_by_the_ids_of_each_step(look_up, options):
+    def step(h, ids):
+        rows = look_up(ids, table, scale_grad_by_freq=True)
+        return torch.tanh(h + rows.view(h.shape)), h
+
+    table = torch.randn(3, 5, requires_grad=True)
+    problem = problem_of(step, {"table": table})._replace(inputs=torch.randint(3, (4, 3, 1)))
+    oracle.assert_matches_loop(scan, problem, **options)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("options", [{}, {"bptt_steps": 3}, {"lengths": [4, 1, 2], "reverse": True}])
+@pytest.mark.parametrize("wanted", ["first", "input", "weight"])
+def test_result_requires_a_gradient_only_if_the_loops_does(wanted, options, backend):
+    def step(state, x):
+        first, second, third = state  # a gradient takes two steps to reach the third
+        with torch.no_grad():
+            gate = third.sigmoid()
+        outputs = third.detach(), gate, (first > 0).float(), x.cumsum(1), x.detach() @ w, third * 2
+        return (x.detach().sin(), first + 1, second + Reverse.apply(x)), outputs
+
+    def cut_loop(step, state, inputs, bptt_steps=None):
+        """The oracle would join each state to the one before, in case a row had ended."""
+        outputs = []
+        for t, x in enumerate(inputs):
+            state, y = step([s.detach() for s in state] if t == bptt_steps else state, x)
+            outputs.append(y)
+        return state, [*map(torch.stack, zip(*outputs, strict=True))]
+
+    def needs(run):
+        state, outputs = run(step, (first, zeros, zeros), x, **options)
+        return [result.requires_grad for result in (*state, *outputs)]
+
+    zeros, first, x, w = torch.zeros(3, 5), torch.randn(3, 5), torch.randn(4, 3, 5), torch.randn(5, 5)
+    {"first": first, "input": x, "weight": w}[wanted].requires_grad_()
+    with running_on(backend):
+        got = needs(any_scan)
+    assert any(got) and not any(got[3:6])
+    assert got == needs(oracle.loop if "lengths" in options else cut_loop)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("options", [{"clip_threshold": 1.0}, {"grad_window": (1, 3)}])
+def test_limits_leave_a_detached_result_detached(options, backend):
+    _, h, x, _ = problem_of(None)
+    with running_on(backend):
+        state, outputs = any_scan(
+            lambda s, x: ((s[0] + x, s[0].detach()), (s[0], s[1])), (h, h.detach()), x, **options
+        )
+    assert [each.requires_grad for each in (*state, outputs[0])] == [True, False, True]
+
+
 def test_integer_counter_in_the_state():
     problem = problem_of(lambda state, x: ((state[0] + x / state[1], state[1] + 1), state[0]))
     state = problem.state, torch.ones(3, 1, dtype=torch.int64)
-    oracle.assert_matches_loop(scan, problem._replace(state=state), lengths=[4, 1, 2])
+    oracle.assert_matches_loop(looping_scan, problem._replace(state=state), lengths=[4, 1, 2])
 
 
 def test_step_that_closes_over_its_first_state_and_its_inputs():

@@ -2,6 +2,13 @@
 
 A row's loss is that of a transducer's node whose whole flow leaves by its label, so the joiner's kernels
 serve. A CPU has a kernel of its own for a large vocabulary, where a row of logits outgrows a core's cache.
+
+No kernel knows of class weights or label smoothing. With them, a row's target gives a share s to its label y
+and a share u[c] to every class c, and for logits z its loss is
+
+    (s + sum(u)) * (the plain loss)  +  sum(u[c] * (z[y] - z[c]) for each c)
+
+The first term only scales a row. The second is linear in the logits, so it can be found without them.
 """
 
 from types import ModuleType
@@ -34,13 +41,78 @@ def losses_and_gradients(
     grad_losses: Tensor,
     wanted: list[bool],
     backend: str,
+    class_weight: Tensor | None = None,
+    label_smoothing: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The losses [N], and those gradients of the first three arguments that are `wanted`."""
     labels = _checked_labels(target, len(weight), ignore_index)
+    if class_weight is None and not label_smoothing:
+        return _plain(input, weight, bias, labels, grad_losses, wanted, backend)
+    shares = (
+        weight.new_ones(len(weight), dtype=torch.float32) if class_weight is None else class_weight.float()
+    )
+    spread = shares * (label_smoothing / len(weight))  # u
+    scales = (1 - label_smoothing) * shares[labels] + spread.sum()
+    results = _plain(input, weight, bias, labels, grad_losses * scales, wanted, backend)
+    results[0].mul_(scales)
+    if label_smoothing:
+        with torch.autocast(input.device.type, enabled=False):
+            _add_smoothing(input, weight, bias, labels, grad_losses, wanted, spread, results)
+    return results
+
+
+def _add_smoothing(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    grad_losses: Tensor,
+    wanted: list[bool],
+    spread: Tensor,
+    results: tuple[Tensor, Tensor, Tensor, Tensor],
+) -> None:
+    """Add the term that is linear in the logits to the losses and the gradients. `spread` is u."""
+    losses, grad_input, grad_weight, grad_bias = results
+    ignored, labels, total = labels < 0, labels.clamp(min=0), spread.sum()
+    input = input.float().masked_fill(ignored[:, None], 0)
+    grad_losses = grad_losses.float().masked_fill(ignored, 0)
+    slopes = weight[labels].float().mul_(total).sub_(spread @ weight.float())  # [N, H]
+    losses += torch.linalg.vecdot(input, slopes)
+    if bias is not None:
+        bias = bias.float() - bias.max()  # an offset that the classes share must cost no accuracy
+        losses += (total * bias[labels] - spread @ bias).masked_fill_(ignored, 0)
+    if wanted[0]:
+        grad_input.addcmul_(slopes, grad_losses[:, None])
+    if wanted[1]:
+        grad_weight.addr_(spread, grad_losses @ input, alpha=-1)
+        _add_to_rows(grad_weight, labels, input.mul_(total * grad_losses[:, None]))
+    if wanted[2]:
+        grad_bias -= spread * grad_losses.sum()
+        _add_to_rows(grad_bias, labels, total * grad_losses)
+
+
+def _add_to_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Each of these two ops sums a repeated row in a fixed order on one kind of device only."""
+    if table.is_cpu:
+        table.index_add_(0, rows, values)
+    else:
+        table.index_put_((rows,), values, accumulate=True)
+
+
+def _plain(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    grad_losses: Tensor,
+    wanted: list[bool],
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`losses_and_gradients` with no class weights and no smoothing, for checked labels."""
     if backend == "cpu" and len(kept := (labels >= 0).nonzero()[:, 0]) < len(labels):
         # A CPU need not wait to learn which rows count, so it does no product for the others.
-        losses, grad_input, grad_weight, grad_bias = losses_and_gradients(
-            input[kept], weight, bias, labels[kept], -1, grad_losses[kept], wanted, backend
+        losses, grad_input, grad_weight, grad_bias = _plain(
+            input[kept], weight, bias, labels[kept], grad_losses[kept], wanted, backend
         )
         if wanted[0]:
             grad_input = grad_input.new_zeros(input.shape).index_copy_(0, kept, grad_input)

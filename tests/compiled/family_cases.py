@@ -48,8 +48,9 @@ def leaky_joiner():
     assert_matches(got, rnnt.exact(rnnt_joint_loss, *inputs, **options))
 
 
-def decoder(dtype):
-    cross_entropy.assert_like_pytorch("triton", *cross_entropy.make(5, 8, 1100, dtype))
+def decoder(dtype, smoothed=False):
+    options = cross_entropy.smoothed_and_weighted(1100) if smoothed else {}
+    cross_entropy.assert_like_pytorch("triton", *cross_entropy.make(5, 8, 1100, dtype), **options)
 
 
 case = functools.partial
@@ -61,4 +62,5 @@ CASES = {f"family: bag, {mode}": case(bag, mode) for mode in bags.MODES} | {
     "family: leaky joiner": leaky_joiner,
     "family: cross-entropy float32": case(decoder, torch.float32),
     "family: cross-entropy float16": case(decoder, torch.float16),
+    "family: cross-entropy, smoothed and weighted": case(decoder, torch.float32, smoothed=True),
 }

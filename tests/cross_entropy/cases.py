@@ -16,18 +16,24 @@ def make(rows=7, size=5, vocabulary=11, dtype=torch.float32):
     return [x.to(dtype).requires_grad_() for x in floats], target
 
 
-def ours(input, weight, bias, target, **options):
-    return linear_cross_entropy(input, weight, target, linear_bias=bias, **options)
+def smoothed_and_weighted(vocabulary=11):
+    return {"label_smoothing": 0.2, "weight": 2 * torch.rand(vocabulary)}
 
 
-def plain(input, weight, bias, target, **options):
-    return F.cross_entropy(F.linear(input, weight, bias), target, **options)
+def ours(input, linear_weight, bias, target, **options):
+    return linear_cross_entropy(input, linear_weight, target, linear_bias=bias, **options)
+
+
+def plain(input, linear_weight, bias, target, **options):
+    return F.cross_entropy(F.linear(input, linear_weight, bias), target, **options)
 
 
 def results(function, floats, target, device="cpu", dtype=None, **options):
     floats = [
         x if x is None else x.detach().to(device, dtype).requires_grad_(x.requires_grad) for x in floats
     ]
+    if options.get("weight") is not None:
+        options["weight"] = options["weight"].to(floats[0])
     loss = function(*floats, target.to(device), **options)
     leaves = [x for x in floats if x is not None and x.requires_grad]
     upstream = torch.linspace(1.5, -0.5, loss.numel()).view(loss.shape).to(loss)

@@ -8,7 +8,7 @@ import torch
 import fusedrnn
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.functional import linear_cross_entropy
-from tests.cross_entropy.cases import assert_like_pytorch, make, ours, plain, results
+from tests.cross_entropy.cases import assert_like_pytorch, make, ours, plain, results, smoothed_and_weighted
 from tests.helpers.backends import OURS, running_on
 from tests.helpers.compare import assert_matches
 
@@ -23,9 +23,28 @@ def backend(request, monkeypatch):
     return request.param.split()[0]
 
 
+@pytest.fixture(params=["plain", "smoothed and weighted"])
+def options(request):
+    return {} if request.param == "plain" else smoothed_and_weighted()
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_reductions(backend, reduction):
-    assert_like_pytorch(backend, *make(), reduction=reduction)
+def test_reductions(backend, reduction, options):
+    assert_like_pytorch(backend, *make(), reduction=reduction, **options)
+
+
+@pytest.mark.parametrize(("label_smoothing", "weighted"), [(0.1, False), (1, False), (0.0, True)])
+def test_smoothing_or_weights_alone_and_a_class_that_weighs_nothing(backend, label_smoothing, weighted):
+    weight = torch.arange(11.0) if weighted else None
+    assert_like_pytorch(backend, *make(30), label_smoothing=label_smoothing, weight=weight)
+
+
+@pytest.mark.parametrize("name", ["native", "cpu"])
+def test_smoothing_and_weights_under_autocast(name):
+    (floats, target), options = make(), smoothed_and_weighted()
+    with running_on(name), torch.autocast("cpu", torch.bfloat16):
+        got = results(ours, floats, target, **options)
+    assert_matches(got, results(plain, floats, target, **options), torch.bfloat16)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 2), (3, 2, 1), (300, 3, 5), (5, 131, 1100)], ids=str)
@@ -52,20 +71,23 @@ def test_a_large_vocabulary_is_divided_among_threads(threads, reduction):
 
 
 @pytest.mark.parametrize("learning", [(0,), (1,), (2,), ()], ids=str)
-def test_frozen_arguments(backend, learning):
+def test_frozen_arguments(backend, learning, options):
     floats, target = make()
-    assert_like_pytorch(backend, [x.requires_grad_(i in learning) for i, x in enumerate(floats)], target)
+    floats = [x.requires_grad_(i in learning) for i, x in enumerate(floats)]
+    assert_like_pytorch(backend, floats, target, **options)
 
 
-def test_no_bias_strided_arguments_and_a_class_that_is_ignored(backend):
+def test_no_bias_strided_arguments_and_a_class_that_is_ignored(backend, options):
     (input, weight, _), target = make()
     floats = [input.T.contiguous().T, weight.T.contiguous().T, None]
-    assert_like_pytorch(backend, floats, target.clamp(min=0).repeat_interleave(2)[::2], ignore_index=0)
+    assert_like_pytorch(
+        backend, floats, target.clamp(min=0).repeat_interleave(2)[::2], ignore_index=0, **options
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_sixteen_bits(backend, dtype):
-    assert_like_pytorch(backend, *make(dtype=dtype))
+def test_sixteen_bits(backend, dtype, options):
+    assert_like_pytorch(backend, *make(dtype=dtype), **options)
 
 
 @pytest.mark.parametrize("scale", [300.0, 1e15])
@@ -78,6 +100,11 @@ def test_classes_that_a_bias_rules_out(backend):
     floats, target = make(vocabulary=200)
     floats[2].data[:150] = -math.inf
     assert_like_pytorch(backend, floats, target.clamp(min=150))
+    with running_on(backend) as device:
+        got = results(ours, floats, target.clamp(min=150), device, label_smoothing=0.1)
+    expected = results(plain, floats, target.clamp(min=150), label_smoothing=0.1)
+    assert got.pop("loss").item() == expected.pop("loss").item() == math.inf
+    assert_matches(got, expected)
 
 
 def test_a_nan_reaches_the_loss_and_the_gradients(backend):
@@ -88,12 +115,12 @@ def test_a_nan_reaches_the_loss_and_the_gradients(backend):
 
 
 @pytest.mark.parametrize("rows", [7, 0])
-def test_every_target_ignored(backend, rows):
+def test_every_target_ignored(backend, rows, options):
     floats, target = make(rows)
     with fusedrnn.use_backend(backend):
         device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
-        mean, *grads = results(ours, floats, target.fill_(-100), device).values()
-        assert results(ours, floats, target, device, reduction="sum")["loss"] == 0
+        mean, *grads = results(ours, floats, target.fill_(-100), device, **options).values()
+        assert results(ours, floats, target, device, reduction="sum", **options)["loss"] == 0
     assert mean.isnan() and not any(grad.any() for grad in grads)
 
 
@@ -112,16 +139,22 @@ def test_a_target_out_of_range(name, bad):
         ({"target": torch.zeros(7)}, TypeError, "integers"),
         ({"target": torch.zeros(6, dtype=torch.int64)}, ValueError, "do not agree"),
         ({"bias": torch.zeros(10)}, ValueError, "do not agree"),
-        ({"weight": torch.zeros(11, 4)}, ValueError, "do not agree"),
-        ({"weight": torch.zeros(0, 5), "bias": None}, ValueError, "empty"),
+        ({"linear_weight": torch.zeros(11, 4)}, ValueError, "do not agree"),
+        ({"linear_weight": torch.zeros(0, 5), "bias": None}, ValueError, "empty"),
         ({"bias": torch.zeros(11).double()}, ValueError, "one dtype"),
         ({"reduction": "batchmean"}, ValueError, "reduction"),
+        *[({"label_smoothing": bad}, ValueError, "label_smoothing") for bad in (-0.1, 1.1, math.nan)],
+        ({"weight": torch.ones(10)}, ValueError, "one for each class"),
+        ({"weight": torch.ones(11, dtype=torch.int64)}, TypeError, "weight must be floating"),
+        ({"weight": torch.ones(11, requires_grad=True)}, RuntimeError, "not differentiable"),
     ],
 )
 def test_bad_arguments(change, error, message):
     floats, target = make()
     with pytest.raises(error, match=message):
-        ours(**dict(zip(["input", "weight", "bias", "target"], [*floats, target], strict=True)) | change)
+        ours(
+            **dict(zip(["input", "linear_weight", "bias", "target"], [*floats, target], strict=True)) | change
+        )
 
 
 @pytest.mark.parametrize("name", [*OURS[:2], "native"])
@@ -142,18 +175,18 @@ def test_autocast_gives_a_float32_loss():
     assert_matches(got, results(plain, floats, target), torch.bfloat16)
 
 
-def test_backward_twice_batched_and_differentiated():
+def test_backward_twice_batched_and_differentiated(options):
     floats, target = make()
 
     def derivatives(function):
-        loss = function(*floats, target)
+        loss = function(*floats, target, **options)
         first, again = (torch.autograd.grad(loss, floats, retain_graph=True) for _ in range(2))
         batched = torch.autograd.grad(
             loss, floats, torch.arange(3.0), retain_graph=True, is_grads_batched=True
         )
         (grad,) = torch.autograd.grad(loss, floats[0], create_graph=True)
         second = torch.autograd.grad(grad.square().sum(), floats)
-        transformed = torch.func.grad(function)(*floats, target)
+        transformed = torch.func.grad(function)(*floats, target, **options)
         return dict(enumerate([*first, *again, *batched, *second, transformed]))
 
     with running_on("cpu", also=["reference"]):
@@ -163,10 +196,10 @@ def test_backward_twice_batched_and_differentiated():
 
 @pytest.mark.parametrize("way", ["compile", "export"])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_graphs(way, reduction):
+def test_graphs(way, reduction, options):
     class Loss(torch.nn.Module):
         def forward(self, input, weight, bias, target):
-            return ours(input, weight, bias, target, reduction=reduction)
+            return ours(input, weight, bias, target, reduction=reduction, **options)
 
     floats, target = make()
     with running_on("cpu"):
@@ -175,22 +208,25 @@ def test_graphs(way, reduction):
         else:  # a program that was exported without gradients can still be trained
             graph = torch.export.export(Loss(), (*(x.detach() for x in floats), target)).module()
         got = results(graph, floats, target)
-    assert_matches(got, results(plain, floats, target, reduction=reduction))
+    assert_matches(got, results(plain, floats, target, reduction=reduction, **options))
 
 
-def test_the_logits_are_never_whole():
+@pytest.mark.parametrize(
+    "options", [{}, {"label_smoothing": 0.1, "weight": torch.ones(3000)}], ids=["plain", "smoothed"]
+)
+def test_the_logits_are_never_whole(options):
     floats, target = make(1120, 8, 3000)
     with torch.profiler.profile(profile_memory=True) as profile, running_on("cpu"):
-        results(ours, floats, target)
+        results(ours, floats, target, **options)
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest < 4 * 1120 * 3000 / 4
 
 
 @pytest.mark.parametrize("offset", [1e5, -1e5])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_logits_that_share_a_large_offset(backend, reduction, offset):
+def test_logits_that_share_a_large_offset(backend, reduction, offset, options):
     """Whole numbers make the logits exact, so any error is the softmax's."""
     floats, target = make()
     input, weight, bias = (x.detach().round() for x in floats)
     floats = [x.requires_grad_() for x in (input, weight, bias + offset)]
-    assert_like_pytorch(backend, floats, target, reduction=reduction)
+    assert_like_pytorch(backend, floats, target, reduction=reduction, **options)

@@ -82,10 +82,15 @@ def test_a_run_scores_as_it_did_and_resumes(version, name, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("version", RELEASES)
 def test_each_op_that_a_saved_program_names_keeps_its_schema(version):
+    """It may gain arguments at the end, with defaults, which a saved call leaves out."""
     lines = (HERE / version / "schemas.txt").read_text().splitlines()
     stored = {re.match(r"fusedrnn::(\w+)", line)[1]: line for line in lines}
     named = programs.ops_named_in(HERE / version)
-    assert {op: str(getattr(torch.ops.fusedrnn, op).default._schema) for op in named} == stored
+    assert set(named) == set(stored)
+    for op, line in stored.items():
+        arguments, results = map(re.escape, line.split(") -> "))
+        today = str(getattr(torch.ops.fusedrnn, op).default._schema)
+        assert re.fullmatch(rf"{arguments}(, \S+ \w+=[^,]+)*\) -> {results}", today)
 
 
 @pytest.mark.parametrize("version", RELEASES)

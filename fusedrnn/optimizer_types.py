@@ -56,4 +56,5 @@ class Limits(NamedTuple):
     components: list[float]
     overall: float
     counts: Tensor  # int64 [LIMITED + components], added to
+    norms: Tensor  # float64 [components], out: the norm of each component's step before any limit
     workers: Any = None  # a process group, each of whose workers steps a part of the parameters

@@ -191,7 +191,7 @@ def _block(segment: Longs, rule: _Coefficients, index: int, scale: float, commit
 
 
 class _StepArgs(NamedTuple):
-    """The first six are addresses: of the table's arrays, and of two more that hold float64."""
+    """The first seven are addresses: of the table's arrays, and of three more that hold float64."""
 
     segments: int
     rules: int
@@ -199,6 +199,7 @@ class _StepArgs(NamedTuple):
     bounds: int
     partials: int  # [blocks]  the sum of squares of each block's step
     factors: int  # [components + 1]  each component's factor, then the global factor, or NaN to skip the step
+    norms: int  # [components]  `Limits.norms`
     counts: Longs
     num_segments: int
     num_components: int
@@ -247,7 +248,7 @@ def _find_factors(args: _StepArgs) -> None:
         square = 0.0
         for block in range(block_starts[component], block_starts[component + 1]):
             square += partials[block]
-        norm = math.sqrt(square)
+        norm = _doubles(args.norms)[component] = math.sqrt(square)
         factors[component] = bounds[component] / norm if norm > bounds[component] else 1.0
         overall += (factors[component] * norm) ** 2
     norm = math.sqrt(overall)
@@ -289,4 +290,5 @@ def step(updates: list[Update], limits: Limits | None) -> None:
     addresses = [each.buffer_info()[0] for each in arrays]
     sizes = built.num_segments, built.num_components, built.num_blocks
     elements = sum(built.segments[table.SIZE :: table.COLUMNS])
-    _step((*addresses, limits.counts if limits else None, *sizes), threads=1 + elements // (2 * BLOCK))
+    outputs = (limits.norms.data_ptr(), limits.counts) if limits else (0, None)
+    _step((*addresses, *outputs, *sizes), threads=1 + elements // (2 * BLOCK))

@@ -297,7 +297,7 @@ def step(updates: list[Update], limits: Limits | None) -> None:
         step_prepare_kernel[(triton.cdiv(num_segments, LIST.value),)](segments, rules, scales, num_segments)
         factors = None
         if limits:
-            partials, norms = rules.new_empty(built.num_blocks), rules.new_empty(num_components)
+            partials, norms = rules.new_empty(built.num_blocks), limits.norms
             factors = param.new_empty(num_components)
             step_measure_kernel[(built.num_blocks,)](
                 segments, rules, scales, partials, num_segments, num_warps=8

@@ -139,7 +139,8 @@ def _scale(grads: list[Tensor], limit: float, backend: str) -> list[Tensor]:
     sources = [grad.float().contiguous() for grad in grads]
     updates = [Update(_COPY, 0, 1, torch.empty_like(source), source, None) for source in sources]
     counts = sources[0].new_zeros(LIMITED + 1, dtype=torch.int64)
-    launchers(backend, "optimizer_step").step(updates, Limits([limit], math.inf, counts))
+    norms = counts.new_empty(1, dtype=torch.float64)
+    launchers(backend, "optimizer_step").step(updates, Limits([limit], math.inf, counts, norms))
     return [update.param.to(grad.dtype) for update, grad in zip(updates, grads, strict=True)]
 
 

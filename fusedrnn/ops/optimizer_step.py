@@ -94,7 +94,8 @@ def _trial(draw: self_check.Draw, limited: bool) -> list[Tensor]:
         Update(adagrad, 1, 1, drawn(9, 7, 1)[0], root, None, steps[2], square=root.square()),
     ]
     counts = torch.zeros(LIMITED + 2, dtype=torch.int64, device=draw.device)
-    step(updates, Limits([0.5, 0.5], 0.4, counts) if limited else None)
+    norms = counts.new_empty(2, dtype=torch.float64)
+    step(updates, Limits([0.5, 0.5], 0.4, counts, norms) if limited else None)
     return [tensor for update in updates for tensor in update.targets()]
 
 

@@ -1,19 +1,23 @@
 """What the optimizers share: components, limits, their counts, and the checks on parameters."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.optim.optimizer import ParamsT
 
 from fusedrnn import torch_compat
 from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.ops.limits import check_limit
 from fusedrnn.ops.optimizer_step import step, touched_rows
-from fusedrnn.optim.groups import Group, components_of, parameter_name
+from fusedrnn.optim import checkpoints
+from fusedrnn.optim.groups import Group, ModelGroup, check_agreement, components_of, parameter_name
 from fusedrnn.optimizer_types import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update, UpdateRule
+from fusedrnn.reference.optimizer_step import widest_float
 
 _Loss = TypeVar("_Loss")
 StateNames = tuple[str | None, ...]
@@ -26,6 +30,7 @@ _UNSUPPORTED = {
 }
 # The keys of a parameter group that PyTorch's optimizers do not have.
 _OUR_KEYS = ("max_change", "global_max_change", "component", "chunks", "names")
+_RECENT_STEPS = 100  # how many steps `step_norms` looks back on
 
 
 class MaxChangeStats(NamedTuple):
@@ -35,10 +40,18 @@ class MaxChangeStats(NamedTuple):
     limited: dict[str, int]  # for each component, the steps that `max_change` scaled down
 
 
+class StepNorms(NamedTuple):
+    """A quantile of the norms that recent steps had before any limit. None where there has been no step."""
+
+    components: dict[str, float | None]
+    whole: float | None
+
+
 class LimitedOptimizer(torch.optim.Optimizer):
     """An optimizer with max-change. A subclass gives its update rule, and the names of its state tensors."""
 
     _zero: Any = None  # the ZeroRedundancyOptimizer that made this one, to step one worker's parameters
+    _model_names: list[str] = []  # `ModelGroup.model_names`, which would go with the groups at a load
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self._zero = torch_compat.zero_optimizer_in_stack()
@@ -46,6 +59,7 @@ class LimitedOptimizer(torch.optim.Optimizer):
         self._counts = torch.zeros(
             LIMITED, dtype=torch.int64
         )  # `Limits.counts`; moves to the parameters' device
+        self._norms: deque[Tensor] = deque(maxlen=_RECENT_STEPS)  # each step's `Limits.norms`
         self._check_settings(defaults)
         super().__init__(params, defaults)
 
@@ -78,6 +92,8 @@ class LimitedOptimizer(torch.optim.Optimizer):
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+        if isinstance(param_group, ModelGroup):
+            self._model_names = param_group.model_names
 
     def _check_last_group(self) -> None:
         group = self.param_groups[-1]
@@ -96,11 +112,7 @@ class LimitedOptimizer(torch.optim.Optimizer):
         for name, param in zip(names, group["params"], strict=True):
             if param.requires_grad and (problem := _problem(param, chunks)):
                 raise ValueError(f"parameter {name}{f' of {component}' if component else ''} {problem}")
-        self._global_max_change()
-        if component is not None and any(
-            each.get("component") == component for each in self.param_groups[:-1]
-        ):
-            raise ValueError(f"the component name {component!r} is used by two groups")
+        check_agreement(self.param_groups)
 
     def _whole_groups(self) -> list[Group]:
         """The groups with every worker's parameters, so that all workers number the components alike."""
@@ -108,12 +120,6 @@ class LimitedOptimizer(torch.optim.Optimizer):
             return self.param_groups
         pairs = zip(self.param_groups, self._zero.param_groups, strict=True)
         return [own | {"params": whole["params"]} for own, whole in pairs]
-
-    def _global_max_change(self) -> float | None:
-        limit, *others = {group["global_max_change"] for group in self.param_groups}
-        if others:
-            raise ValueError("global_max_change bounds the whole step, so it must be the same in every group")
-        return limit
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -129,16 +135,21 @@ class LimitedOptimizer(torch.optim.Optimizer):
 
     @torch_compat.disable_dynamo  # the step is fused already, and each new rate would compile a new graph
     def _step(self) -> None:
-        """A step sweeps the caches, so this code runs cold. The usual path calls no op and enters no mode."""
+        """A step sweeps the caches, so this code runs cold. The usual path calls few ops."""
+        overall = _bound("global_max_change", self.param_groups[0]["global_max_change"])
+        check_agreement(self.param_groups)  # at every step, since a schedule may have changed a limit
         updates: list[Update] = []
         bounds: list[float] = []  # for each component
+        firsts: dict[str, int] = {}  # for each name of a component, its first place in `bounds`
         owned = self._zero and {param for group in self.param_groups for param in group["params"]}
         for group_index, group in enumerate(self._whole_groups()):
-            rule, chunks, first = self._rule(group), group.get("chunks", 1), len(bounds)
-            # A named group is one component for each chunk. In any other group, each parameter is.
+            rule, chunks = self._rule(group), group.get("chunks", 1)
+            # The groups of one name are one component for each chunk. In any other group, each parameter is.
             named = group.get("component") is not None
-            num_components = chunks if named else chunks * len(group["params"])
-            bounds += [_bound("max_change", group["max_change"])] * num_components
+            first = firsts.setdefault(group["component"], len(bounds)) if named else len(bounds)
+            if first == len(bounds):
+                num_components = chunks if named else chunks * len(group["params"])
+                bounds += [_bound("max_change", group["max_change"])] * num_components
             names = self._state_names(group)
             for index, param in enumerate(group["params"]):
                 if (grad := param.grad) is None or (self._zero and param not in owned):
@@ -150,15 +161,17 @@ class LimitedOptimizer(torch.optim.Optimizer):
                     raise type(error)(f"cannot update {name}: {error}") from None
                 component = first if named else first + index * chunks
                 updates.append(Update(rule, component, chunks, *tensors))
-        overall = _bound("global_max_change", self._global_max_change())
         if updates or self._zero:  # a worker with nothing to step must still join the sum of the norms
             limits = None
             if any(group["max_change"] or group["global_max_change"] for group in self.param_groups):
                 with torch.inference_mode(False):  # the counts must be usable outside it
                     first_param = updates[0].param if updates else self._zero.param_groups[0]["params"][0]
                     self._counts = self._padded_counts(len(bounds)).to(first_param.device)
-                limits = Limits(bounds, overall, self._counts, self._zero and self._zero.process_group)
+                norms = self._counts.new_empty(len(bounds), dtype=widest_float(first_param.device))
+                limits = Limits(bounds, overall, self._counts, norms, self._zero and self._zero.process_group)
             step(updates, limits)
+            if limits:
+                self._norms.append(limits.norms)
         self._steps += 1
 
     def _tensors(
@@ -218,14 +231,42 @@ class LimitedOptimizer(torch.optim.Optimizer):
         limited = dict(zip(names, counts[LIMITED:], strict=True))
         return MaxChangeStats(self._steps, counts[SKIPPED], counts[GLOBAL_LIMITED], limited)
 
+    def step_norms(self, quantile: float = 0.5) -> StepNorms:
+        """How large the last 100 steps were before the limits, from which to choose those.
+
+        Steps are measured only while some limit is set, which may be `math.inf`. Skipped steps do not count,
+        and nor do those that left a component where it was. On a GPU this waits for the steps so far.
+        """
+        if not 0 <= quantile <= 1:
+            raise ValueError(f"quantile must be from 0 to 1, got {quantile!r}")
+        names = [component.name for component in components_of(self._whole_groups())]
+        # The row of zeros gives a column to each component that was added after these steps.
+        rows = [torch.zeros(len(names), dtype=torch.float64, device="cpu")]
+        norms = pad_sequence(rows + [row.cpu().double() for row in self._norms], batch_first=True)
+        norms = torch.column_stack([norms, norms.norm(dim=1)])
+        counted = (norms > 0) & norms[:, -1:].isfinite()
+        values = norms.where(counted, math.nan).nanquantile(quantile, dim=0).tolist()
+        *each, whole = [None if math.isnan(value) else value for value in values]
+        return StepNorms(dict(zip(names, each, strict=True)), whole)
+
     def state_dict(self) -> dict[str, Any]:
         """torch's dictionary, and the counts behind `max_change_stats` as plain numbers."""
         return super().state_dict() | {"max_change": {"steps": self._steps, "counts": self._counts.tolist()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our state, or that of torch's optimizer of this name, which leaves the limits as they are."""
+        """Load our state, or that of torch's optimizer of this name, which leaves the limits as they are.
+
+        A checkpoint with other groups loads too, if it is certain which parameter each state belongs to.
+        """
+
+        def match(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            nonlocal state_dict
+            state_dict = checkpoints.matched(saved, self.param_groups, self._model_names)
+            return state_dict
+
         before = self.param_groups
-        super().load_state_dict(state_dict)
+        with self.register_load_state_dict_pre_hook(match):  # so that the user's own hooks act first
+            super().load_state_dict(state_dict)
         for group, old in zip(self.param_groups, before, strict=True):
             if "max_change" not in group:
                 group.update({key: old[key] for key in _OUR_KEYS if key in old})
@@ -235,7 +276,13 @@ class LimitedOptimizer(torch.optim.Optimizer):
         self._steps, self._counts = saved["steps"], torch.tensor(saved["counts"], dtype=torch.int64)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_steps": self._steps, "_counts": self._counts}
+        ours = {name: getattr(self, name) for name in ("_steps", "_counts", "_model_names")}
+        return super().__getstate__() | ours
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`load_state_dict` calls this too. No file holds the norms of recent steps."""
+        super().__setstate__(state)
+        self._norms = deque(maxlen=_RECENT_STEPS)
 
 
 def _bound(name: str, limit: float | None) -> float:

@@ -6,26 +6,28 @@ import torch
 from torch import nn
 
 from fusedrnn.nn.recurrent import Recurrent
-from fusedrnn.optim.base import LimitedOptimizer
+from fusedrnn.optim.base import LimitedOptimizer, StepNorms
 from fusedrnn.optim.groups import Component, components, components_of
 
 _LAYER = re.compile(r"(_l\d+)?(_reverse)?$")
-_HEADINGS = ("component", "parameters", "deviation", "clipped", "limited")
+_HEADINGS = ("component", "parameters", "deviation", "clipped", "limited", "median step", "90% step")
 
 
 @torch.no_grad()
 def report(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> str:
     """For each component: its parameters' deviation, its clipped proportion, its share of limited steps.
 
+    The last two columns are quantiles of the norms that its recent steps had before the limits.
     The components are those of a `fusedrnn.optim` optimizer, or else `components(model)`. Clipping
     is shown beside a layer's recurrent weights, and beside all those of a `Recurrent`. No count is reset.
     """
-    stats, groups = None, components(model)
+    stats, groups, norms = None, components(model), [StepNorms({}, None)] * 2
     if isinstance(optimizer, LimitedOptimizer):
         stats, groups = optimizer.max_change_stats(), optimizer._whole_groups()
+        norms = [optimizer.step_norms(0.5), optimizer.step_norms(0.9)]
     names: dict[torch.Tensor, str] = {param: name for name, param in model.named_parameters()}
     clipped = _clipped_proportions(model)
-    rows = [_HEADINGS]
+    rows: list[tuple[str, ...]] = [_HEADINGS]
     for component in components_of(groups):
         name = component.name
         if component.group.get("component") is None:
@@ -35,13 +37,20 @@ def report(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> 
         if stats and stats.steps and component.group["max_change"]:
             limited = f"{stats.limited[component.name] / stats.steps:.1%}"
         proportions = dict.fromkeys(clipped[param] for param in component.params if param in clipped)
-        rows.append((name, *_size_and_deviation(component), ", ".join(proportions) or "-", limited))
+        steps = [_norm_text(each.components.get(component.name)) for each in norms]
+        rows.append((name, *_size_and_deviation(component), ", ".join(proportions) or "-", limited, *steps))
 
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows]
+    if norms[0].whole is not None:
+        lines.append(f"whole step: median {_norm_text(norms[0].whole)}, 90% {_norm_text(norms[1].whole)}")
     if stats:
         lines.append(f"steps {stats.steps}, limited globally {stats.global_limited}, skipped {stats.skipped}")
     return "\n".join(lines)
+
+
+def _norm_text(norm: float | None) -> str:
+    return "-" if norm is None else f"{norm:.3g}"
 
 
 def _size_and_deviation(component: Component) -> tuple[str, str]:

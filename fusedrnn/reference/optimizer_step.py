@@ -41,7 +41,7 @@ def step(updates: list[Update], limits: Limits | None) -> None:
     if limits.workers is not None:
         torch.distributed.all_reduce(squares, group=limits.workers)
 
-    norms = squares.sqrt()
+    norms = limits.norms.copy_(squares.sqrt())
     factors = (norms.new_tensor(limits.components) / norms).clamp(max=1)
     overall_factor = (limits.overall / (factors * norms).norm()).clamp(max=1)
     finite = norms.isfinite().all()

@@ -12,6 +12,8 @@ from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.max_change import MaxChange
 from fusedrnn.optim.report import report
+from tests.helpers.backends import OURS, running_on
+from tests.optim.twins import assert_same_bits, parameters
 
 
 def layout(model, **options):
@@ -78,8 +80,10 @@ def test_report_shows_deviation_clipping_and_limits():
     proportion = model.lstm.clip_stats()["cr_l0"].proportion
     deviation = nn.utils.parameters_to_vector(model.out.parameters()).std(correction=0)
     text = report(model, optimizer)
-    assert proportion > 0 and table(text)["lstm.gates_l0"][2:] == [f"{proportion:.1%}", "25.0%"]
-    assert table(text)["out"] == ["800", f"{deviation:.4g}", "-", "25.0%"]
+    assert proportion > 0 and table(text)["lstm.gates_l0"][2:4] == [f"{proportion:.1%}", "25.0%"]
+    step = f"{optimizer.step_norms().components['out']:.3g}"  # only one step was neither zero nor skipped
+    assert table(text)["out"] == ["800", f"{deviation:.4g}", "-", "25.0%", step, step]
+    assert f"whole step: median {optimizer.step_norms().whole:.3g}, " in text
     assert text.endswith("steps 4, limited globally 1, skipped 1")
     assert report(model, optimizer) == text
 
@@ -87,7 +91,7 @@ def test_report_shows_deviation_clipping_and_limits():
 def test_report_with_any_optimizer_or_none():
     model = nn.Sequential(MaxChange(LSTMP(2, 3, clip_mode="split"), 1.0, 0.1))
     assert report(model) == report(model, torch.optim.SGD(model.parameters()))
-    assert table(report(model))["0.module.gates"][2:] == ["c", "0.0%", "r", "0.0%", "-"]
+    assert table(report(model))["0.module.gates"][2:] == ["c", "0.0%", "r", "0.0%", "-", "-", "-"]
     by_tensor = table(report(model, optim.SGD(model.parameters(), max_change=1.0)))
     assert list(by_tensor)[:-1] == [name for name, _ in model.named_parameters()]
     by_gate = table(report(model, optim.SGD(optim.components(model, per_gate=True))))
@@ -95,6 +99,43 @@ def test_report_with_any_optimizer_or_none():
         "3",
         f"{model[0].module.peephole[2].std(correction=0):.4g}",
     ]
+
+
+def test_biases_can_skip_weight_decay():
+    model = nn.ModuleDict({"lstm": LSTM(2, 3), "attention": nn.MultiheadAttention(2, 1)})
+    optimizer = optim.AdamW(optim.components(model, True, decay_biases=False), weight_decay=0.3)
+    decays = {name: group["weight_decay"] for group in optimizer.param_groups for name in group["names"]}
+    assert decays == {name: 0 if "bias" in name else 0.3 for name, _ in model.named_parameters()}
+    assert report(model, optimizer) == report(model, optim.AdamW(optim.components(model, True)))
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_a_component_over_two_groups_steps_as_one_group(backend):
+    def run(arrange):
+        torch.manual_seed(0)
+        weight, other, bias = params = parameters((4, 3), (5,), (4,), device=device)
+        optimizer = optim.Adam(arrange(weight, other, bias), lr=0.1, max_change=0.2, global_max_change=0.3)
+        for _ in range(2):
+            for param in params:
+                param.grad = torch.randn(param.shape).to(device)
+            optimizer.step()
+        return params, optimizer.max_change_stats(), optimizer.step_norms()
+
+    def layer(*params):
+        return {"params": params, "component": "layer", "chunks": 2}
+
+    with running_on(backend) as device:
+        together = run(lambda weight, other, bias: [layer(weight, bias), {"params": other}])
+        apart = run(lambda weight, other, bias: [layer(weight), {"params": other}, layer(bias)])
+    assert_same_bits(apart[0], together[0])
+    assert apart[1:] == together[1:] and apart[1].limited["layer[1]"] > 0
+
+
+def test_a_limit_that_is_changed_in_one_of_two_groups_raises():
+    optimizer = optim.SGD(optim.components(nn.Linear(2, 2), decay_biases=False), max_change=1.0)
+    optimizer.param_groups[1]["max_change"] = 2.0
+    with pytest.raises(ValueError, match="component 'Linear' differ in max_change: 1.0 and 2.0"):
+        optimizer.step()
 
 
 def test_per_gate_does_not_take_heads_for_gates():

@@ -208,8 +208,8 @@ def test_bad_settings_are_refused_by_name(name, settings):
         (torch.complex64, {}, "out.weight must be a dense float32 or float64"),
         (torch.float32, {"component": "out", "chunks": 4}, r"out.weight of out has shape \(6, 2\).*chunks=4"),
         (torch.float32, {"component": "out", "chunks": 0}, "chunks must be a positive integer"),
-        (torch.float32, {"component": "first"}, "'first' is used by two groups"),
-        (torch.float32, {"component": "first", "chunks": 3}, "'first' is used by two groups"),
+        (torch.float32, {"component": "first", "max_change": 1.0}, "'first' differ in max_change"),
+        (torch.float32, {"component": "first", "chunks": 3}, "'first' differ in chunks"),
         (torch.float32, {"global_max_change": 1.0}, "the same in every group"),
     ],
 )

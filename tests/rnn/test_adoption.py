@@ -110,7 +110,7 @@ def test_components_and_report():
     assert chunks == {"gru.gates_l0": 3, "rnn.gates_l0": 1, "own.cell.mix": 1, "out": 1}
     gradients(model)
     rows = [line.split() for line in fusedrnn.report(model).splitlines()[1:]]
-    assert [row[3:] for row in rows] == [["75.0%", "-"]] * 3 + [
+    assert [row[3:5] for row in rows] == [["75.0%", "-"]] * 3 + [
         ["-", "-"]
     ]  # no gradient reaches a last state
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fusedrnn.nn import kept_types
+from fusedrnn.nn import call_sites, kept_types
 from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
@@ -109,7 +109,8 @@ def revert(model: Model) -> Model:
     """Undo `convert`, in place, for tools that know only stock modules, such as quantization.
 
     Options that act only on gradients are dropped. One that would change the forward result raises,
-    and then nothing changes.
+    and then nothing changes. So does a layer that the model's code always calls with `lengths`, `reset` or
+    `grad_window`. If only some calls have one, this warns.
     """
     found = []
     for name, module, kind in _named_kinds(model):
@@ -122,6 +123,12 @@ def revert(model: Model) -> Model:
             if (changes_output := OPTIONS[option].changes_output) != "never":
                 when = " in training mode" if changes_output == "in training" else ""
                 raise ValueError(f"cannot revert {name}{when}: the stock module has no {option}")
+        if isinstance(module, Stack):
+            problem, at_every_call = call_sites.failing_calls(model, module)
+            if at_every_call:
+                raise ValueError(f"cannot revert {name}, since {problem}")
+            if problem:
+                warnings.warn(f"a call of {name} can fail after revert, since {problem}", stacklevel=2)
 
     for name, module, kind in found:
         for option in kind._option_names:

@@ -65,8 +65,38 @@ def cell_with_operand_left():
         cell("gru", "float16", B=70, H=64)
 
 
+def local_cell(name, precision, one_row, **options):
+    with triton_loops.forced_local(one_row):
+        cell(name, precision, H=12, B=5, **options)
+
+
+def projected_cell(mode, repeats):
+    with triton_loops.forced_plan(mode, sm_count=4, any_dtype=False, repeats=repeats):
+        cell(cells.ProjectedLSTM, "float32", H=36, clip_threshold=1.0)
+
+
+def rotation(mode):
+    """1,000 steps under PyTorch's defaults. In TF32 the last state would be off by several percent."""
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False
+    matrix, state = torch.linalg.qr(torch.randn(64, 64)).Q, torch.randn(2, 64)
+
+    def step(h, x):
+        h = h @ matrix + x
+        return h, h
+
+    with (
+        running_on("triton"),
+        triton_loops.forced_plan(mode, 4, any_dtype=False) if mode else contextlib.nullcontext(),
+    ):
+        got, _ = fusedrnn.functional.scan(step, state, torch.zeros(1000, 2, 64))
+    expected = state.double() @ torch.linalg.matrix_power(matrix.double(), 1000)
+    print(f"  off by {(got - expected).abs().max() / expected.abs().max():.1e}")
+    compare.assert_matches(got, expected, tolerance=1e-4)
+
+
 def random_loop(seed, mode):
-    with triton_loops.forced_plan(mode, sm_count=4, any_dtype=False, narrow=seed % 4 == 3):
+    plan = triton_loops.forced_plan(mode, sm_count=4, any_dtype=False, narrow=seed % 4 == 3)
+    with triton_loops.forced_local(one_row=seed % 4 < 2) if mode == "local" else plan:
         triton_loops.assert_like_interpreter(triton_loops.random_loop(seed), dtype=torch.float16)
 
 
@@ -77,9 +107,9 @@ def transducer(kind):
     compare.assert_matches(rnnt.results(loss, floats, integers, "triton"), rnnt.exact(loss, floats, integers))
 
 
-def train_lm():
+def train_lm(kind):
     """A few steps of the command itself, so the embedding's and the optimizer's kernels run too."""
-    torch.backends.cudnn.allow_tf32 = True  # as it is by default
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False  # the defaults
     words, losses = random.Random(0).choices("one two three four five six seven".split(), k=400), {}
     with tempfile.TemporaryDirectory() as folder, triton_launches() as launches:
         Path(folder, "train.txt").write_text(" ".join(words))
@@ -87,6 +117,7 @@ def train_lm():
         for backend in ("reference", "triton"):
             run = Path(folder, backend)
             flags = "--embedding-size 16 --hidden-size 32 --batch-size 4 --window 4 --max-steps 5"
+            flags += f" --cell {kind}" + " --weight-dropout 0" * (kind not in ("lstm", "gru"))
             with running_on(backend), contextlib.redirect_stdout(io.StringIO()):
                 assert (
                     main(["train", "lm", "--data", folder, "--out", str(run), "--no-plot", *flags.split()])
@@ -98,12 +129,14 @@ def train_lm():
         *(f"  {backend}: {[round(x, 5) for x in each.tolist()]}" for backend, each in losses.items()),
         sep="\n",
     )
-    assert {"lstm_forward_kernel", "lstm_backward_kernel", "step_apply_kernel"} <= set(launches)
+    scans = {"lstm_forward_kernel", "lstm_backward_kernel"} if kind == "lstm" else {"scan_kernel"}
+    assert {*scans, "step_apply_kernel"} <= set(launches)
     compare.assert_matches(losses["triton"], losses["reference"], tolerance=1e-3)
 
 
 case = functools.partial
-CASES = {"train lm": train_lm} | {f"transducer {kind}": case(transducer, kind) for kind in rnnt.LOSSES}
+CASES = {f"train lm, {kind}": case(train_lm, kind) for kind in ("lstm", "gru", "layer-norm-lstm", "slstm")}
+CASES |= {f"transducer {kind}": case(transducer, kind) for kind in rnnt.LOSSES}
 for precision in ("float16", "tf32"):
     for mode in ("resident", "streaming", "stepwise"):
         CASES[f"{mode} {precision}"] = case(lstm, precision, (mode, 4), H=60, proj_size=28, **CLIP)
@@ -122,6 +155,7 @@ CASES |= {
 for kind, name in triton_loops.KINDS.items():
     precision = "float32" if name == "lif" else "tf32"  # rounding its inputs could flip a spike
     CASES[f"scan chosen, {kind}"] = case(cell_of_kind, kind, precision, H=96 if name == "slstm" else 40)
+    CASES[f"scan resident, {kind}"] = case(cell_of_kind, kind, "float32", "resident", H=36, sm_count=16)
     CASES[f"scan streaming, {kind}"] = case(
         cell_of_kind, kind, "float32", "streaming", H=36, sm_count=4 if name == "slstm" else 2
     )
@@ -129,6 +163,15 @@ for kind, name in triton_loops.KINDS.items():
 CASES |= {
     "scan operand left": cell_with_operand_left,
     "scan with a clip": case(cell, "gru", "bfloat16", "resident", B=17, clip_threshold=1.0),
+    "scan local, one row": case(local_cell, cells.RungeKutta, "float32", True, clip_threshold=1.0),
+    "scan local, three products": case(local_cell, "ln_lstm_haste", "float32", False, reverse=True),
+    "scan local, 16 bits": case(local_cell, "gru", "float16", False, clip_threshold=1.0),
+    "scan projected, resident": case(projected_cell, "resident", repeats=True),
+    "scan projected, streaming": case(projected_cell, "streaming", repeats=True),
+    "scan projected, three barriers": case(projected_cell, "resident", repeats=False),
+    "scan rotation, chosen": case(rotation, None),
+    "scan rotation, three products": case(rotation, "resident"),
+    **{f"scan local, random loop {seed}": case(random_loop, seed, "local") for seed in range(4)},
     "scan primitives": triton_loops.assert_primitives_like_pytorch,
     **{
         f"scan random loop {seed}": case(random_loop, seed, "resident" if seed < 2 else "streaming")

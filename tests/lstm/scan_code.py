@@ -6,6 +6,7 @@ import re
 from unittest import mock
 
 from fusedrnn.kernels.runtime import launch
+from tests.helpers.offsets import narrow_products
 
 
 @contextlib.contextmanager
@@ -34,6 +35,7 @@ def _summary(kernel, tiles):
         "wide exchanged bytes": wide_load * ptx.count("ld.global.cg.v4.b32"),
         "copy bytes": sorted({int(size, 0) for size in copies}),
         "idle warps": _idle_warps(ttgir),
+        "narrow offsets": narrow_products(kernel.asm["ttir"]),
     }
 
 

@@ -168,6 +168,7 @@ def test_kernels_compile_for(card, subtests):
             assert scans == ["lstm_forward_kernel", "lstm_backward_kernel"]
             for launch in launches:
                 assert_sound(launch, CARDS[card], case.split()[1])
+            assert not any(scan["narrow offsets"] for scan in found["code"][case])
     for case, aim in AIMS.items() if card == "h100" else ():
         with subtests.test(f"{case} is built for speed"):
             assert_fast(found["code"][case], *aim)

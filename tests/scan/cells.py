@@ -581,6 +581,45 @@ class ProjectedRMSLSTM(Cell):
         return (r, c), r
 
 
+# Cells for the tests of the generated Triton kernels
+
+
+class ProjectedLSTM(Cell):
+    def setup(self, inputs, H):
+        self.R = H // 2
+        self.gates, self.projection = nn.Linear(inputs + self.R, 4 * H), nn.Linear(H, self.R, bias=False)
+
+    def first_state(self, B):
+        return torch.randn(B, self.R), torch.randn(B, self.H)
+
+    def forward(self, state, x):
+        r, c = state
+        i, f, g, o = self.gates(torch.cat([r, x], 1)).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        r = self.projection(o.sigmoid() * c.tanh())
+        return (r, c), r
+
+
+class RungeKutta(Cell):
+    """A step of RK4, whose size is the input, through a network of 3, H and 3 units."""
+
+    def setup(self, inputs, H):
+        self.slope = nn.Sequential(nn.Linear(3, H), nn.Tanh(), nn.Linear(H, 3))
+
+    def first_state(self, B):
+        return torch.randn(B, 3)
+
+    def inputs(self, T, B):
+        return 0.2 * torch.rand(T, B, 1)
+
+    def forward(self, y, dt):
+        a = self.slope(y)
+        b = self.slope(y + dt / 2 * a)
+        c = self.slope(y + dt / 2 * b)
+        y = y + dt / 6 * (a + 2 * b + 2 * c + self.slope(y + dt * c))
+        return y, y
+
+
 # Cells that need the plain loop
 
 

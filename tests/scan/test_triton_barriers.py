@@ -8,8 +8,9 @@ import torch
 
 from fusedrnn.kernels.runtime import plan_choice
 from fusedrnn.kernels.runtime.device import Card
-from fusedrnn.kernels.scan import launch, problem
+from fusedrnn.kernels.scan import launch
 from fusedrnn.kernels.scan import plan as planner
+from fusedrnn.kernels.scan.source import KernelPrinter
 from fusedrnn.kernels.scan.source_files import kernel_from
 from tests.helpers.dry_gpu import CARDS
 from tests.scan import cells
@@ -18,6 +19,7 @@ from tests.scan.triton_loops import (
     KINDS,
     assert_like_interpreter,
     divided_as,
+    forced_local,
     gated,
     interleaved,
     schedule_in_float32,
@@ -50,9 +52,39 @@ def test_triton_cell_runs_stepwise(kind):
         check(KINDS[kind], H=10)
 
 
+@pytest.mark.parametrize("one_row", [True, False])
+@pytest.mark.parametrize("name", [*KINDS.values(), "projected_rms_lstm", "mogrifier", cells.RungeKutta])
+def test_triton_cell_fits_one_program(name, one_row):
+    with forced_local(one_row):
+        check(name, H=6, clip_threshold=1.0, reverse=one_row)
+
+
 def test_triton_clip_takes_whole_rows():
     with interleaved("resident", seed=2):
         check("gru", clip_threshold=1.0)
+
+
+@pytest.mark.parametrize(
+    ("mode", "repeats"), [("resident", True), ("streaming", True), ("resident", False), ("stepwise", False)]
+)
+def test_triton_projected_cell_with_a_clip(mode, repeats):
+    with (
+        interleaved(mode, sm_count=2 if mode == "streaming" else 8, repeats=repeats),
+        mock.patch.object(launch, "kernel_of", wraps=launch.kernel_of) as kernel_of,
+    ):
+        check(cells.ProjectedLSTM, H=36, clip_threshold=1.0)
+    schedule, tiles = kernel_of.call_args.args
+    assert schedule.rows_first and tiles.REPEATS == repeats
+
+
+@pytest.mark.parametrize("mode", ["resident", "streaming"])
+def test_triton_cell_takes_three_products_for_full_float32(mode):
+    with (
+        interleaved(mode, any_dtype=False),
+        mock.patch.object(launch, "kernel_of", wraps=launch.kernel_of) as kernel_of,
+    ):
+        check("gru")
+    assert {call.args[1].PRODUCTS[0].PARTS for call in kernel_of.call_args_list} == {2}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a card need not show a race")
@@ -67,7 +99,7 @@ def test_triton_clip_takes_whole_rows():
 def test_triton_proof_fails_on_a_broken_kernel(norm, sound, broken, monkeypatch, tmp_path):
     def kernel_of(schedule, tiles):
         return kernel_from(
-            broken.join(problem.kernel_source(schedule, tiles).rsplit(sound, 1 if norm else -1))
+            broken.join(KernelPrinter(schedule, tiles).source().rsplit(sound, 1 if norm else -1))
         )
 
     monkeypatch.setenv("FUSEDRNN_CACHE", str(tmp_path))
@@ -100,5 +132,7 @@ def test_triton_has_a_plan_that_the_card_can_hold_for_every_shape(card):
             shape, heads = planner.Shape(schedule, rows, size, tf32), 1 + len(schedule.heads.others)
             plans = planner.ranked(shape, card)
             assert any(plan.tiles.MODE == "streaming" for plan in plans)
-            assert all(heads * plan.group_size * plan.groups <= card.sm_count for plan in plans)
+            waiting = [plan for plan in plans if plan.tiles.has_barriers]
+            assert all(heads * plan.group_size * plan.groups <= card.sm_count for plan in waiting)
+            assert all(plan.groups <= 65535 for plan in plans)
             assert planner.stepwise(shape, card).groups <= 65535

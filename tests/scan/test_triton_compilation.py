@@ -15,6 +15,7 @@ from fusedrnn.kernels.scan import plan as planner
 from tests.helpers.child import in_child
 from tests.helpers.dry_gpu import CARDS, DryGpu
 from tests.helpers.launch_count import TorchLaunches
+from tests.helpers.offsets import narrow_products
 from tests.scan import cells, oracle
 from tests.scan.triton_loops import DIVISIONS, KINDS, arguments, divided_as, gated, stabilized
 
@@ -23,7 +24,7 @@ CASES = {
     "independent columns": (250, 32, "float16"),
     "a norm": (256, 32, "float16"),
     "two products": (256, 8, "tf32"),
-    "heads": (512, 16, "bfloat16"),
+    "heads": (1024, 16, "bfloat16"),
     "no product": (1000, 32, "float32"),
 }
 # Each kernel takes seconds to compile, so a card with no tensor cores gets only one kind.
@@ -55,6 +56,7 @@ def _code(kernel, tiles):
         "mode": tiles.MODE,
         "barriers": ptx.count("ld.global.gpu.acquire"),
         "float atomics": len(re.findall(r"\b(?:atom|red)\.\S*f(?:16|32)", ptx)),
+        "narrow offsets": narrow_products(kernel.asm["ttir"]),
         "fused": "fma.rn.f32" in ptx,
         "may fuse": re.findall(r"\b(?:add|sub|mul)\.f32", ptx),  # ptxas leaves alone those with .rn
         "flushes": re.findall(r"\b(?:add|sub|mul|fma|cvt)\.\S*ftz\S*", ptx),
@@ -125,6 +127,7 @@ def assert_sound(kind, found, card):
         assert each["cooperative"] == bool(barriers)
         assert not barriers or each["programs"] <= card.sm_count
         assert code["barriers"] == barriers and not code["float atomics"]
+        assert not code["narrow offsets"]
         assert not code["may fuse"] and not code["flushes"]
         assert code["fused"] or tensor_cores or not barriers, "a matrix product lost its fused multiply-adds"
         assert code["mode"] == ("resident" if tensor_cores or not barriers else "streaming")

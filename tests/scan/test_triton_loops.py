@@ -18,10 +18,13 @@ from tests.scan.triton_loops import (
     arguments,
     assert_like_interpreter,
     assert_primitives_like_pytorch,
+    forced_local,
+    forced_plan,
     gated,
     interleaved,
     load,
     random_loop,
+    scalar,
     schedule_in_float32,
     stabilized,
 )
@@ -43,6 +46,23 @@ def test_triton_runs_a_random_loop(seed):
         assert_like_interpreter(random_loop(seed), reverse=seed % 5 < 2)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_triton_runs_a_random_loop_in_one_program(seed):
+    with forced_local(one_row=seed % 4 < 2):
+        assert_like_interpreter(random_loop(seed), reverse=seed % 3 == 0)
+
+
+@pytest.mark.parametrize("T", [1, 8, 19])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_triton_loads_inputs_several_steps_ahead(T, reverse):
+    b = Builder()
+    state, inputs, output = b.buffer("carry", 3), b.buffer("step", 4), b.buffer("step", 3)
+    value = "add", ("mul", load(state), scalar(inputs, 3)), load(inputs)
+    b.add_pass(3, (value, state, 0, "set"), (value, output, 0, "set"))
+    with forced_plan("resident"):
+        assert_like_interpreter(b.loop(), T=T, reverse=reverse)
+
+
 @pytest.mark.parametrize(("mode", "norm"), [("resident", False), ("resident", True), ("streaming", False)])
 def test_triton_groups_take_several_batch_tiles(mode, norm):
     with interleaved(mode, sm_count=4):
@@ -62,7 +82,7 @@ def test_triton_groups_take_several_batch_tiles(mode, norm):
 def test_triton_finds_independent_columns_and_heads(options, barriers, heads):
     loop = gated(5, **options)
     schedule = schedule_in_float32(loop)
-    assert (len(schedule.phases) - 1, 1 + len(schedule.heads.others)) == (barriers, heads)
+    assert (schedule.barriers, 1 + len(schedule.heads.others)) == (barriers, heads)
     assert_like_interpreter(loop)
 
 
@@ -93,6 +113,19 @@ def test_triton_takes_no_parts_for_heads_whose_inputs_differ_in_dtype():
 @pytest.mark.parametrize("norm", [False, True])
 def test_triton_runs_in_16_bits(norm, dtype):
     assert_like_interpreter(gated(7, norm=norm), dtype=dtype)
+
+
+def test_triton_keeps_an_infinity_through_three_products():
+    b = Builder()
+    inputs, operand, result = b.buffer("step", 2), b.buffer("operand", 2), b.buffer("step", 3)
+    b.add_pass(2, (load(inputs), operand, 0, "set"))
+    b.end_stage((operand, result))
+    device = device_of("triton")
+    x = torch.tensor([[[torch.inf, 1.0], [torch.nan, 1.0], [3.4028e38, 0.0]]], device=device)
+    matrix, got = torch.tensor([[0.5, -0.1, 0.3], [1.0, 2.0, 3.0]], device=device), x.new_zeros(1, 3, 3)
+    with forced_plan("streaming", sm_count=1, any_dtype=False):
+        kernels.run_loop(b.loop(), [x, None, got], [matrix], 1, 3, False, torch.float32)
+    torch.testing.assert_close(got, x @ matrix, equal_nan=True, rtol=2e-3, atol=0)
 
 
 def test_triton_writes_to_tensors_that_start_anywhere():

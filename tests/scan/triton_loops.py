@@ -43,7 +43,7 @@ def divided_as(kind):
     with mock.patch.object(launch, "kernel_of", wraps=launch.kernel_of) as kernel_of:
         yield
     schedules = {call.args[0] for call in kernel_of.call_args_list}
-    divisions = [(x.by_columns, len(x.phases) - 1, bool(x.heads.others)) for x in schedules]
+    divisions = [(x.by_columns, x.barriers, bool(x.heads.others)) for x in schedules]
     assert divisions == [DIVISIONS[kind]] * 2
 
 
@@ -247,21 +247,21 @@ def assert_primitives_like_pytorch():
 
 
 @contextlib.contextmanager
-def interleaved(mode, sm_count=8, seed=0, narrow=False):
+def interleaved(mode, sm_count=8, seed=0, **options):
     """Run generated scans in this launch mode, with their programs interleaved at random; or on the card."""
     with (
-        forced_plan(mode, sm_count, narrow=narrow),
+        forced_plan(mode, sm_count, **options),
         contextlib.nullcontext() if torch.cuda.is_available() else concurrent_grid(seed),
     ):
         yield
 
 
-def forced_plan(mode, sm_count=8, any_dtype=True, narrow=False):
+def forced_plan(mode, sm_count=8, any_dtype=True, narrow=False, repeats=False):
     """A patch under which generated scans run in this launch mode, with the smallest slices.
 
     On a card so small, programs share slices and groups share batch tiles. With `any_dtype`, float32 gets the
     tiles of float16, so that a resident plan can be tested to the accuracy of float32. With `narrow`, a pass
-    over whole rows takes 16 columns at a time.
+    over whole rows takes 16 columns at a time. With `repeats`, every program does the first phase if it may.
     """
 
     def plans(call, _card, _first=None):
@@ -278,6 +278,7 @@ def forced_plan(mode, sm_count=8, any_dtype=True, narrow=False):
                 fitting,
                 key=lambda x: (
                     x.tiles.MODE != mode,
+                    x.tiles.REPEATS != repeats,
                     x.tiles.BLOCK_H,
                     x.tiles.BLOCK_B,
                     x.group_size == 1,
@@ -295,5 +296,23 @@ def forced_form(form):
     def plans(call, card, _first=None):
         ranked = planner.ranked(call.shape, card)
         return (next(plan for plan in ranked if {x.FORM for x in plan.tiles.PRODUCTS} == {form}),)
+
+    return mock.patch.object(problem, "plans", plans)
+
+
+def forced_local(one_row, sm_count=1):
+    """A patch under which a program holds all the weights: in registers, or else for the tensor cores.
+
+    There are two programs, so each takes several tiles of rows.
+    """
+
+    def plans(call, *_):
+        ranked = planner.ranked(call.shape, Card(90, sm_count, 200_000))
+        if call.shape.schedule.by_columns and not call.shape.schedule.products:
+            return (ranked[0],)
+        local = [plan for plan in ranked if plan.tiles.MODE == "local"]
+        plan = min(local, key=lambda x: (x.tiles.BLOCK_B * x.tiles.BLOCK_H == 1) != one_row)
+        assert not plan.tiles.PRODUCTS or (plan.tiles.PRODUCTS[0].FORM == "one row") == one_row
+        return (plan._replace(groups=2),)
 
     return mock.patch.object(problem, "plans", plans)

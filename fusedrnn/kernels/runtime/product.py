@@ -31,6 +31,32 @@ def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor, TF32: tl.constexpr) 
 
 
 @triton.jit
+def parts_of(matrix: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
+    """The matrix itself or, for full float32 on the tensor cores, its rounding to TF32 and what that lost."""
+    parts = (matrix,)  # type: tuple
+    if TILES.PARTS == 2:
+        rounded = as_operand(matrix, True)
+        # An infinity goes to the second part. The first meets the other's second, which may be zero.
+        rounded = tl.where(tl.abs(rounded) < float("inf"), rounded, 0.0)
+        parts = (rounded, matrix - rounded)
+    return parts
+
+
+@triton.jit
+def dot_of_parts(left: tl.tuple, right: tl.tuple, sums: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """Triton's own "tf32x3" does the same, but it would divide the weights into parts again at every step."""
+    if TILES.PARTS == 2:
+        # Tensor cores round each addition towards zero, so they start from zero, with the small terms.
+        # That zero depends on the sums, or ptxas would start all of a product's dots at once, and spill.
+        zeros = tl.where(sums == sums, 0.0, sums)
+        small = dot(left[0], right[1], dot(left[1], right[0], zeros, True), True)
+        sums += dot(left[0], right[0], small, True)
+    else:
+        sums = dot(left[0], right[0], sums, TILES.TF32)
+    return sums
+
+
+@triton.jit
 def along_batch(values: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     """Lay a vector [BLOCK_B] along the batch axis of a chunk of the operand."""
     if TILES.FORM == _OPERAND_LEFT:
@@ -57,8 +83,8 @@ def _operand_depths(TILES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_weights(rows_ptr: tl.tensor, first: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    """The chunk of the weights that starts at the depth `first`."""
+def _load_weights(rows_ptr: tl.tensor, first: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
+    """The parts of the chunk of the weights that starts at the depth `first`."""
     CHUNK: tl.constexpr = TILES.CHUNK
     SPLITS: tl.constexpr = TILES.DEPTH_SPLITS
     EACH: tl.constexpr = CHUNK // SPLITS
@@ -71,7 +97,7 @@ def _load_weights(rows_ptr: tl.tensor, first: tl.tensor, TILES: tl.constexpr) ->
         ROWS: tl.constexpr = TILES.WEIGHT_ROWS
         weights = tl.permute(tl.reshape(weights, (ROWS, 4, 4, CHUNK // 16)), (0, 2, 1, 3))
         weights = tl.trans(tl.reshape(weights, (ROWS, CHUNK)))
-    return weights
+    return parts_of(weights, TILES)
 
 
 @triton.jit
@@ -128,7 +154,7 @@ def load_exchanged(source: tl.tuple, depths: tl.tensor, TILES: tl.constexpr) -> 
 def _load_at_once(
     LOAD_OPERAND: tl.constexpr, source: tl.tuple, FIRST: tl.constexpr, STOP: tl.constexpr, TILES: tl.constexpr
 ) -> tl.tuple:
-    """Some chunks of the operand, in one round trip.
+    """The parts of some chunks of the operand, in one round trip.
 
     Triton puts a chunk's copy to shared memory right after the op that made the chunk. If that op were the
     load, each copy would hold up the next load. So a `where` that changes nothing follows all the loads.
@@ -138,7 +164,7 @@ def _load_at_once(
         loaded = loaded + (LOAD_OPERAND(source, index * TILES.CHUNK + _operand_depths(TILES), TILES),)
     chunks = ()  # type: tuple
     for index in tl.static_range(STOP - FIRST):
-        chunks = chunks + (tl.where(tl.num_programs(0) > 0, loaded[index], 0.0),)
+        chunks = chunks + (parts_of(tl.where(tl.num_programs(0) > 0, loaded[index], 0.0), TILES),)
     return chunks
 
 
@@ -188,18 +214,20 @@ def product(
             if index < CHUNKS:
                 chunks = chunks + (LOAD_OPERAND(source, index * TILES.CHUNK + depths, TILES),)
             if index >= LAG:
-                sums = dot(_as_left_matrix(chunks[index - LAG]), weights[index - LAG], sums, TILES.TF32)
+                operand = parts_of(_as_left_matrix(chunks[index - LAG]), TILES)
+                sums = dot_of_parts(operand, weights[index - LAG], sums, TILES)
                 if index % 2 == 1:
                     tl.debug_barrier()  # or ptxas would start so many loads at once that registers spill
     elif TILES.RESIDENT:
         for first in tl.static_range(0, CHUNKS, tl.constexpr(TILES.LOOKAHEAD)):
             chunks = _load_at_once(LOAD_OPERAND, source, first, min(first + TILES.LOOKAHEAD, CHUNKS), TILES)
             for index in tl.static_range(len(chunks)):
-                sums = dot(weights[first + index], chunks[index], sums, TILES.TF32)
+                sums = dot_of_parts(weights[first + index], chunks[index], sums, TILES)
     else:
         for first in range(0, TILES.DEPTH, TILES.CHUNK):
             streamed = _load_weights(rows_ptr, first, TILES)
-            sums = dot(streamed, LOAD_OPERAND(source, first + depths, TILES), sums, TILES.TF32)
+            operand = parts_of(LOAD_OPERAND(source, first + depths, TILES), TILES)
+            sums = dot_of_parts(streamed, operand, sums, TILES)
 
     if TILES.FORM == _SPLIT_DEPTH:
         sums = _sum_last_axis(tl.permute(sums, (2, 1, 0)))

@@ -37,6 +37,7 @@ def for_residence(product: ProductTiles, warps: int, item_bytes: int, free_bytes
         return None  # the second group of four warps would repeat the work of the first
 
     chunk_bytes, chunks = product.BLOCK_B * product.CHUNK * item_bytes, product.DEPTH // product.CHUNK
+    chunk_bytes *= product.PARTS
     register_bytes = _LOOKAHEAD_REGISTERS * 4 * 32 * warps
     lookahead = min(chunks, min(register_bytes, free_bytes) // chunk_bytes)
     if lookahead < 1:
@@ -47,7 +48,7 @@ def for_residence(product: ProductTiles, warps: int, item_bytes: int, free_bytes
 def product_time(product: ProductTiles, plan: Plan, rows: int, item_bytes: int, tensor_cores: bool) -> float:
     """The time for one slice, in a call of `rows` batch rows."""
     chunks, fetched_rows = product.DEPTH // product.CHUNK, min(product.BLOCK_B, rows)
-    work = product.WEIGHT_ROWS * product.BLOCK_B * product.DEPTH
+    work = product.WEIGHT_ROWS * product.BLOCK_B * product.DEPTH * (3 if product.PARTS == 2 else 1)
     if not product.RESIDENT:
         fetched_rows += product.WEIGHT_ROWS
         round_trips = 1 + chunks / plan.stages

@@ -69,6 +69,7 @@ class ProductTiles(Constants):
     FORM: str = WEIGHTS_LEFT
     DEPTH_SPLITS: int = 1  # the warps among which SPLIT_DEPTH divides a chunk
     LOOKAHEAD: int = 1  # the chunks of the operand that a resident product loads before it uses the first
+    PARTS: int = 1  # with 2, each float32 matrix is the sum of two in TF32, and three products stand for one
 
     @property
     def preloads(self) -> bool:

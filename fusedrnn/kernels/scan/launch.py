@@ -18,6 +18,7 @@ from fusedrnn.kernels.runtime.workspace import Packing, Workspace
 from fusedrnn.kernels.scan.plan import Shape
 from fusedrnn.kernels.scan.problem import Problem, kernel_of
 from fusedrnn.kernels.scan.schedule import Schedule
+from fusedrnn.kernels.scan.tiles import LOCAL
 from fusedrnn.loop_types import Loop
 
 _schedules: dict[tuple[Any, ...], Schedule] = {}
@@ -45,6 +46,7 @@ def run(
         kernel, buffers = kernel_of(schedule, plan.tiles), (*given, scratch)
         if schedule.products:
             buffers += _set_up(schedule, plan, rows, [matrices[index] for index in schedule.matrices])
+        if schedule.products and plan.tiles.MODE != LOCAL:
             launch_scan(kernel, plan, heads, steps, buffers, scalars)
         else:  # no program waits for another, so they need not all be on the card at once
             grid = plan.group_size, plan.groups, heads

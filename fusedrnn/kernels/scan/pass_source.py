@@ -13,7 +13,7 @@ from fusedrnn.kernels.runtime.tiling import cdiv
 from fusedrnn.kernels.scan.primitives import SOURCE
 from fusedrnn.kernels.scan.schedule import Schedule
 from fusedrnn.kernels.scan.spans import Span, loaded, span_of, stored
-from fusedrnn.kernels.scan.tiles import Tiles
+from fusedrnn.kernels.scan.tiles import LOCAL, Tiles
 from fusedrnn.loop_types import Apply, Load, Pass
 
 # For each kind of buffer, the index of a row where it is read, and where it is written. Steps use an
@@ -34,6 +34,7 @@ class PassPrinter:
         self.known: dict[Span, str] = {}  # the variable that holds a span, in the buffer's dtype
         self.carried: dict[Span, str] = {}  # the variable that the next step will read from a carry
         self.totals: dict[Span, str] = {}  # the variable to add to in place of memory
+        self.repeating = False  # whether all the group's programs run these lines on the same rows
         self._lines: list[tuple[str, Span | None]] = []  # each with the scratch memory that it writes
         self._indent = ""
         self._numbers = itertools.count()
@@ -109,7 +110,10 @@ class PassPrinter:
         elif kind == "step":  # a later pass must see the same rounding as one that loads it
             value = self.assign(f"{value}.to(b{span.buffer}_ptr.dtype.element_ty)")
         pointers, mask = self._address(span, _ROWS[kind][1], columns)
-        self.line(f"tl.store({pointers}, {value}, {mask})", span if kind == "scratch" else None)
+        if kind == "sequence" and self.repeating:
+            mask += " & (tl.program_id(0) == 0)"
+        private = kind == "scratch" or (kind == "operand" and self.tiles.MODE == LOCAL)
+        self.line(f"tl.store({pointers}, {value}, {mask})", span if private else None)
         if kind == "carry":
             self.carried[span] = value
         else:

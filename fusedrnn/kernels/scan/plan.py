@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from fusedrnn.kernels.runtime.tiling import (
     RESIDENT,
     STEPWISE,
     STREAMING,
+    WEIGHTS_LEFT,
     Plan,
     ProductTiles,
     cdiv,
@@ -18,8 +20,8 @@ from fusedrnn.kernels.runtime.tiling import (
     round_up,
 )
 from fusedrnn.kernels.scan.schedule import DEEPEST_CHUNK, Schedule
-from fusedrnn.kernels.scan.spans import loaded, passes_of, stored
-from fusedrnn.kernels.scan.tiles import Tiles
+from fusedrnn.kernels.scan.spans import Span, loaded, passes_of, stored
+from fusedrnn.kernels.scan.tiles import LOCAL, ONE_ROW, Tiles
 
 # With `product_time`, these model one program's step, in microseconds. The model is calculated, not fitted.
 _BARRIER_TIME = 1.8
@@ -30,6 +32,9 @@ _SPARE_SHARED_BYTES = 24 * 1024  # for the compiler's layout changes and reducti
 _MOST_GROUPS = 65535  # CUDA's limit on the grid's second axis
 _EARLY_REGISTERS = 64  # of each thread's, for what a phase loads before it is needed
 _HELD_REGISTERS = 160  # of each thread's, for the tiles that a resident program loads and stores
+_WEIGHT_REGISTERS = 48  # of each thread's, in a program that has one row. The largest may use twice as many
+_WARPS_ON_AN_SM = 16  # that have room at once, with 128 registers a thread
+_MOST_STEPS_AHEAD = 8  # the cheapest steps take about this many to last one trip to memory
 
 
 class Shape(NamedTuple):
@@ -50,7 +55,7 @@ def ranked(shape: Shape, card: Card | None) -> list[Plan]:
     else:
         plans = list(_without_products(shape, card))
     by_name: dict[str, Plan] = {}
-    for plan in plans:
+    for plan in *_local(shape, card), *plans:
         by_name.setdefault(plan.name, plan)
     return list(by_name.values())
 
@@ -73,12 +78,12 @@ def pressure(plan: Plan) -> tuple[float, float]:
 
 def candidates(shape: Shape, card: Card) -> Iterator[Plan]:
     """For a loop with products, every cooperative plan that fits the card, with one program for each SM."""
-    schedule, tensor_cores = shape.schedule, _tensor_cores(shape, card)
+    schedule, tensor_cores = shape.schedule, _tensor_cores(card)
     room = card.sm_count // (1 + len(schedule.heads.others))
     widest = max(each.piece_width for each in schedule.products)
     most_pieces = max(sum(power_of_two(x.pieces) for x in phase.products) for phase in schedule.phases)
     for rows, columns in itertools.product((16, 32, 64, 128), (16, 32, 64, 128)):
-        sums = rows * columns * (most_pieces if schedule.by_columns else 1)
+        sums = rows * columns * most_pieces
         too_large = sums > 8192 or rows * columns > (2048 if tensor_cores else 256)
         half_empty = rows >= 2 * max(shape.rows, 9) or columns >= 2 * max(widest, 9)
         if (too_large or half_empty) and (rows, columns) != (16, 16):
@@ -96,7 +101,7 @@ def _plans_of_tile(
     products, slices = _product_tiles(shape, card, mode, rows, columns), _most_slices(schedule, columns)
     most_groups = min(cdiv(shape.rows, rows), room)
     if mode == RESIDENT:
-        free_bytes -= sum(product.WEIGHT_ROWS * product.DEPTH for product in products) * shape.item_bytes
+        free_bytes -= sum(x.WEIGHT_ROWS * x.DEPTH * x.PARTS for x in products) * shape.item_bytes
         each_free = free_bytes // max(len(phase.products) for phase in schedule.phases)
         resident = [for_residence(product, warps, shape.item_bytes, each_free) for product in products]
         held = _held_tiles(schedule) * rows * columns / (32 * warps) if schedule.by_columns else 0
@@ -105,16 +110,21 @@ def _plans_of_tile(
         products, stages = tuple(filter(None, resident)), 1
         group_counts = [min(most_groups, room // slices)]
     else:
-        stage_bytes = max((x.WEIGHT_ROWS + rows) * x.CHUNK * shape.item_bytes for x in products)
+        stage_bytes = max((x.WEIGHT_ROWS + rows) * x.CHUNK * x.PARTS for x in products) * shape.item_bytes
         stages = min(4, free_bytes // stage_bytes)
         group_counts = list(range(1, most_groups + 1)) if stages else []
-    by_pass_rows: dict[tuple[int, int], Tiles] = {}
-    for groups, per_thread in itertools.product(group_counts, (4,) if schedule.by_columns else (16, 8, 4, 2)):
+    made: dict[tuple[int, int, bool], Tiles] = {}
+    sizes = [(per_thread, False) for per_thread in ((4,) if schedule.by_columns else (16, 8, 4, 2))]
+    sizes += [(per_thread, True) for per_thread in (32, 16, 8, 4) if schedule.may_repeat]
+    for groups, (per_thread, repeats) in itertools.product(group_counts, sizes):
         programs = min(slices, room // groups)
-        key = power_of_two(cdiv(rows, programs)), per_thread
-        if key not in by_pass_rows:
-            by_pass_rows[key] = _tiles(shape, mode, rows, columns, products, programs, 32 * warps, per_thread)
-        yield Plan(by_pass_rows[key], programs, groups, warps, stages)
+        sharing = 1 if repeats else programs  # the programs among which a tile's rows are divided
+        key = power_of_two(cdiv(rows, sharing)), per_thread, repeats
+        if key not in made:
+            tiles = _tiles(shape, mode, rows, columns, products, sharing, 32 * warps, per_thread)
+            made[key] = dataclasses.replace(tiles, REPEATS=repeats)
+        if not repeats or made[key].PASS_ROWS * schedule.phases[0].elements <= _HELD_REGISTERS * 32 * warps:
+            yield Plan(made[key], programs, groups, warps, stages)
 
 
 def _without_products(shape: Shape, card: Card) -> Iterator[Plan]:
@@ -122,15 +132,68 @@ def _without_products(shape: Shape, card: Card) -> Iterator[Plan]:
     schedule, width = shape.schedule, power_of_two(shape.schedule.phases[0].width)
     if schedule.by_columns:
         columns = min(width, 128)
-        rows = 128 // columns
+        rows, inputs = 128 // columns, len(schedule.inputs(*passes_of(schedule.loop)))
         for mode in (RESIDENT, STREAMING):
             tiles = _tiles(shape, mode, rows, columns, (), 1, threads=128, per_thread=1)
+            tiles = dataclasses.replace(tiles, STEPS_AHEAD=_steps_ahead(inputs))
             yield Plan(tiles, tiles.MOST_SLICES, min(cdiv(shape.rows, rows), _MOST_GROUPS), 4, 1)
         return
     rows, warps = cdiv(128, width), 4 if width <= 512 else 8
     for per_thread in (16, 8, 4, 2):
         tiles = _tiles(shape, STREAMING, rows, 1, (), 1, 32 * warps, per_thread)
         yield Plan(tiles, 1, min(cdiv(shape.rows, rows), _MOST_GROUPS), warps, 1)
+
+
+def _local(shape: Shape, card: Card) -> list[Plan]:
+    """The plans in which a program holds all the weights, if they fit. No exchange could be as fast.
+
+    A program with one row keeps them in registers, and needs no tensor cores. That is the faster way as long
+    as the card has room for all such programs at once. Otherwise they lie in shared memory.
+    """
+    schedule, rows = shape.schedule, shape.rows * (1 + len(shape.schedule.heads.others))
+    if schedule.by_columns and not schedule.products:
+        return []  # its columns can be spread over the card too
+    one_row = [plan for warps in (1, 2, 4, 8) if (plan := _local_plan(shape, card, 1, 1, warps))][:1]
+    if schedule.products and not _tensor_cores(card):
+        return one_row
+    spread, columns = power_of_two(cdiv(rows, card.sm_count)), 16 if schedule.products else 1
+    sizes = [(count, warps) for count in (64, 32, 16, 8, 4, 2, 1) for warps in (4, 8) if count <= spread]
+    tiled = [plan for count, warps in sizes if (plan := _local_plan(shape, card, count, columns, warps))][:2]
+    has_room = one_row and rows * one_row[0].warps <= _WARPS_ON_AN_SM * card.sm_count
+    return one_row + tiled if has_room else tiled + one_row
+
+
+def _local_plan(shape: Shape, card: Card, rows: int, least_columns: int, warps: int) -> Plan | None:
+    """None if a program cannot hold that much. Tiles of 16 columns or more go to the tensor cores."""
+    schedule, threads, passes = shape.schedule, 32 * warps, passes_of(shape.schedule.loop)
+    parts, form = (_parts(shape, card), WEIGHTS_LEFT) if least_columns > 1 else (1, ONE_ROW)
+    # The weights are packed with no padding, and `Schedule.weight_blocks` says how they are divided.
+    products = [
+        ProductTiles(rows, 0, x.depth, 1, shape.tf32, True, form, PARTS=parts) for x in schedule.products
+    ]
+    tiles = _tiles(shape, LOCAL, rows, least_columns, tuple(products), 1, threads, per_thread=1)
+
+    def registers(*spans: Span) -> int:
+        return sum(cdiv(rows * tiles.padded(span.width), threads) for span in spans)
+
+    weights = sum(math.prod(tiles.padded_block(*block)) for block in schedule.weight_blocks)
+    room = (card.shared_bytes - _SPARE_SHARED_BYTES) // (parts * shape.item_bytes)
+    if form == ONE_ROW:
+        room = threads * _WEIGHT_REGISTERS * (2 if warps == 8 else 1)
+    spans = loaded(*passes) + stored(*passes, mode="add")
+    needs_warps = warps < 8 and max(map(registers, spans), default=0) > (2 if rows == 1 else 8)
+    # A tile that is too large for the registers makes way for one with fewer rows.
+    if weights > room or needs_warps or registers(*spans) > _HELD_REGISTERS // (2 if rows > 1 else 1):
+        return None
+    ahead = _steps_ahead(registers(*schedule.inputs(*passes)))
+    tiles = dataclasses.replace(tiles, PASS_ROWS=1, PASS_COLUMNS=1, STEPS_AHEAD=ahead)
+    # Calls with about as many rows get the same plan, which is then checked once.
+    return Plan(tiles, 1, min(power_of_two(cdiv(shape.rows, rows)), _MOST_GROUPS), warps, 1)
+
+
+def _steps_ahead(registers_per_step: int) -> int:
+    """A thread holds the inputs of two such stretches: the one under way, and the next."""
+    return max(1, min(_MOST_STEPS_AHEAD, _EARLY_REGISTERS // max(1, 2 * registers_per_step)))
 
 
 def _interpreted(shape: Shape, stepwise: bool) -> Plan:
@@ -140,7 +203,8 @@ def _interpreted(shape: Shape, stepwise: bool) -> Plan:
     mode = STEPWISE if stepwise else RESIDENT if _most_slices(shape.schedule, columns) == 1 else STREAMING
     products = _product_tiles(shape, None, mode, rows, columns)
     products = tuple(dataclasses.replace(product, RESIDENT=mode == RESIDENT) for product in products)
-    return Plan(_tiles(shape, mode, rows, columns, products, 1, threads=rows, per_thread=1024), 1, 1, 4, 1)
+    tiles = _tiles(shape, mode, rows, columns, products, 1, threads=rows, per_thread=1024)
+    return Plan(dataclasses.replace(tiles, STEPS_AHEAD=2), 1, 1, 4, 1)
 
 
 def _tiles(
@@ -181,7 +245,8 @@ def _product_tiles(
     for each in shape.schedule.products:
         chunk = _chunk(shape, card, mode, each.depth)
         weight_rows = power_of_two(each.pieces) * columns
-        products.append(ProductTiles(rows, weight_rows, round_up(each.depth, chunk), chunk, shape.tf32))
+        depth, parts = round_up(each.depth, chunk), _parts(shape, card)
+        products.append(ProductTiles(rows, weight_rows, depth, chunk, shape.tf32, PARTS=parts))
     return tuple(products)
 
 
@@ -190,7 +255,7 @@ def _chunk(shape: Shape, card: Card | None, mode: str, depth: int) -> int:
     if card is None:
         return min(max(power_of_two(depth), 16), DEEPEST_CHUNK)
     row_bytes = 256 if mode == RESIDENT else 128
-    for chunk in (DEEPEST_CHUNK, 64, 32) if _tensor_cores(shape, card) else ():
+    for chunk in (DEEPEST_CHUNK, 64, 32) if _tensor_cores(card) else ():
         if chunk * shape.item_bytes <= row_bytes and round_up(depth, chunk) - depth <= max(depth // 7, 15):
             return chunk
     return 16
@@ -199,10 +264,12 @@ def _chunk(shape: Shape, card: Card | None, mode: str, depth: int) -> int:
 def _step_time(shape: Shape, card: Card, plan: Plan) -> float:
     schedule, tiles = shape.schedule, plan.tiles
     rate = _ACCESSES_PER_TIME * plan.warps
-    time = (tiles.PHASES - 1) * _BARRIER_TIME * (1 if plan.group_size > 1 else 0.3)
+    time = (schedule.barriers - tiles.REPEATS) * _BARRIER_TIME * (1 if plan.group_size > 1 else 0.3)
     for phase in schedule.phases:
         if phase.by_rows:
-            turns = cdiv(cdiv(min(tiles.BLOCK_B, shape.rows), tiles.PASS_ROWS), plan.group_size)
+            turns = cdiv(
+                cdiv(min(tiles.BLOCK_B, shape.rows), tiles.PASS_ROWS), 1 if tiles.REPEATS else plan.group_size
+            )
             chunks = sum(
                 cdiv(x.width, tiles.PASS_COLUMNS) for x in phase.passes if x.width > tiles.PASS_COLUMNS
             )
@@ -213,9 +280,7 @@ def _step_time(shape: Shape, card: Card, plan: Plan) -> float:
         each += tiles.BLOCK_B * tiles.BLOCK_H * phase.elements / phase.width / rate
         for product in phase.products:
             product_tiles = tiles.PRODUCTS[product.number]
-            each += product_time(
-                product_tiles, plan, shape.rows, shape.item_bytes, _tensor_cores(shape, card)
-            )
+            each += product_time(product_tiles, plan, shape.rows, shape.item_bytes, _tensor_cores(card))
         time += cdiv(cdiv(phase.width, tiles.BLOCK_H), plan.group_size) * each
     return time * cdiv(cdiv(shape.rows, tiles.BLOCK_B), plan.groups)
 
@@ -229,5 +294,10 @@ def _most_slices(schedule: Schedule, columns: int) -> int:
     return max((cdiv(phase.width, columns) for phase in schedule.phases if not phase.by_rows), default=1)
 
 
-def _tensor_cores(shape: Shape, card: Card) -> bool:
-    return card.arch >= 80 and (shape.item_bytes == 2 or shape.tf32)
+def _tensor_cores(card: Card) -> bool:
+    return card.arch >= 80
+
+
+def _parts(shape: Shape, card: Card | None) -> int:
+    """Full float32 reaches the tensor cores as two parts in TF32."""
+    return 2 if card is not None and _tensor_cores(card) and shape.item_bytes == 4 and not shape.tf32 else 1

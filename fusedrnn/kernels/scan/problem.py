@@ -15,11 +15,12 @@ from fusedrnn.kernels.runtime.device import INTERPRETED, Card
 from fusedrnn.kernels.runtime.launch import spilled_bytes
 from fusedrnn.kernels.runtime.tiling import STREAMING, Plan, power_of_two
 from fusedrnn.kernels.scan import plan as planner
+from fusedrnn.kernels.scan.local_source import LocalPrinter
 from fusedrnn.kernels.scan.schedule import Schedule
-from fusedrnn.kernels.scan.source import kernel_source
+from fusedrnn.kernels.scan.source import KernelPrinter
 from fusedrnn.kernels.scan.source_files import kernel_from
 from fusedrnn.kernels.scan.spans import passes_of
-from fusedrnn.kernels.scan.tiles import Tiles
+from fusedrnn.kernels.scan.tiles import LOCAL, Tiles
 from fusedrnn.loop_types import Apply
 
 _FEW = 3  # the plans that are timed
@@ -69,12 +70,17 @@ def plans(problem: Problem, card: Card | None, first: str | None = None) -> tupl
 
 @functools.cache
 def kernel_of(schedule: Schedule, tiles: Tiles) -> Any:
-    return kernel_from(kernel_source(schedule, tiles))
+    printer = LocalPrinter if tiles.MODE == LOCAL else KernelPrinter
+    return kernel_from(printer(schedule, tiles).source())
 
 
 def _least_spilling(problem: Problem, ranked: list[Plan], card: Card | None) -> list[Plan]:
     """The fastest plan that spills nothing, or else the one that spills least. Empty if none fits."""
     spills = {}
+    for plan in (plan for plan in ranked if plan.tiles.MODE == LOCAL):
+        if not _spills_of(problem, plan, card):
+            return [plan]
+    ranked = [plan for plan in ranked if plan.tiles.MODE != LOCAL]
     for attempt in range(_MOST_ATTEMPTS):
         if not ranked:
             break
@@ -110,9 +116,9 @@ def _spills(
     card: Card | None,
 ) -> float:
     """In bytes. The card is an argument only so that each has its own answer."""
-    kernel, cooperative = kernel_of(schedule, tiles), bool(schedule.products)
+    kernel = kernel_of(schedule, tiles)
     try:
-        local_bytes = spilled_bytes(kernel, dtypes, (0,) * 6, tiles, warps, stages, cooperative)
+        local_bytes = spilled_bytes(kernel, dtypes, (0,) * 6, tiles, warps, stages, tiles.has_barriers)
     except OutOfResources:
         return math.inf
     ops = {x.op for work in passes_of(schedule.loop) for x in work.values if isinstance(x, Apply)}

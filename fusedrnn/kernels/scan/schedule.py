@@ -7,8 +7,11 @@ by columns  If column j of a pass only ever reads what column j of another pass 
             results. Only the products' operands cross between programs: one barrier for each such stage.
 by rows     Otherwise a program owns columns for the products, and whole rows for the passes, where it can sum
             along a row by itself: one barrier before a stage's products, and one after them.
+rows first  If only the passes before the first product need whole rows, as with the joint clip, the rest goes
+            by columns, and one more barrier ends the step.
 
-A loop with no product has a single phase, and so no barrier.
+A loop with no product has a single phase, and so no barrier. Nor does a loop whose weights fit one program,
+which runs the phases of its own rows one after another.
 """
 
 import dataclasses
@@ -21,7 +24,7 @@ import torch
 
 from fusedrnn.kernels.runtime.tiling import round_up
 from fusedrnn.kernels.scan.heads import fold_heads
-from fusedrnn.kernels.scan.spans import loaded, passes_of, products_of, span_of, stored, written_buffers
+from fusedrnn.kernels.scan.spans import Span, loaded, passes_of, products_of, span_of, stored, written_buffers
 from fusedrnn.loop_types import Load, Loop, Pass, Product, Stage, Store
 
 DEEPEST_CHUNK = 128  # each operand is padded to a multiple of this, so that it suits any product's tiles
@@ -73,7 +76,11 @@ class Schedule:
         independent = [form for form in forms if _columns_are_independent(form.first)]
         self.heads = max(independent, key=lambda form: len(form.others), default=forms[0])
         self.loop, self.by_columns = self.heads.first, bool(independent)
-        self.phases = _phases(self.loop, self.by_columns)
+        opening, rest = _split_at_first_product(self.loop)
+        self.rows_first = not self.by_columns and bool(products_of(rest)) and _columns_are_independent(rest)
+        self.may_repeat = self.rows_first and _may_repeat(opening, rest)
+        self.phases = _phases(self.loop, self.by_columns, self.rows_first)
+        self.barriers = len(self.phases) - 1 + self.rows_first
         self.products = [product for phase in self.phases for product in phase.products]
 
         # All the scratch buffers lie side by side in one tensor, and the operands in another.
@@ -90,6 +97,30 @@ class Schedule:
         """The size of the kernel. Triton's time to compile it grows with about the cube of this."""
         return _length(self.loop)
 
+    def pieces(self, buffer: int) -> list[Span]:
+        """The pieces in which one program holds all of a product's operand or result, such as the gates."""
+        width, each = self.loop.buffers[buffer].width, _piece_width(self.loop, buffer)
+        each = each if width <= _MOST_PIECES * each else width
+        return [Span(buffer, start, each) for start in range(0, width, each)]
+
+    @functools.cached_property
+    def weight_blocks(self) -> list[tuple[Span, Span]]:
+        """For each piece of an operand and each of its result, their rows and columns of the matrix."""
+        blocks = (
+            (depth._replace(buffer=each.matrix), width._replace(buffer=each.matrix))
+            for each in products_of(self.loop)
+            for depth in self.pieces(each.operand)
+            for width in self.pieces(each.result)
+        )
+        return list(dict.fromkeys(blocks))
+
+    def inputs(self, *passes: Pass) -> list[Span]:
+        """What these passes read from the step buffers that the loop never writes."""
+        spans = loaded(*passes)
+        return [
+            x for x in spans if self.loop.buffers[x.buffer].kind == "step" and x.buffer not in self.written
+        ]
+
     @functools.cached_property
     def adjacent(self) -> int:
         """The adjacent columns that a thread holds: as many as every float32 access can move at once."""
@@ -103,28 +134,48 @@ def _length(loop: Loop) -> int:
     return sum(len(work.values) + len(work.stores) for work in passes_of(loop))
 
 
-def _phases(loop: Loop, by_columns: bool) -> list[Phase]:
+def _split_at_first_product(loop: Loop) -> tuple[list[Pass], Loop]:
+    """The passes that come before any product, and the loop without them."""
+    first = next((number for number, stage in enumerate(loop.stages) if stage.products), 0)
+    opening = [work for stage in loop.stages[: first + 1] for work in stage.passes]
+    return opening, Loop(loop.buffers, (Stage((), loop.stages[first].products), *loop.stages[first + 1 :]))
+
+
+def _may_repeat(opening: Sequence[Pass], rest: Loop) -> bool:
+    """Whether every program can run the opening passes and then go on, while slower ones are still in them.
+
+    They all store the same values, and only the first adds to the sums over time.
+    """
+    results = [Span(each.result, 0, rest.buffers[each.result].width) for each in products_of(rest)]
+    later = [span for span in stored(*passes_of(rest)) + results if rest.buffers[span.buffer].kind != "carry"]
+    if any(rest.buffers[span.buffer].kind != "sequence" for span in stored(*opening, mode="add")):
+        return False
+    return not any(span.overlaps(later) for span in loaded(*opening) + stored(*opening))
+
+
+def _phases(loop: Loop, by_columns: bool, rows_first: bool) -> list[Phase]:
     phases, count = [Phase(not by_columns, (), ())], 0
+    in_epilogues = by_columns or rows_first  # the passes that follow a product
     for stage in loop.stages:
-        if stage.passes and phases[-1].products and not by_columns:
+        if stage.passes and phases[-1].products and not in_epilogues:
             phases.append(Phase(True, (), ()))
         phases[-1] = dataclasses.replace(phases[-1], passes=phases[-1].passes + stage.passes)
         if stage.products:
             products = []
             for number, product in enumerate(stage.products, count):
                 depth, width = loop.buffers[product.operand].width, loop.buffers[product.result].width
-                piece_width = _piece_width(loop, product) if by_columns else width
+                piece_width = _piece_width(loop, product.result) if in_epilogues else width
                 products.append(SlicedProduct(number, product, depth, piece_width, width // piece_width))
             phases.append(Phase(False, tuple(products), ()))
             count += len(products)
     return phases
 
 
-def _piece_width(loop: Loop, product: Product) -> int:
-    """The widest equal pieces of the result such that no pass uses a part of one."""
+def _piece_width(loop: Loop, buffer: int) -> int:
+    """The widest equal pieces of a buffer such that no pass uses a part of one."""
     passes = passes_of(loop)
-    spans = [span for span in loaded(*passes) + stored(*passes) if span.buffer == product.result]
-    return math.gcd(loop.buffers[product.result].width, *(n for span in spans for n in span[1:]))
+    spans = [span for span in loaded(*passes) + stored(*passes) if span.buffer == buffer]
+    return math.gcd(loop.buffers[buffer].width, *(n for span in spans for n in span[1:]))
 
 
 def _columns_are_independent(loop: Loop) -> bool:
@@ -140,7 +191,7 @@ def _columns_are_independent(loop: Loop) -> bool:
         if any(span.buffer in multiplied for span in stored(*stage.passes)):
             return False  # a slower program could still be reading this operand
         for product in stage.products:
-            width = _piece_width(loop, product)
+            width = _piece_width(loop, product.result)
             if width == 1 or loop.buffers[product.result].width > _MOST_PIECES * width:
                 return False
             if any(span.width != width for span in spans if span.buffer == product.result):

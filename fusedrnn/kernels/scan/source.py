@@ -9,17 +9,19 @@
                 or, for own rows:  the phase's passes
 
 A resident program that owns columns throughout has one slice, and keeps its carries, its sums over time and
-the loop's vectors in registers. It loads each phase's inputs while it waits at the barrier before.
+the loop's vectors in registers. It loads each phase's inputs while it waits at the barrier before. With no
+barrier to wait at, it loads the inputs of several steps while it works on those before.
 """
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from fusedrnn.kernels.runtime.tiling import cdiv, power_of_two
 from fusedrnn.kernels.scan.pass_source import PassPrinter
-from fusedrnn.kernels.scan.schedule import Phase, Schedule, SlicedProduct
+from fusedrnn.kernels.scan.schedule import Phase, SlicedProduct
 from fusedrnn.kernels.scan.spans import Span, loaded, passes_of, stored
-from fusedrnn.kernels.scan.tiles import Tiles
+from fusedrnn.kernels.scan.tiles import LOCAL
 
 # The first decorator sets two of the compiler's options. No product may be fused with a sum: a cell such as
 # the sLSTM subtracts a value from its own maximum and needs exactly zero, and backward computes forward's
@@ -35,6 +37,7 @@ from fusedrnn.kernels.runtime.product import as_operand, load_exchanged, out_of_
 from fusedrnn.kernels.runtime.product import product, resident_weights
 from fusedrnn.kernels.runtime.slices import columns_of, nth_slice, slices_owned
 from fusedrnn.kernels.scan.indexing import even_and_odd_columns, time_of, weight_rows
+from fusedrnn.kernels.scan.local import placed, product_of_blocks, weight_block
 from fusedrnn.kernels.scan.primitives import atan, divide, expm1, log1p, power, round_to_even
 
 
@@ -49,32 +52,31 @@ _SIGNATURE = (
 _PLAIN = "num_stages=1, disable_licm=True"
 
 
-def kernel_source(schedule: Schedule, tiles: Tiles) -> str:
-    """`buffers` holds the given tensors and the scratch memory. With products, the operands, the barriers'
-    counters and the packed matrices follow."""
-    printer = _KernelPrinter(schedule, tiles)
-    printer.print_kernel()
-    return _HEADER + printer.text()
-
-
-class _KernelPrinter(PassPrinter):
-    def print_kernel(self) -> None:
+class KernelPrinter(PassPrinter):
+    def source(self) -> str:
+        """The kernel's `buffers` are the given tensors and the scratch memory. With products, the operands,
+        the barriers' counters and the packed matrices follow."""
         block_b = self.tiles.BLOCK_B
         with self.block(_SIGNATURE):
             self.line("B = B.to(tl.int64)")
             self._name_pointers()
             for each in self.schedule.products:
                 self.line(f"PRODUCT{each.number}: tl.constexpr = TILES.PRODUCTS[{each.number}]")
-                rows = self._weight_rows(each, "tl.program_id(0)")
-                self.line(f"weights{each.number} = resident_weights({rows}, PRODUCT{each.number})")
+            self._load_weights()
             self.line("passed = tl.zeros((), tl.int64)")
             self.line(f"tiles = tl.cdiv(B, {block_b}).to(tl.int32)")
             with self.block(f"for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), {_PLAIN})"):
                 self.line(f"first_row = tl.full((), {block_b}, tl.int64) * tile")
-                if self.tiles.RESIDENT and self.schedule.by_columns:
+                if self.tiles.MODE == LOCAL or (self.tiles.RESIDENT and self.schedule.by_columns):
                     self._steps_in_registers()
                 else:
                     self._steps_through_memory()
+        return _HEADER + self.text()
+
+    def _load_weights(self) -> None:
+        for each in self.schedule.products:
+            rows = self._weight_rows(each, "tl.program_id(0)")
+            self.line(f"weights{each.number} = resident_weights({rows}, PRODUCT{each.number})")
 
     def _name_pointers(self) -> None:
         """Point each name at the memory of this program's head."""
@@ -111,8 +113,8 @@ class _KernelPrinter(PassPrinter):
             self.line("t = time_of(step, T, reverse)")
             for number, phase in enumerate(self.schedule.phases):
                 if number:
-                    self.barrier("arrive(counters_ptr, TILES)")
-                    self.line("passed = wait(counters_ptr, passed, TILES)")
+                    self._barrier_among(programs=not self.repeating)
+                self.repeating = self.tiles.REPEATS and number == 0
                 with (
                     contextlib.nullcontext()
                     if self.tiles.COOPERATIVE
@@ -122,7 +124,15 @@ class _KernelPrinter(PassPrinter):
                         self._own_rows(phase)
                     else:
                         self._own_slices(phase)
-            self.barrier()  # the next step reads what other warps wrote to the carries
+            self._barrier_among(programs=self.schedule.rows_first)  # the next step reads the carries
+
+    def _barrier_among(self, programs: bool) -> None:
+        """Among the group's programs, or else among this one's warps."""
+        if programs:
+            self.barrier("arrive(counters_ptr, TILES)")
+            self.line("passed = wait(counters_ptr, passed, TILES)")
+        else:
+            self.barrier()
 
     def _own_slices(self, phase: Phase) -> None:
         tiles = self.tiles
@@ -139,6 +149,7 @@ class _KernelPrinter(PassPrinter):
         count, most_columns = self.tiles.PASS_ROWS, self.tiles.PASS_COLUMNS
         stop = f"tl.minimum(B - first_row, {self.tiles.BLOCK_B}).to(tl.int32)"
         turns = f"tl.program_id(0) * {count}, {stop}, tl.num_programs(0) * {count}"
+        turns = f"0, {stop}, {count}" if self.repeating else turns
         with self.block(f"for turn in tl.range({turns}, {_PLAIN})"):
             self._name_rows("first_row + turn", count)
             widths = sorted({1} | {work.width for work in phase.passes if work.width <= most_columns})
@@ -151,55 +162,99 @@ class _KernelPrinter(PassPrinter):
                     self.print_wide_pass(work)
 
     def _steps_in_registers(self) -> None:
-        schedule, shape = self.schedule, (self.tiles.BLOCK_B, self.tiles.BLOCK_H)
-        passes, (first, *later) = passes_of(schedule.loop), schedule.phases
-        self._name_slice("tl.program_id(0)")
+        passes = passes_of(self.schedule.loop)
+        self._name_tile()
         for span in loaded(*passes):
             if self.kind(span) in ("shared", "sequence", "carry"):
                 row = "rows" if self.kind(span) == "carry" else None
-                self.known[span] = self.assign(self.load_source(span, "columns", row))
-        carries = {span: name for span, name in self.known.items() if self.kind(span) == "carry"}
-        for span in stored(*passes, mode="add"):
-            if self.kind(span) == "sequence":
-                self.totals[span] = self.assign(self.load_source(span, "columns"), "total")
-
-        def load_for_step(span: Span, step: str) -> str:
-            return self.load_source(
-                span, "columns", f"(time_of({step}, T, reverse) * B + rows)", f"({step} < T)"
-            )
-
-        def load_next_inputs() -> None:
-            for span, name in ahead.items():
-                self.line(f"{name} = {load_for_step(span, 'step + 1')}")
-
-        ahead = {span: self.assign(load_for_step(span, "0"), "ahead") for span in self._inputs(first)}
+                self.known[span] = self.assign(self.load_source(span, self._columns(span.width), row))
+        sums = [span for span in stored(*passes, mode="add") if self.kind(span) == "sequence"]
+        for span in sums:
+            if not span.overlaps(set(sums) - {span}):
+                self.totals[span] = self.assign(self.load_source(span, self._columns(span.width)), "total")
         self.barrier()  # every warp must read the first carries before one writes over them
-        with self.block(f"for step in tl.range(first_step, last_step, {_PLAIN})"):
-            self.line("t = time_of(step, T, reverse)")
-            self.known |= {span: self.assign(name) for span, name in ahead.items()}
-            if not later:
-                load_next_inputs()
-            for phase in schedule.phases:
-                if phase is not first:
-                    self.barrier("arrive(counters_ptr, TILES)")
-                    for span in self._inputs(phase):
-                        self.load(span, "columns")
-                    if phase is later[-1]:
-                        load_next_inputs()
-                    self.line("passed = wait(counters_ptr, passed, TILES)")
-                self._products(phase)
-                for work in phase.passes:
-                    self.print_pass(work, "columns")
-            for span, name in carries.items():
-                if span in self.carried:
-                    self.line(f"{name} = tl.broadcast_to({self.carried[span]}, {shape})")
+        if self.tiles.has_barriers:
+            self._steps_with_barriers()
+        else:
+            self._steps_alone(adds_in_memory=len(self.totals) < len(sums))
         for span, name in self.totals.items():
-            self.store(span, "columns", name)
+            self.store(span, self._columns(span.width), name)
 
-    def _inputs(self, phase: Phase) -> list[Span]:
-        """What a phase reads from the step buffers that the loop never writes."""
-        spans = loaded(*phase.passes)
-        return [x for x in spans if self.kind(x) == "step" and x.buffer not in self.schedule.written]
+    def _steps_with_barriers(self) -> None:
+        first, *later = self.schedule.phases
+        ahead = {x: self.assign(self._input(x, "0"), "ahead") for x in self.schedule.inputs(*first.passes)}
+        with self._step_loop("first_step, last_step"):
+            self.known |= {span: self.assign(name) for span, name in ahead.items()}
+            self._phase_in_registers(first)
+            for phase in later:
+                self.barrier("arrive(counters_ptr, TILES)")
+                for span in self.schedule.inputs(*phase.passes):
+                    self.load(span, "columns")
+                for span, name in ahead.items() if phase is later[-1] else ():
+                    self.line(f"{name} = {self._input(span, 'step + 1')}")
+                self.line("passed = wait(counters_ptr, passed, TILES)")
+                self._phase_in_registers(phase)
+
+    def _steps_alone(self, adds_in_memory: bool) -> None:
+        """The steps go in stretches. While one runs, the inputs of the next are on their way from memory.
+
+        A single queue of inputs would not do: to move a value up the queue, a thread must wait for its load.
+        """
+        count, spans = self.tiles.STEPS_AHEAD, self.schedule.inputs(*passes_of(self.schedule.loop))
+        ahead = {x: [self.assign(self._input(x, str(n)), "ahead") for n in range(count)] for x in spans}
+        with self.block(f"for stretch in tl.range(first_step, last_step, {count}, {_PLAIN})"):
+            queues = {span: [self.assign(name, "queued") for name in names] for span, names in ahead.items()}
+            for span, names in ahead.items():
+                for n, name in enumerate(names, count):
+                    self.line(f"{name} = {self._input(span, f'stretch + {n}')}")
+            with self._step_loop(f"stretch, tl.minimum(stretch + {count}, last_step)"):
+                for span, queue in queues.items():
+                    self.known[span] = self.assign(queue[0])
+                    for name, following in itertools.pairwise(queue):
+                        self.line(f"{name} = {following}")
+                for phase in self.schedule.phases:
+                    self._phase_in_registers(phase)
+                if adds_in_memory:
+                    self.barrier()
+
+    @contextlib.contextmanager
+    def _step_loop(self, bounds: str) -> Iterator[None]:
+        """A loop over steps, each of which ends by giving the carries their new values."""
+        carries = {span: name for span, name in self.known.items() if self.kind(span) == "carry"}
+        with self.block(f"for step in tl.range({bounds}, {_PLAIN})"):
+            self.line("t = time_of(step, T, reverse)")
+            yield
+            for span, name in carries.items():
+                if value := self._held(span, self.carried):
+                    self.line(f"{name} = tl.broadcast_to({value}, {self._shape(span.width)})")
+
+    def _phase_in_registers(self, phase: Phase) -> None:
+        self._products(phase)
+        for work in phase.passes:
+            for span in loaded(work):
+                if value := self._held(span, self.known):
+                    self.known[span] = value
+            self.print_pass(work, self._columns(work.width))
+
+    def _input(self, span: Span, step: str) -> str:
+        """The expression that loads an input of a later step, which need not exist."""
+        row = f"(time_of({step}, T, reverse) * B + rows)"
+        return self.load_source(span, self._columns(span.width), row, f"({step} < T)")
+
+    # The next four methods say what a program holds in registers. Here that is one slice of the columns.
+
+    def _name_tile(self) -> None:
+        self._name_slice("tl.program_id(0)")
+
+    def _columns(self, width: int) -> str:
+        return "columns"
+
+    def _shape(self, width: int) -> tuple[int, int]:
+        return self.tiles.BLOCK_B, self.tiles.BLOCK_H
+
+    def _held(self, span: Span, variables: dict[Span, str]) -> str | None:
+        """The variable with a span's value, if these variables have it."""
+        return variables.get(span)
 
     def _name_rows(self, first: str, count: int) -> None:
         self.line(f"rows = ({first} + tl.arange(0, {count}))[:, None]")
@@ -221,7 +276,7 @@ class _KernelPrinter(PassPrinter):
             operand = f"(b{each.product.operand}_ptr + ({batch} * 2 + step % 2) * {length}, {batch} < B)"
             weights = f"weights{each.number}, {self._weight_rows(each, 'index')}"
             sums = self.assign(f"product({weights}, load_exchanged, {operand}, PRODUCT{each.number})")
-            if each.pieces == 1 and self.schedule.by_columns:
+            if each.pieces == 1 and phase.passes:
                 sums = self.assign(f"out_of_dot_layout({sums})")
             spans = [
                 Span(each.product.result, n * each.piece_width, each.piece_width) for n in range(each.pieces)

@@ -11,11 +11,15 @@ import fusedrnn
 from benchmarks import machine, results_file
 from benchmarks.machine import DEVICE, ON_GPU
 from benchmarks.workers import gpu_is_usable
+from fusedrnn.cli import check_cases
 
 RACE_SECONDS = 0.5 if ON_GPU else 8.0  # for all sides together, unless that gives too few rounds
 LEAST_ROUNDS, MOST_ROUNDS = 5, 2000
-FIRST = [  # what a run on a GPU measures before all else: the three aims, and then a PyTorch loop
+FIRST = [  # what a run on a GPU measures before all else: stock layers beside cuDNN, then steps beside loops
     *(f"test_training[float16-{shape}]" for shape in ("encoder", "kaldi", "awd")),
+    "test_stock_layer[float16-GRU-speech]",
+    "test_layer_norm_lstm[speech-float32]",
+    "test_ode",
     *(f"test_peepholes_and_clip[float16-{shape}]" for shape in ("speech", "kaldi", "ptb")),
 ]
 
@@ -45,7 +49,8 @@ def pytest_collection_modifyitems(config, items):
             return 0, FIRST.index(item.name)
         if item.get_closest_marker("auto"):  # it compiles the most, so a warm-up begins with it
             return 1 if config.option.warm_up else 4, item.path.name != "test_lstm.py"
-        return (2, "float16" not in item.name) if item.path.name == "test_lstm.py" else (3, 0)
+        recurrent = item.path.name in ("test_lstm.py", "test_cells.py")
+        return (2, "float16" not in item.name, item.path.name != "test_lstm.py") if recurrent else (3, 0)
 
     if ON_GPU:
         items.sort(key=place)
@@ -184,7 +189,7 @@ def race(device, request, tmp_path):
             return None
         capturing.touch()
         try:
-            replay = machine.in_graph(peers[graphed])
+            replay = check_cases.in_graph(peers[graphed])
             agree(ours(), replay())
             record(_measure(ours, peers | {name: replay}), failed)
         except Exception as error:

@@ -61,25 +61,6 @@ def seconds(step, device):
     return time.perf_counter() - start
 
 
-def in_graph(step):
-    """A callable that replays `step` from a CUDA graph, and returns what it returned."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # this restores the current stream, which a failed capture does not
-        for _ in range(3):
-            step()
-        with torch.cuda.graph(graph, stream=side):
-            results = step()
-    torch.cuda.current_stream().wait_stream(side)
-
-    def replay():
-        graph.replay()
-        return results
-
-    replay.step = step  # the graph reads tensors that only `step` keeps alive
-    return replay
-
-
 def peak_megabytes(step, device):
     """The most memory that tensors made during the step hold at once."""
     if device.type == "cuda":

@@ -30,6 +30,10 @@ BENCHMARKS = ["benchmarks"]
 TESTS = ["tests", "-p", "benchmarks.gpu_tests"]
 CHECK = ["-m", "fusedrnn", "check"]
 TRAIN = ["-m", "fusedrnn", "train", "lm", "--device", "cuda", "--max-steps", "20", "--no-plot"]
+CELLS = {  # each of `train lm`'s cells, with the flags that it needs
+    cell: ["--cell", cell, *["--weight-dropout", "0"] * (cell not in ("lstm", "gru"))]
+    for cell in ("lstm", "gru", "layer-norm-lstm", "slstm")
+}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # for processes that run side by side
 AVX2 = {  # each library reads its own variable, once, as it loads
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -43,6 +47,11 @@ AVX2 = {  # each library reads its own variable, once, as it loads
 
 def failures(outcomes):
     return {test: outcome.reason for test, outcome in outcomes.items() if outcome.status == FAILED}
+
+
+def losses(run):
+    logged = (run / "metrics.jsonl").read_text() if (run / "metrics.jsonl").exists() else ""
+    return [json.loads(line)["loss"] for line in logged.split("\n")[:-1]]
 
 
 def verdict(process, deadline):
@@ -83,7 +92,8 @@ class Recording:
 
     def new_cache(self):
         """`auto` remembers its timings in this folder, and those of a warm-up are of a crowded GPU."""
-        return {"FUSEDRNN_CACHE": tempfile.mkdtemp(dir=self.scratch)}
+        shared = {"NUMBA_CACHE_DIR": str(self.scratch / "numba")}  # the CPU kernels of `fusedrnn check`
+        return shared | {"FUSEDRNN_CACHE": tempfile.mkdtemp(dir=self.scratch)}
 
     def warm_up(self, marks, deadline, meanwhile=None):
         """Fill Triton's disk cache, by running our side of these benchmarks once, on many cores.
@@ -126,18 +136,18 @@ class Recording:
 
     def train_and_test(self):
         """Neither is timed, so they share the machine."""
-        self.announce("train lm on the Triton kernels, and the GPU tests")
-        run, deadline = self.scratch / "lm", self.ends["tests"]
-        forced = ONE_THREAD | {"FUSEDRNN_BACKEND": "triton"}
-        with running([[*TRAIN, "--out", run]], forced, None) as (trainer,):
+        self.announce("train lm on the Triton kernels with each cell, and the GPU tests")
+        deadline, forced = self.ends["tests"], ONE_THREAD | {"FUSEDRNN_BACKEND": "triton"}
+        commands = [[*TRAIN, *flags, "--out", self.scratch / cell] for cell, flags in CELLS.items()]
+        with running(commands, forced, None) as trainers:
             options = {"test_seconds": TEST_SECONDS, "environment": ONE_THREAD | self.new_cache()}
-            outcomes = workers.run(TESTS, deadline, count=max(self.cores - 1, 1), **options)
+            outcomes = workers.run(TESTS, deadline, count=max(self.cores - len(CELLS), 1), **options)
             counts = collections.Counter(outcome.status for outcome in outcomes.values())
             found = FAILED if counts[FAILED] else "did not finish" if counts[OUT_OF_TIME] else PASSED
             self.save(tests=found, test_counts=counts, failed_tests=failures(outcomes))
-            found = verdict(trainer, deadline)
-        logged = (run / "metrics.jsonl").read_text() if (run / "metrics.jsonl").exists() else ""
-        self.save(train=found, train_losses=[json.loads(line)["loss"] for line in logged.split("\n")[:-1]])
+            verdicts = {verdict(trainer, deadline) for trainer in trainers}
+        worst = next(each for each in (FAILED, "did not finish", PASSED) if each in verdicts)
+        self.save(train=worst, train_losses={cell: losses(self.scratch / cell) for cell in CELLS})
 
 
 def main():

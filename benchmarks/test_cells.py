@@ -12,10 +12,13 @@ from benchmarks import cell_peers
 from benchmarks.machine import ON_GPU
 from benchmarks.test_lstm import Shape, Stack, agree, training
 from fusedrnn import cells
+from fusedrnn.cli.check_cases import RungeKuttaCell, loop_over
 
 SPEECH = Shape(200, 8, (80, 256))
 SHAPES = {"speech": SPEECH, "ptb": Shape(35, 20, (650, 650)), "narrow": Shape(100, 32, (64, 64))}
 LOOP = "a PyTorch loop"
+# Under PyTorch's defaults a step of one's own gets no TF32, and nor does its loop.
+own_step = pytest.mark.parametrize("precision", ["float32", "float16"] if ON_GPU else ["float32"])
 
 
 @pytest.fixture
@@ -44,7 +47,8 @@ def agree_if_comparable(got, expected):
         agree(got, expected)
 
 
-def test_lstm_cell(race, like, precision):
+def test_lstm_cell(race, like, precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision == "tf32")  # as its peer has it
     ours, input = Stack([fusedrnn.Recurrent(nn.LSTMCell(*SPEECH.widths, **like))]), sequence(SPEECH, like)
     by_hand = Stack([fusedrnn.LSTM(*SPEECH.widths, **like)])
     by_hand[0].load_state_dict({f"{name}_l0": x for name, x in ours[0].cell.state_dict().items()})
@@ -59,9 +63,12 @@ def test_lstm_cell(race, like, precision):
         )
 
 
-@pytest.mark.parametrize("name", ["speech"] if ON_GPU else SHAPES)
+@own_step
+@pytest.mark.parametrize(
+    "name", ["speech", pytest.param("auto", marks=pytest.mark.auto)] if ON_GPU else SHAPES
+)
 def test_layer_norm_lstm(race, like, precision, name):
-    shape = SHAPES[name]
+    shape = SHAPES.get(name, SPEECH)
     cell, input = cells.LayerNormLSTMCell(*shape.widths, **like), sequence(shape, like)
     with torch.no_grad():  # a fresh cell is chaotic, and two ways to round it would drift apart
         cell.gain_hh.fill_(0.3)
@@ -70,7 +77,7 @@ def test_layer_norm_lstm(race, like, precision, name):
     peers |= plain_lstm(shape, input, like) | with_jax(cell_peers.jax_layer_norm_lstm, ours, input)
     options = {"agree": agree_if_comparable, "graphed": LOOP if ON_GPU else None, "precision": precision}
     race(
-        f"layer-norm LSTM, {shape}",
+        f"layer-norm LSTM, {shape}" + ", through auto" * (name == "auto"),
         training(ours, input),
         peers,
         **options,
@@ -78,6 +85,20 @@ def test_layer_norm_lstm(race, like, precision, name):
     )
 
 
+def test_ode(race, device):
+    cell, T, B = RungeKuttaCell(64).to(device), 200, 32
+    ours, start = fusedrnn.Recurrent(cell), torch.randn(B, 3, device=device)
+    step_sizes = torch.full((T, B, 1), 0.02, device=device, requires_grad=True)
+    race(
+        f"RK4 of a 3-64-3 network, T {T}, B {B}",
+        training(ours, step_sizes, lambda input: ours(input, start)[0]),
+        {LOOP: training(ours, step_sizes, lambda input: loop_over(cell, input, start))},
+        agree=agree,
+        graphed=LOOP if ON_GPU else None,
+    )
+
+
+@own_step
 @pytest.mark.parametrize("heads", [1, 4])
 def test_slstm(race, like, precision, heads):
     cell, input = cells.SLSTMCell(*SPEECH.widths, heads, **like), sequence(SPEECH, like)
@@ -106,5 +127,6 @@ def test_stock_layer(race, like, precision, kind, name):
         training(ours, input),
         {f"nn.{kind}": training(stock, input)},
         agree=agree,
+        graphed=f"nn.{kind}" if ON_GPU else None,
         **fields,
     )

@@ -33,5 +33,10 @@ def test_on_a_gpu_the_aims_come_first_and_auto_last():
     setup = "import benchmarks.record, benchmarks.warm_check, benchmarks.machine as m; m.ON_GPU = True"
     names = [test.partition("::")[2] for test in collected("benchmarks", setup=setup)]
     assert names[:3] == [f"test_training[float16-{shape}]" for shape in ("encoder", "kaldi", "awd")]
-    assert names[3] == "test_peepholes_and_clip[float16-speech]"
+    assert names[3:7] == [
+        "test_stock_layer[float16-GRU-speech]",
+        "test_layer_norm_lstm[speech-float32]",
+        "test_ode",
+        "test_peepholes_and_clip[float16-speech]",
+    ]
     assert names.index("test_step[lm-awd-wt2]") < names.index("test_auto[encoder]")

@@ -109,6 +109,7 @@ def run_on_gpu(write, tmp_path, monkeypatch):
     """
     train = """
         assert os.environ["FUSEDRNN_BACKEND"] == "triton"
+        assert pathlib.Path(sys.argv[-1]).name == sys.argv[sys.argv.index("--cell") + 1]
         os.mkdir(sys.argv[-1])
         pathlib.Path(sys.argv[-1], "metrics.jsonl").write_text('{"loss": 2.5}\\n')
     """
@@ -140,7 +141,8 @@ def test_the_parts_come_in_order_and_are_timed_alone(run_on_gpu, tmp_path):
     assert [x for x in found if "warm" not in x] == ["aim", "other", "last", "chosen", "check", "tests"]
     assert all(found.index(f"warm-{name}") < found.index(name) for name in ("aim", "other", "chosen"))
     assert (saved["check"], saved["train"], saved["tests"]) == (PASSED, PASSED, PASSED)
-    assert saved["check_output"] == ["a table"] and saved["train_losses"] == [2.5]
+    assert saved["check_output"] == ["a table"]
+    assert saved["train_losses"] == {cell: [2.5] for cell in ("lstm", "gru", "layer-norm-lstm", "slstm")}
     assert not saved["failed"] and not saved["out_of_time"]
 
 
@@ -160,6 +162,7 @@ def test_everything_stops_at_the_deadline(run_on_gpu, tmp_path, monkeypatch):
 def test_rows_outlive_failing_peers_and_a_crash(write, tmp_path):
     code = """
         from benchmarks import conftest, machine
+        from fusedrnn.cli import check_cases
 
         conftest.RACE_SECONDS, machine.peak_megabytes = 0, lambda *_: 0.0  # the profiler loads slowly
         def one(): return 1
@@ -173,7 +176,7 @@ def test_rows_outlive_failing_peers_and_a_crash(write, tmp_path):
         CAPTURES = {"raises": broken, "works": lambda step: step, "crashes": lambda step: os._exit(9)}
         @pytest.mark.parametrize("name", [*CAPTURES, "after"])
         def test_graph(race, name):
-            machine.in_graph = CAPTURES.get(name, CAPTURES["crashes"])
+            check_cases.in_graph = CAPTURES.get(name, CAPTURES["crashes"])
             race(name, one, {"good": one}, agree=agree, graphed="good")
     """
     chosen = [write("test_fake.py", code), "-p", "benchmarks.conftest"]

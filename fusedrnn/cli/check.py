@@ -60,6 +60,7 @@ def check() -> int:
     passed, skipped = statuses.count(PASSED), statuses.count(NOT_RUN)
     failed = len(statuses) - passed - skipped
     print("\nThe error is against the float64 reference. The ratio is stock's time over ours.")
+    print("On a GPU, a cell's loop runs in a CUDA graph.")
     if not any(job.device == "cuda" and not job.interpreted for job in jobs):
         reason = "TRITON_INTERPRET is set" if torch.cuda.is_available() else "PyTorch sees no CUDA device"
         print(f"The Triton kernels were not run on a GPU: {reason}.")
@@ -90,12 +91,12 @@ def describe_machine() -> list[str]:
 
 
 def planned_jobs() -> list[Job]:
+    """A GPU's jobs come first, in case the command is cut short."""
     jobs = [Job(name, "cpu", "cpu", "float32") for name in CASES]
     if _interpreting():
-        jobs += [Job(name, "triton", "cpu", "float32", interpreted=True) for name in CASES]
-    elif torch.cuda.is_available():
-        jobs += [Job(name, "triton", "cuda", kind) for name in CASES for kind in CASES[name].gpu_precisions]
-    return jobs
+        return jobs + [Job(name, "triton", "cpu", "float32", interpreted=True) for name in CASES]
+    on_gpu = [Job(name, "triton", "cuda", kind) for name in CASES for kind in CASES[name].gpu_precisions]
+    return on_gpu + jobs if torch.cuda.is_available() else jobs
 
 
 def _interpreting() -> bool:
@@ -146,7 +147,7 @@ def _serve(run: Callable[[Job], Outcome], jobs: list[Job], sender: Connection) -
 
 def run_job(job: Job) -> Outcome:
     case, dtype = CASES[job.case], getattr(torch, job.precision, torch.float32)
-    torch.backends.cudnn.allow_tf32 = job.precision == "tf32"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job.precision == "tf32"
     if job.device == "cuda" and job.precision in ("tf32", "bfloat16"):
         if torch.cuda.get_device_capability() < (8, 0):
             return Outcome(NOT_RUN, f"this card has no {job.precision}")

@@ -77,6 +77,63 @@ def _compiled_cell(setting: Setting, kind: str, both_ways: bool = False, **optio
     return _with_gradients(lambda: layer(input)[0], [input, *layer.parameters()], upstream)
 
 
+class RungeKuttaCell(nn.Module):
+    """A step of RK4 for an ODE in three variables, whose slope is a small network. The input is its size."""
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__()
+        self.slope = nn.Sequential(nn.Linear(3, hidden_size), nn.Tanh(), nn.Linear(hidden_size, 3))
+
+    def forward(self, dt: Tensor, y: Tensor) -> Tensor:
+        a = self.slope(y)
+        b = self.slope(y + dt / 2 * a)
+        c = self.slope(y + dt / 2 * b)
+        return y + dt / 6 * (a + 2 * b + 2 * c + self.slope(y + dt * c))
+
+
+def _own_step(setting: Setting, ode: bool) -> Step:
+    """A small ODE or a layer-norm LSTM. The stock version is its loop, which a GPU runs in a CUDA graph."""
+    steps, rows, cells = setting.size(20), setting.size(8), setting.size(64 if ode else 256)
+    cell = RungeKuttaCell(cells) if ode else fusedrnn.cells.LayerNormLSTMCell(80, cells)
+    if not isinstance(cell, RungeKuttaCell):  # a fresh cell is chaotic, and would magnify any rounding
+        nn.init.constant_(cell.gain_hh, 0.3)
+    layer = fusedrnn.Recurrent(cell).to(setting.device, setting.dtype)
+    input = setting.normal(steps, rows, 1, deviation=0.1) if ode else setting.normal(steps, rows, 80)
+    state = setting.normal(rows, 3) if ode else None
+    step = _with_gradients(
+        lambda: loop_over(cell, input, state) if setting.stock else layer(input, state)[0],
+        [input, *cell.parameters()],
+        setting.normal(steps, rows, 3 if ode else cells),
+    )
+    return in_graph(step) if setting.stock and setting.device == "cuda" else step
+
+
+def loop_over(cell: nn.Module, input: Tensor, state: Any) -> Tensor:
+    outputs = []
+    for x in input.unbind():
+        state = cell(x, state)
+        outputs.append(state if isinstance(state, Tensor) else state[0])
+    return torch.stack(outputs)
+
+
+def in_graph(step: Step) -> Step:
+    """A callable that replays `step` from a CUDA graph, and returns what it returned."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # this restores the current stream, which a failed capture does not
+        for _ in range(3):
+            step()
+        with torch.cuda.graph(graph, stream=side):
+            results = step()
+    torch.cuda.current_stream().wait_stream(side)
+
+    def replay(_step: Step = step) -> list[Tensor]:  # the graph reads tensors that only `step` keeps alive
+        graph.replay()
+        return results
+
+    return replay
+
+
 def _skewed_ids(setting: Setting, num_rows: int) -> Tensor:
     return ((num_rows ** torch.rand(setting.size(5600))).long() - 1).to(setting.device)
 
@@ -217,8 +274,11 @@ def _lstm_case(shape: tuple[int, int, int], precisions: str, stock: dict[str, An
     return Case(lambda setting: _lstm(setting, *shape, stock, **options), peer, tuple(precisions.split()))
 
 
-CASES = {
+CASES = {  # the most valuable first
     "LSTM": _lstm_case((50, 16, 250), "float16 bfloat16 tf32 float32", {}),
+    "GRU": Case(functools.partial(_compiled_cell, kind="GRU"), "nn.GRU", ("float16", "bfloat16", "tf32")),
+    "layer-norm LSTM": Case(functools.partial(_own_step, ode=False), "its loop", ("float32",)),
+    "small ODE": Case(functools.partial(_own_step, ode=True), "its loop", ("float32",)),
     "LSTM, wide": _lstm_case((10, 80, 1150), "float16", {}),
     "LSTM, two ways, lengths": _lstm_case((50, 8, 250), "float16", {"bidirectional": True}, ragged=True),
     "LSTM, projected, joint clip": _lstm_case(
@@ -227,7 +287,6 @@ CASES = {
     "LSTM, split clip, truncated": _lstm_case(
         (50, 8, 250), "float16", {}, clip_threshold=3.0, clip_mode="split", bptt_steps=4
     ),
-    "GRU": Case(functools.partial(_compiled_cell, kind="GRU"), "nn.GRU", ("float16", "bfloat16", "float32")),
     "RNN, two ways, clip": Case(
         functools.partial(_compiled_cell, kind="RNN", both_ways=True, clip_threshold=3.0),
         "plain nn.RNN",

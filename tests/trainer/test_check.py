@@ -9,9 +9,10 @@ import torch
 
 from fusedrnn.cli import check
 from fusedrnn.cli.check import FAILED, MISMATCH, NOT_RUN, PASSED, Job, Outcome
-from fusedrnn.cli.check_cases import CASES
+from fusedrnn.cli.check_cases import CASES, Setting
 from fusedrnn.dispatch import backend
 from tests.helpers.backends import device_of, triton_launches
+from tests.helpers.compare import assert_matches
 
 
 @pytest.fixture
@@ -59,6 +60,22 @@ def test_the_interpreter_is_never_planned_for_timing(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert {job.interpreted for job in check.planned_jobs() if job.backend == "triton"} == {True}
+
+
+def test_on_a_gpu_the_most_valuable_cases_come_first(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    cases = dict.fromkeys((job.case, job.device) for job in check.planned_jobs())
+    assert [*cases][:4] == [(name, "cuda") for name in ("LSTM", "GRU", "layer-norm LSTM", "small ODE")]
+
+
+@pytest.mark.parametrize("case", ["layer-norm LSTM", "small ODE"])
+def test_a_cells_loop_does_the_same_work(case):
+    def results(stock):
+        torch.manual_seed(0)
+        return dict(enumerate(CASES[case].build(Setting("cpu", torch.float32, tiny=True, stock=stock))()))
+
+    assert_matches(results(stock=True), results(stock=False))
 
 
 def misbehave(job):

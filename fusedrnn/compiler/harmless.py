@@ -3,8 +3,10 @@
 import _thread
 import collections
 import functools
+import operator
 import re
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import (
     BuiltinFunctionType,
@@ -26,8 +28,8 @@ from torch import Tensor
 
 # Apart from the calls of PyTorch that they make, these change only state of their own, and put it back.
 _TRUSTED = re.compile(
-    r"(fusedrnn|einops|sympy|torch\.(_\w+|nn\.functional|nn\.parameter|functional|overrides|autograd|amp|fx"
-    r"|export|utils\._device))(\.|$)"
+    r"(fusedrnn|einops|sympy|inspect|typing|typing_extensions|torch\.(_\w+|nn\.functional|nn\.parameter"
+    r"|functional|overrides|autograd|amp|fx|export|utils\._device))(\.|$)"
 )
 # A module's call is trusted, but not the part of it that calls hooks.
 _MODULE_METHODS = ("forward", "_wrapped_call_impl", "_call_impl", "__getattr__")
@@ -68,7 +70,7 @@ VALUES = (Tensor, int, float, complex, str, bytes, tuple, frozenset, range, slic
 _CONSTANTS = (*VALUES, torch.dtype, torch.device, np.dtype, re.Pattern, re.Match, MappingProxyType)
 
 _MODULES = frozenset(
-    "builtins math cmath operator _operator itertools functools _functools collections types _abc "
+    "builtins math cmath operator _operator itertools functools _functools collections types weakref _abc "
     "torch torch._C torch._C._nn torch._C._linalg torch._C._special torch._C._fft torch._C._functorch".split()
 )
 _NUMPY = re.compile(r"numpy($|\.(?!random))")
@@ -108,7 +110,7 @@ def is_harmless(function: Any, arguments: Sequence[Any], may_change: Callable[[A
         return _method(function, function.__name__, arguments, may_change)
     if kind is np.ufunc:  # what follows its inputs is `out`
         return _spares_arrays(arguments[function.nin :], may_change)
-    if type(kind.__call__) is FunctionType or kind.__name__ in ("itemgetter", "attrgetter"):
+    if type(kind.__call__) is FunctionType or kind in (operator.itemgetter, operator.attrgetter, weakref.ref):
         return True
     is_numpy = kind.__name__ == "_ArrayFunctionDispatcher"
     return is_numpy and _function("numpy", function.__name__, arguments, may_change)

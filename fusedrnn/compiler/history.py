@@ -4,7 +4,7 @@ Most cells make a state when they get None, of zeros or from a parameter, and th
 Their calls of PyTorch are then the same in both cases, but for a few more that make the state.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedrnn.compiler.signatures import Signature, tensors_in
 
-_MAKE_ZEROS = frozenset(["zeros", "zeros_like", "new_zeros"])
+MAKE_ZEROS = frozenset(["zeros", "zeros_like", "new_zeros"])
 _KEEP_ZEROS = frozenset(
     "to type_as cuda float clone detach contiguous expand chunk unbind __getitem__".split()
 )
@@ -35,9 +35,10 @@ class History:
     events: list[Event] = field(default_factory=list)
     results: Sequence[Tensor] = ()
     varying: set[int] | None = None  # the `id` of each tensor that differs from step to step, if known
+    release: Callable[[], None] = lambda: None  # to call when its placeholders are needed no more
 
     def makes_zeros(self) -> bool:
-        return any(event.signature.name in _MAKE_ZEROS for event in self.events)
+        return any(event.signature.name in MAKE_ZEROS for event in self.events)
 
 
 def first_state(with_none: History, with_state: History) -> list[Tensor | None] | None:
@@ -57,15 +58,17 @@ def first_state(with_none: History, with_state: History) -> list[Tensor | None] 
         twins.update(offered)
         return len(tensors) == len(others)
 
-    matched = 0
+    matched, changes_zeros = 0, False
     for event in with_none.events:
         twin = with_state.events[matched] if matched < len(with_state.events) else None
         if twin is not None and _is_same_call(twin, event) and pair(twin.tensors, event.tensors):
             if event.signature.mutated and event.is_constant and not twin.is_constant:
                 return None  # it has overwritten the state that it made
+            if event.signature.mutated and id(event.tensors[0]) in zeros:
+                changes_zeros = True
             twins.update(zip(map(id, tensors_in(twin.result)), tensors_in(event.result), strict=False))
             matched += 1
-        elif (name := event.signature.name) in _MAKE_ZEROS or (
+        elif (name := event.signature.name) in MAKE_ZEROS or (
             name in _KEEP_ZEROS and event.tensors and id(event.tensors[0]) in zeros
         ):
             zeros.update(map(id, tensors_in(event.result)))
@@ -75,7 +78,9 @@ def first_state(with_none: History, with_state: History) -> list[Tensor | None] 
             zeros.clear()
     if matched < len(with_state.events) or not pair(with_state.results, with_none.results):
         return None
-    found = (twins.get(id(x)) for x in with_state.states)
+    found = [twins.get(id(x)) for x in with_state.states]
+    if changes_zeros and len({*map(id, found)}) < len(found):  # the change would show in two of its tensors
+        return None
     return [None if id(x) in zeros else x for x in found]
 
 

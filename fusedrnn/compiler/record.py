@@ -54,6 +54,10 @@ def record(
     wanting = [k for k, x in given if x.requires_grad or (exporting and x.is_floating_point())]
     requires_grad = tuple(wanting) if recorder.differentiable else ()
     specs, calls = tuple(recorder.specs), tuple(recorder.calls)
+    if history is None:
+        recorder.release_placeholders()
+    else:
+        history.release, recorder.history = recorder.release_placeholders, None
     return Record(specs, len(states), len(inputs), numbers, requires_grad, calls, results), closed_over
 
 
@@ -77,7 +81,7 @@ def _run(
 
     arguments = [placeholder(x, x.shape) for x in states], [placeholder(x, x.shape[1:]) for x in inputs]
     given_states = tuple(arguments[0])  # the step may change the list
-    recorder.notes_functions = bool(states)  # a step with no state is only compared, and never compiled
+    recorder.has_state = bool(states)  # a step with no state is only compared, and never compiled
     # Activation checkpointing must not see the placeholders that a custom Function saves.
     hooks: Any = contextlib.nullcontext()
     if torch_compat.saved_tensor_hooks(True):

@@ -8,7 +8,7 @@ returns placeholders.
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
 
@@ -24,7 +24,7 @@ from fusedrnn.compiler.calls import Call, per_step_copy
 from fusedrnn.compiler.custom_functions import function_calls
 from fusedrnn.compiler.errors import LIBRARY_FOLDERS, Line, TracingError, Unsupported, users_line
 from fusedrnn.compiler.harmless import is_extension
-from fusedrnn.compiler.history import Event, History
+from fusedrnn.compiler.history import MAKE_ZEROS, Event, History
 from fusedrnn.compiler.side_effects import Watch
 from fusedrnn.compiler.signatures import (
     Signature,
@@ -67,7 +67,8 @@ _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backw
 class Placeholder(Tensor):
     """A tensor of the step that has no values: the state, an input, a draw, or what comes from them."""
 
-    __slots__ = ("number", "recorder", "spec")
+    __slots__ = ("kind", "number", "recorder", "spec")
+    kind: Hashable  # all that it was made from
     number: int
     spec: Spec
     recorder: "weakref.ref[Recorder]"
@@ -89,10 +90,15 @@ class Placeholder(Tensor):
         return f"Placeholder({list(self.spec.shape)})"
 
 
+# Making placeholders would be half the cost of a record. A step cannot keep one, so they are used again.
+_spares: dict[Hashable, list[Placeholder]] = {}
+_MOST_KINDS = 2000
+
+
 class Recorder(TorchFunctionMode):
     def __init__(self, device: torch.device, autocast: bool, history: History | None) -> None:
         super().__init__()
-        self.history, self.notes_functions = history, True
+        self.history, self.has_state, self.met_function = history, True, False
         self.device, self.autocast, self.reference = device, autocast, weakref.ref(self)
         self.differentiable = torch.is_grad_enabled()
         self.specs: list[Spec] = []
@@ -135,16 +141,30 @@ class Recorder(TorchFunctionMode):
         """
         shape, strides, dtype = spec
         requires_grad = self.differentiable and number is None and dtype.is_floating_point
-        tensor = torch_compat.tensor_without_data(
-            Placeholder, shape, strides, dtype=dtype, device=self.device, requires_grad=requires_grad
-        )
-        torch_compat.forbid_data_pointer(tensor)
+        kind = spec, requires_grad, self.device, torch.is_inference_mode_enabled()
+        try:
+            tensor = _spares[kind].pop()
+        except (KeyError, IndexError):
+            tensor = torch_compat.tensor_without_data(
+                Placeholder, shape, strides, dtype=dtype, device=self.device, requires_grad=requires_grad
+            )
+            torch_compat.forbid_data_pointer(tensor)
+            tensor.kind = kind
         if number is None:
             number = len(self.specs)
             self.specs.append(spec)
         tensor.number, tensor.spec, tensor.recorder = number, spec, self.reference
         self.placeholders.append(tensor)
         return tensor
+
+    def release_placeholders(self) -> None:
+        """Leave them for later records, unless a custom Function or an exporter may have marked them."""
+        if not (self.met_function or torch.compiler.is_compiling()):
+            if len(_spares) > _MOST_KINDS:
+                _spares.clear()
+            for tensor in self.placeholders:
+                if tensor.grad_fn is None:
+                    _spares.setdefault(tensor.kind, []).append(tensor)
 
     def spec_of(self, tensor: Tensor) -> Spec:
         if type(tensor) is Placeholder:
@@ -194,7 +214,8 @@ class Recorder(TorchFunctionMode):
         except Unsupported as failure:
             self.failure = self.failure or failure.at(line)
             raise
-        if in_function and self.notes_functions:
+        self.met_function |= in_function
+        if in_function and self.has_state:
             # A call such as `x.float()` may return the result of an earlier Function, which has its node.
             self.inside_functions += [(x, line) for x in tensors_in(result) if x.grad_fn is None]
         return result
@@ -219,6 +240,8 @@ class Recorder(TorchFunctionMode):
 
         signature, tensors = signature_of(function, args, kwargs, self.spec_of)
         varies = signature.random or Placeholder in map(type, tensors)
+        if not self.has_state and signature.name in MAKE_ZEROS and signature.outputs:
+            varies = signature.outputs[0].spec.shape[:1] == self.specs[0].shape[:1]  # it may be the state
         if self.history is None:
             return self.note(signature, tensors) if varies else self.run(signature, tensors)
         read = [x for x in tensors if x is not like or (position and x is args[0])]
@@ -307,12 +330,13 @@ class Recorder(TorchFunctionMode):
             if not torch.is_grad_enabled() or caller.f_code.co_filename.startswith(LIBRARY_FOLDERS):
                 return self.placeholder(args[0].spec, args[0].number)
             with torch_compat.without_torch_function():
-                return self.note(*signature_of(Tensor.detach, args[:1], {}, self.spec_of))
+                return self.run_or_note(Tensor.detach, args[:1], {})
         if op is not torch.ops.aten.view.default:
             self.refuse(f"{op} is called from TorchScript or from an extension, which cannot be traced")
         with torch_compat.without_torch_function():
-            result = self.note(*signature_of(Tensor.clone, args[:1], {}, self.spec_of))
-        if self.notes_functions:
+            result = self.run_or_note(Tensor.clone, args[:1], {})
+        self.met_function = True
+        if self.has_state:
             self.inside_functions.append((result, self.line))
         return result
 

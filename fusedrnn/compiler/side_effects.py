@@ -6,6 +6,7 @@ thread, so what other threads do is neither seen nor disturbed.
 """
 
 import collections
+import functools
 import gc
 import inspect
 import threading
@@ -26,7 +27,6 @@ from fusedrnn.compiler.signatures import tensors_in
 _CHANGES_AN_OBJECT = "it changes a Python object, which is a side effect"
 _USES_AN_ITERATOR = "it uses an iterator, whose items may differ from step to step"
 _SCALARS = (int, float, bool, str)
-_NO_ITERATORS = frozenset([*_SCALARS, type(None), tuple, list, slice, Tensor, nn.Parameter])
 _MISSING = object()
 
 
@@ -71,6 +71,8 @@ class Watch:
             if trust_in(caller.f_globals.get("__name__"), caller.f_code.co_name) != "itself":
                 return False
         elif trust == "whole" or trust == "itself":
+            if code.co_name != "__init__":
+                tracing.never_watched[id(code)] = code
             return False
         if code.co_flags & inspect.CO_VARKEYWORDS and not code.co_flags & inspect.CO_GENERATOR:
             keywords = frames.arguments(frame)[-1]
@@ -81,11 +83,13 @@ class Watch:
     def allows(self, frame: FrameType, instruction: frames.Instruction, first_slot: int) -> bool:
         kind, name, _, _ = instruction
         operands = frames.operands(first_slot, instruction, self._made)
-        reason = None if kind == "takes" else getattr(self, f"_{kind}")(frame, name, *operands)
-        if reason is None:
-            for x in operands:
-                if type(x) not in _NO_ITERATORS and id(x) not in self._made and hasattr(type(x), "__next__"):
-                    reason = _USES_AN_ITERATOR
+        try:
+            reason = None if kind == "takes" else _CHECKS[kind](self, frame, name, *operands)
+        except Exception as error:  # the step must not get it, and perhaps go on
+            reason = f"checking it for side effects raised {error!r}"
+        for x in operands:
+            if _is_iterator(type(x)) and id(x) not in self._made:
+                reason = reason or _USES_AN_ITERATOR
         return reason is None or self._lets_pass(frame, reason)
 
     def allows_return(self, frame: FrameType, result: Any) -> bool:
@@ -114,11 +118,13 @@ class Watch:
     # One method for each kind of instruction. It returns the reason to stop, if there is one.
 
     def _calls(self, frame: FrameType, _: Any, function: Any, *arguments: Any) -> str | None:
+        if isinstance(function, nn.Module):
+            return None
         if isinstance(function, type):
             self._class_called = function
         elif type(function.__func__ if type(function) is MethodType else function) is MEMOIZED:
             self._cached_calls.add((id(frame), frame.f_lasti))
-        name = None if isinstance(function, nn.Module) else getattr(function, "__name__", None)
+        name = getattr(function, "__name__", None)
         if name in ("setattr", "__setattr__"):
             bound = (function.__self__,) if name == "__setattr__" and hasattr(function, "__self__") else ()
             if len(given := (*bound, *arguments)) == 3:
@@ -129,7 +135,7 @@ class Watch:
 
     def _calls_with_stars(self, frame: FrameType, _: Any, function: Any, args: Any, *kwargs: Any) -> Any:
         given = [*(args if isinstance(args, tuple | list) else ()), *(x for k in kwargs for x in k.values())]
-        if any(hasattr(type(x), "__next__") and id(x) not in self._made for x in given):
+        if any(_is_iterator(type(x)) and id(x) not in self._made for x in given):
             return _USES_AN_ITERATOR
         return self._calls(frame, None, function, *given)
 
@@ -178,6 +184,14 @@ class Watch:
             if name in each.f_code.co_cellvars and any(x is cell for x in frames.variables(each)):
                 return None
         return f"it assigns the variable {name} outside it, which is a side effect"
+
+
+_CHECKS = {name.removeprefix("_"): method for name, method in vars(Watch).items()}
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_iterator(kind: type) -> bool:
+    return hasattr(kind, "__next__")
 
 
 def _frames_of_step(frame: FrameType | None) -> Iterator[FrameType]:

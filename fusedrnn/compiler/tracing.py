@@ -25,12 +25,14 @@ class Stop(BaseException):
     """Raised in place of what is not allowed. It is no `Exception`, so that little code will catch it."""
 
 
+never_watched: dict[int, CodeType] = {}  # by its `id`, code about which a watcher need not be asked again
+
 if sys.version_info < (3, 12):
 
     def run(watcher: Watcher, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        def on_call(frame: FrameType, *_: Any) -> Any:
+        def on_call(frame: FrameType, event: str, _: Any) -> Any:
             tracer = None
-            if watcher.watches(frame):
+            if id(frame.f_code) not in never_watched and watcher.watches(frame):
                 tracer, frame.f_trace_lines, frame.f_trace_opcodes = _tracer(watcher, frame), False, True
             if _WRITES_LOCALS_BACK:
                 frame.f_locals  # noqa: B018
@@ -133,12 +135,15 @@ else:
             sys.monitoring.register_callback(_tool, _EVENTS.PY_RETURN, _on_return)
         return _tool
 
-    def _on_start(code: CodeType, offset: int) -> None:
+    def _on_start(code: CodeType, offset: int) -> Any:
+        if id(code) in never_watched:
+            return sys.monitoring.DISABLE
         if (watcher := _thread.watcher) is not None and watcher.watches(frame := sys._getframe(1)):
             _thread.first_slots[frame] = frames.first_slot(frame)
             if id(code) not in _instructions:
                 _instructions[id(code)] = code, frames.instructions(code)
             sys.monitoring.set_local_events(_tool, code, _EVENTS.INSTRUCTION | _EVENTS.PY_RETURN)
+        return None
 
     def _on_instruction(code: CodeType, offset: int) -> None:
         if (watcher := _thread.watcher) is not None and (first := _thread.first_slots.get(sys._getframe(1))):

@@ -65,15 +65,17 @@ def with_first_state(call: StepCall, cell: nn.Module, step_of: StepOf, resets: b
             return call
         raise
     except Unsupported as failure:
-        takes_none = with_none.results or (_defaults_to_none(cell) and not isinstance(failure, TracingError))
-        if has_hx and not takes_none:
-            return call
+        if has_hx and not with_none.results:  # the trace did not show whether it can take None
+            if isinstance(failure, TracingError) or not _defaults_to_none(cell):
+                return call
         if not starts_late:
             return from_none._replace(recorded=failure)
         restarting = step_of(_Restarting(cell, _plan(call, has_hx), has_hx))
         return _told_of_starts(call, restarting, has_hx)._replace(recorded=failure)
 
     found = first_state(with_none, with_state)
+    with_none.release()
+    with_state.release()
     if found is None:
         return _told_of_starts(plain, step_of(functools.partial(_either, cell)), has_hx)
     if all(each is None for each in found):
@@ -121,7 +123,10 @@ def _trace(call: StepCall, history: History) -> Any:
 
 
 def _defaults_to_none(cell: nn.Module) -> bool:
-    parameters = list(inspect.signature(cell.forward).parameters.values())
+    try:
+        parameters = list(inspect.signature(cell.forward).parameters.values())
+    except ValueError:  # it is not written in Python
+        return False
     return len(parameters) > 1 and parameters[1].default is None
 
 

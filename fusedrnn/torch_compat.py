@@ -129,6 +129,11 @@ def own_tensor(module: nn.Module, name: str, default: Any) -> Any:
     return module._parameters.get(name, module._buffers.get(name, default))
 
 
+def is_held_in_cpp(tensor: Tensor) -> bool:
+    """Whether C++ code, such as autograd's, holds the tensor. That adds one reference to it in Python."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
 def has_forward_hooks(module: nn.Module) -> tuple[bool, bool]:
     """Whether any hook runs before the module's `forward`, and whether any runs after it."""
     before = module._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks

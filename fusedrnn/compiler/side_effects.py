@@ -9,6 +9,7 @@ import collections
 import functools
 import gc
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType, MethodType
@@ -160,9 +161,10 @@ class Watch:
             old = torch_compat.own_tensor(owner, name, _MISSING)
         if value is old or (type(value) is type(old) in _SCALARS and value == old):
             return None
-        # A tensor that is the same at all steps may replace one that the step has not looked at.
-        if isinstance(value, Tensor) and isinstance(old, Tensor) and self._may_store(value, old):
-            if not any(x is old for each in _frames_of_step(frame) for x in frames.variables(each)):
+        # A tensor that is the same at all steps may replace one that the step has not read, and never will.
+        if isinstance(value, Tensor) and isinstance(old, Tensor):
+            holders = sys.getrefcount(old) - 2 - torch_compat.is_held_in_cpp(old)  # two references are ours
+            if holders == 1 and self._may_store(value, old):
                 return None
         return _CHANGES_AN_OBJECT
 
@@ -186,12 +188,9 @@ class Watch:
         return f"it assigns the variable {name} outside it, which is a side effect"
 
 
+# The method for each kind of instruction.
 _CHECKS = {name.removeprefix("_"): method for name, method in vars(Watch).items()}
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_iterator(kind: type) -> bool:
-    return hasattr(kind, "__next__")
+_is_iterator: Callable[[type], bool] = functools.lru_cache(1024)(lambda kind: hasattr(kind, "__next__"))
 
 
 def _frames_of_step(frame: FrameType | None) -> Iterator[FrameType]:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.helpers.backends import backends_that_run
 from tests.helpers.compare import assert_matches
 from tests.scan import cells, oracle
 from tests.scan.checks import KERNELS, assert_refused, falling_back, problem_of, scan
@@ -342,7 +343,9 @@ def test_second_derivatives(options):
         return oracle.with_gradients({"slope": slope}, {"state": problem.state} | problem.closed_over)
 
     expected = penalty_gradients(oracle.loop, cells.build("gru", dtype=torch.float64))
-    assert_matches(penalty_gradients(scan, cells.build("gru")), expected)
+    with backends_that_run() as ran:
+        assert_matches(penalty_gradients(scan, cells.build("gru")), expected)
+    assert "cpu" in ran
 
 
 def test_torch_func_grad():

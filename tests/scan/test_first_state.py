@@ -103,6 +103,19 @@ def test_row_with_no_steps_has_a_state_of_zeros(kind):
     assert not got["state"][1].any() and all(each.isfinite().all() for each in got.values())
 
 
+def test_zeros_that_two_tensors_of_the_state_share():
+    class Shares(nn.Module):
+        def forward(self, x, state=None):
+            h, c = (x.new_zeros(x.shape),) * 2 if state is None else state
+            h += x
+            return h.tanh(), c.sin()
+
+    cell, x = Shares(), torch.randn(T, B, H)
+    with running_on("cpu"):
+        _, got = fusedrnn.Recurrent(cell)(x)
+    assert_matches(got[1], oracle.plain_loop(lambda state, x: (cell(x, state), x), None, x)[0][1])
+
+
 def test_short_call():
     cell, x = Starts("learned"), torch.randn(2, B, 2)
     assert_matches(fusedrnn.Recurrent(cell)(x)[1], cell(x[1], cell(x[0])))

@@ -322,18 +322,20 @@ def test_weight_that_every_step_derives_alike_compiles(derive):
     derive(linear)
     problem = problem_of(lambda h, x: (torch.tanh(linear(h) + x), h), dict(linear.named_parameters()))
     with running_on("cpu"), parametrize.cached():
+        _graph_that_holds_the_old_weight = scan(*problem[:3])
         got = oracle.run(scan, problem)
     assert_matches(got, oracle.run(oracle.loop, problem))
 
 
-def test_tensor_that_is_read_after_it_is_replaced():
+@pytest.mark.parametrize("swaps", [False, True])
+def test_tensor_that_is_read_after_it_is_replaced(swaps):
     def step(h, x):
-        old, holder.gain = holder.gain, torch.full((5,), 0.5)
-        return h * old + x, h
+        holder.gain, holder.old = holder.old if swaps else torch.full((5,), 0.5), holder.gain
+        return h * holder.old + x, h
 
     results, problem = [], problem_of(step)
     for run in (oracle.loop, scan):
-        holder = types.SimpleNamespace(gain=torch.ones(5))
+        holder = types.SimpleNamespace(gain=torch.ones(5), old=torch.zeros(5))
         with falling_back() if run is scan else contextlib.nullcontext():
             results.append(oracle.run(run, problem))
     assert_matches(*results)

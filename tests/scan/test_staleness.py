@@ -248,4 +248,5 @@ def test_width_of_the_first_state():
 
     layer = fusedrnn.Recurrent(Repeats())
     for layer.cell.copies in (2, 3):
-        assert layer(torch.randn(4, 3, 2))[1].shape == (3, 2 * layer.cell.copies)
+        with running_on("cpu"):
+            assert layer(torch.randn(4, 3, 2))[1].shape == (3, 2 * layer.cell.copies)

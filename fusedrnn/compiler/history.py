@@ -14,7 +14,8 @@ from fusedrnn.compiler.signatures import Signature, tensors_in
 
 MAKE_ZEROS = frozenset(["zeros", "zeros_like", "new_zeros"])
 _KEEP_ZEROS = frozenset(
-    "to type_as cuda float clone detach contiguous expand chunk unbind __getitem__".split()
+    "to type_as cuda float clone detach contiguous view reshape squeeze unsqueeze expand repeat chunk unbind "
+    "__getitem__".split()
 )
 
 
@@ -43,45 +44,64 @@ class History:
 
 def first_state(with_none: History, with_state: History) -> list[Tensor | None] | None:
     """The state with which the step does just what it does with None, if any. Its zeros are given as None."""
-    twins = {id(x): twin for x, twin in zip(with_state.inputs, with_none.inputs, strict=True)}
-    states, zeros, varying = {id(x) for x in with_state.states}, set[int](), with_none.varying
+    match = _Match(with_none, with_state)
+    if not all(map(match.take, with_none.events)) or match.count < len(with_state.events):
+        return None
+    if not match.pair(with_state.results, with_none.results):
+        return None
+    found = [match.twins.get(id(x)) for x in with_state.states]
+    if match.changed_zeros and len({*map(id, found)}) < len(found):  # the change would show in two tensors
+        return None
+    return [None if id(x) in match.zeros else x for x in found]
 
-    def pair(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-        """Whether `others` can be the twins of these. A state takes the first that it is offered."""
+
+class _Match:
+    """Pairs each call with a state with its twin among the calls with None. Tensors go by their `id`."""
+
+    def __init__(self, with_none: History, with_state: History) -> None:
+        self.events, self.varying = with_state.events, with_none.varying
+        self.count = 0  # of the events that have their twins
+        self.twins = {id(x): twin for x, twin in zip(with_state.inputs, with_none.inputs, strict=True)}
+        self.states = {id(x) for x in with_state.states}
+        self.zeros, self.changed_zeros = set[int](), False
+        self.spare = set[int]()  # made by calls that have no twin
+
+    def pair(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+        """Whether `others` can be the twins of these. A state takes the first constant that it is offered."""
         offered: dict[int, Tensor] = {}
         for x, other in zip(tensors, others, strict=False):
-            if id(x) in states and id(x) not in twins and x.shape == other.shape:
-                if id(other) in zeros or (varying is not None and id(other) not in varying):
-                    offered.setdefault(id(x), other)
-            if offered.get(id(x), twins.get(id(x), x)) is not other:
+            twin = offered.get(id(x), self.twins.get(id(x), x))
+            if twin is x and id(x) in self.states and x.shape == other.shape:
+                if id(other) in self.zeros or (self.varying is not None and id(other) not in self.varying):
+                    twin = offered[id(x)] = other
+            if twin is not other and (self.changed_zeros or not {id(twin), id(other)} <= self.zeros):
                 return False
-        twins.update(offered)
+        self.twins.update(offered)
         return len(tensors) == len(others)
 
-    matched, changes_zeros = 0, False
-    for event in with_none.events:
-        twin = with_state.events[matched] if matched < len(with_state.events) else None
-        if twin is not None and _is_same_call(twin, event) and pair(twin.tensors, event.tensors):
-            if event.signature.mutated and event.is_constant and not twin.is_constant:
-                return None  # it has overwritten the state that it made
-            if event.signature.mutated and id(event.tensors[0]) in zeros:
-                changes_zeros = True
-            twins.update(zip(map(id, tensors_in(twin.result)), tensors_in(event.result), strict=False))
-            matched += 1
-        elif (name := event.signature.name) in MAKE_ZEROS or (
-            name in _KEEP_ZEROS and event.tensors and id(event.tensors[0]) in zeros
-        ):
-            zeros.update(map(id, tensors_in(event.result)))
-        elif not event.is_constant or (event.signature.mutated and matched):
-            return None
-        elif event.signature.mutated:
-            zeros.clear()
-    if matched < len(with_state.events) or not pair(with_state.results, with_none.results):
-        return None
-    found = [twins.get(id(x)) for x in with_state.states]
-    if changes_zeros and len({*map(id, found)}) < len(found):  # the change would show in two of its tensors
-        return None
-    return [None if id(x) in zeros else x for x in found]
+    def take(self, event: Event) -> bool:
+        """Take the next call with None. False if that shows the step to do something else with None."""
+        signature, results = event.signature, tensors_in(event.result)
+        first = id(event.tensors[0]) if event.tensors else None
+        twin = self.events[self.count] if self.count < len(self.events) else None
+        if twin is not None and _is_same_call(twin, event) and self.pair(twin.tensors, event.tensors):
+            self.twins.update(zip(map(id, tensors_in(twin.result)), results, strict=False))
+            self.changed_zeros |= bool(signature.mutated) and first in self.zeros
+            self.count += 1
+            # A call that ran for real, where its twin did not, may have overwritten the state that we want.
+            return not (signature.mutated and event.is_constant and not twin.is_constant)
+        if signature.name in MAKE_ZEROS or (signature.name in _KEEP_ZEROS and first in self.zeros):
+            self.zeros.update(map(id, results))
+            return True
+        if not signature.mutated:  # no harm is done unless a later call uses it, and that one has no twin
+            self.spare.update(
+                id(x) for x, y in zip(results, signature.outputs, strict=False) if y.aliases is None
+            )
+            return self.varying is not None  # without that, `mutated` is not known either
+        if signature.name != "zero_":
+            self.zeros.clear()
+        is_unused = first in self.spare and first not in map(id, self.twins.values())
+        return event.is_constant and (is_unused or not self.count)
 
 
 def _is_same_call(first: Event, second: Event) -> bool:

@@ -327,7 +327,10 @@ class Recorder(TorchFunctionMode):
         """
         self.line = users_line(caller)
         if op is torch.ops.aten.detach.default:
-            if not torch.is_grad_enabled() or caller.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+            # Without a state it may be `Variable(zeros)`, which the history must show even under `no_grad`.
+            if (self.has_state and not torch.is_grad_enabled()) or caller.f_code.co_filename.startswith(
+                LIBRARY_FOLDERS
+            ):
                 return self.placeholder(args[0].spec, args[0].number)
             with torch_compat.without_torch_function():
                 return self.run_or_note(Tensor.detach, args[:1], {})

@@ -1,6 +1,7 @@
 """A cell gets None at the first step of each sequence, and may start from a state of its own."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -112,6 +113,34 @@ def test_zeros_that_two_tensors_of_the_state_share():
 
     cell, x = Shares(), torch.randn(T, B, H)
     with running_on("cpu"):
+        _, got = fusedrnn.Recurrent(cell)(x)
+    assert_matches(got[1], oracle.plain_loop(lambda state, x: (cell(x, state), x), None, x)[0][1])
+
+
+class Wraps(nn.LSTMCell):
+    def forward(self, x, state=None):
+        x = x.sin()
+        return super().forward(x, self.start(self, x) if state is None else state)
+
+
+STARTS = {
+    "left to PyTorch": lambda cell, x: None,
+    "unbound": lambda cell, x: tuple(x.new_zeros(2, len(x), H)),
+    "like a parameter": lambda cell, x: (next(cell.parameters()).new_zeros(len(x), H),) * 2,
+    "as of old": lambda cell, x: (torch.autograd.Variable(x.data.new(len(x), H).zero_()),) * 2,
+    "repeated": lambda cell, x: (
+        cell.bias_hh[:H].repeat(len(x), 1),
+        torch.full_like(x[:, :1], -1).expand(-1, H),
+    ),
+}
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_state_that_none_stands_for_spares_the_second_branch(start):
+    cell, x = fusedrnn.cells.Zoneout(Wraps(2, H), 0.0).eval(), torch.randn(T, B, 2)
+    cell.cell.start = STARTS[start]
+    cell = cell if start == "left to PyTorch" else cell.cell
+    with running_on("cpu"), mock.patch("fusedrnn.nn.first_state._either", side_effect=AssertionError):
         _, got = fusedrnn.Recurrent(cell)(x)
     assert_matches(got[1], oracle.plain_loop(lambda state, x: (cell(x, state), x), None, x)[0][1])
 

@@ -4,7 +4,7 @@ from fusedrnn.ops.clip import clip_gradient
 from fusedrnn.ops.cross_entropy import linear_cross_entropy
 from fusedrnn.ops.embedding import embedding
 from fusedrnn.ops.embedding_bag import embedding_bag
-from fusedrnn.ops.lstm_layer import lstm
+from fusedrnn.ops.lstm import lstm
 from fusedrnn.ops.max_change import max_change
 from fusedrnn.ops.rnnt import rnnt_joint_loss, rnnt_loss
 from fusedrnn.ops.scan_call import scan

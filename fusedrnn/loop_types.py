@@ -14,6 +14,7 @@ So the passes of a stage may run in any order, or fused, and so may its products
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -45,10 +46,25 @@ class Buffer:
 
 
 class Carry(NamedTuple):
-    """What the CPU's `run_loop` takes in place of a carry. It makes the copies itself, which spares ops."""
+    """The states, or their gradients, with which a carry starts and ends. Both are [B, width]."""
 
-    initial: Tensor | None  # [B, width], or None for zeros
+    initial: Tensor | None  # None for zeros
     final: Tensor
+
+
+class Columns(NamedTuple):
+    """A step buffer that is some of the columns of a wider tensor, as one direction's output is."""
+
+    tensor: Tensor
+    start: int
+
+
+class Direction(NamedTuple):
+    """What one of the directions that run a loop together gives it."""
+
+    tensors: Sequence[Tensor | Carry | Columns | None]  # for each buffer; None for scratch and operands
+    matrices: Sequence[Tensor]
+    reverse: bool
 
 
 @dataclass(frozen=True)
@@ -95,7 +111,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Product:
-    """Sets the whole of `result`, a scratch or step buffer. Several products may share an operand."""
+    """Sets the whole of `result`, a scratch buffer. Several products may share an operand."""
 
     operand: int
     matrix: int  # which of the call's matrices: [the operand's width, the result's width]
@@ -117,3 +133,20 @@ class Loop:
     def digest(self) -> str:
         """Loops with the same digest may share their compiled code."""
         return hashlib.sha256(repr(self).encode()).hexdigest()[:32]
+
+    def may_overwrite(self, read: int, written: int) -> bool:
+        """Whether two step buffers may share their memory, where a row's passes run one after another.
+
+        They may if no column of `read` is loaded once that column of `written` has been stored.
+        """
+        stored: list[range] = []
+        for work in (work for stage in self.stages for work in stage.passes):
+            own = [range(x.start, x.start + work.width) for x in work.stores if x.buffer == written]
+            for load in (x for x in work.values if isinstance(x, Load) and x.buffer == read):
+                span = range(load.start, load.start + (1 if load.broadcast else work.width))
+                # Within a pass, a column is loaded just before the same column is stored.
+                others = stored + [each for each in own if each != span]
+                if any(span.start < other.stop and other.start < span.stop for other in others):
+                    return False
+            stored += own
+        return self.buffers[read] == self.buffers[written]

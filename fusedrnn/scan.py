@@ -44,6 +44,10 @@ class ScanOptions(NamedTuple):
             return self  # the sizes are symbolic, and torch.compile has already traced the cut
         return self if self.stop <= T else self._replace(start=min(self.start, T), stop=T)
 
+    def counts_clips(self) -> bool:
+        """As in Kaldi, clipping by value counts nothing."""
+        return self.clip_mode in (JOINT, SPLIT)
+
     def windows(self) -> Windows:
         length = self.bptt_steps
         if not length or self.start == self.stop or self.start // length == (self.stop - 1) // length:
@@ -59,5 +63,5 @@ class Matmul(Protocol):
         """[D, M, K] @ [D, K, N]. One of two hints may spare it the work on padding.
 
         Outside `live_rows`, bool [M], the result may be zero instead. Outside `live_depth`, bool [K],
-        the operands are zero.
+        the terms may be left out.
         """

@@ -12,7 +12,7 @@ import functools
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -95,6 +95,18 @@ class DispatchMode(_find("torch.utils._python_dispatch:TorchDispatchMode", objec
 def inside_custom_function() -> bool:
     """Whether an `autograd.Function`'s `forward` is running. Unlike `no_grad`, it stops forward mode too."""
     return not (torch.is_grad_enabled() or _forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@contextlib.contextmanager
+def unrecorded_no_grad() -> Iterator[None]:
+    """`torch.no_grad`, unseen by `torch.export`, which cannot load a program that has an empty such block."""
+    with without_torch_function():
+        mode = torch.set_grad_enabled(False)
+    try:
+        yield
+    finally:
+        with without_torch_function():
+            mode.__exit__(None, None, None)
 
 
 def outputs_of(node: Any) -> list[Any]:

@@ -57,7 +57,7 @@ def _function_call(recorder: Recorder, node: Any, outputs: dict[int, Tensor], li
         # Run once, its backward would get the sum over the steps, which differs if it clips, say.
         raise Unsupported(f"{name} returns a tensor that is the same at all steps; apply it before the scan")
     forward, recorder.calls = recorder.calls, []
-    with torch.no_grad():
+    with torch_compat.unrecorded_no_grad():
         grads = [
             recorder.placeholder(recorder.spec_of(outputs[k]))
             if k in outputs
@@ -65,7 +65,15 @@ def _function_call(recorder: Recorder, node: Any, outputs: dict[int, Tensor], li
             for k, other in enumerate(torch_compat.outputs_of(node))
         ]
         returned = recorder.run_python(node.apply, *grads)
-    backward, recorder.calls = tuple(recorder.calls), forward
+        # Autograd saves a result as a detached copy, through which a second derivative must still pass.
+        saved = (
+            x for x in node.saved_tensors if x is not None and x.grad_fn is node and x.output_nr in outputs
+        )
+        same = {recorder.number_of(x): recorder.number_of(outputs[x.output_nr]) for x in saved}
+    backward = tuple(
+        call._replace(inputs=tuple(same.get(k, k) for k in call.inputs)) for call in recorder.calls
+    )
+    recorder.calls = forward
 
     returned = returned if isinstance(returned, tuple) else (returned,)
     wanted = [grad for grad, needed in zip(returned, node.needs_input_grad, strict=False) if needed]

@@ -4,14 +4,13 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from typing import Any
 
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.derivatives import derivative
 from fusedrnn.compiler.elementwise import ELEMENTWISE
 from fusedrnn.compiler.errors import Unsupported
-from fusedrnn.compiler.expressions import Expr, Row
-from fusedrnn.compiler.graph import Gradient, Graph, MatrixGradient
+from fusedrnn.compiler.expressions import Expr, Row, Source
+from fusedrnn.compiler.graph import Gradient, Graph, MatrixGradient, Step, Tally
 from fusedrnn.compiler.lower import Lowering
 
 Terms = list[tuple[int, Expr]]  # pieces of a gradient, each with its first column. They may overlap
@@ -28,32 +27,34 @@ class _Backward:
         # The terms of an expression's gradient, by their first column and their width. A single column that
         # is broadcast may get a wider term, whose sum over the columns is left until after the loop.
         self.grads: dict[Expr, dict[tuple[int, int], Expr]] = defaultdict(dict)
-        self.terms: dict[Any, Terms] = defaultdict(list)  # of each input, product and custom Function
+        self.terms: dict[int | Expr, Terms] = defaultdict(list)  # of each input, product and custom function
         self.gradients: list[Gradient] = []
         self.matrix_gradients: list[MatrixGradient] = []
+        self.tallies: list[Tally] = []
 
-        self.order = ex.in_order(piece for row in step.results for piece in row)
-        self.needs_grad, self.waits = set[Expr](), set[Expr]()  # `waits`: its gradient is needed in the loop
+        self.order, self.needs_grad = ex.in_order(piece for row in step.results for piece in row), set[Expr]()
         for expr in self.order:
-            input = (
-                expr.data[0][1] if expr.op == "load" else expr.data.input if expr.op == "product" else None
-            )
-            if input in step.inputs.differentiable or (
-                expr.op != "detach" and self.needs_grad & {*expr.operands}
-            ):
+            passes_on = not isinstance(expr, ex.Detach) and not self.needs_grad.isdisjoint(expr.operands)
+            if passes_on or _input_of(expr) in step.inputs.differentiable:
                 self.needs_grad.add(expr)
-            is_state = expr.op == "load" and self.inputs[expr.data[0][1]].kind == "state"
-            if is_state or expr.op in ("sum", "slice") or self.waits & {*expr.operands}:
-                self.waits.add(expr)
+        # The gradients of these are needed inside the loop.
+        self.waits = ex.derived_from(
+            self.order, lambda x: isinstance(x, ex.Sum | ex.Slice) or self._kind_loaded(x) == "state"
+        )
+
+    def _kind_loaded(self, expr: Expr) -> str | None:
+        return self.inputs[expr.source.number].kind if isinstance(expr, ex.Load) else None
 
     def _in_primitives(self, expr: Expr) -> Expr | None:
-        if expr.op == "detach":
-            return self.value(expr.operands[0])
-        if expr.op == "aten":
-            operands = [self.value(operand) for operand in expr.operands]
-            return ex.broadcast(expr.data.call(ELEMENTWISE[expr.data.name], operands), expr.width)
-        if expr.op == "slice" and expr.operands[0].op == "function":
-            return self.value(ex.take(expr.operands[0].data.outputs, expr.data, expr.width)[0])
+        match expr:
+            case ex.Detach():
+                return self.value(expr.operands[0])
+            case ex.Aten():
+                return ex.broadcast(
+                    expr.op.call(ELEMENTWISE[expr.op.name], self.values(expr.operands)), expr.width
+                )
+            case ex.Slice(operands=(ex.Function(number=number),)):
+                return self.value(ex.take(self.step.functions[number].outputs, expr.start, expr.width)[0])
         return None
 
     def values(self, row: Row) -> Row:
@@ -62,19 +63,19 @@ class _Backward:
     def graph(self) -> Graph:
         count, results = self.step.record.states, self.step.results
         for index, row in enumerate(results):
-            source = ("grad_state", index) if index < count else ("grad_output", index - count)
+            source = Source("grad_state", index) if index < count else Source("grad_output", index - count)
             self.add_row(row, (ex.load(source, 0, ex.width_of(row)),))
         for expr in reversed(self.order):
-            if expr in self.terms:
-                self.through_row(expr, _summed(self.terms[expr], expr.width))
+            if isinstance(expr, ex.Product) and expr in self.terms:
+                self.through_product(expr, _summed(self.terms[expr], expr.width))
+            elif isinstance(expr, ex.Function) and expr in self.terms:
+                self.through_function(expr, _summed(self.terms[expr], expr.width))
             for (start, _), grad in self.grads[expr].items():
                 self.through(expr, start, grad)
 
-        for index, input in enumerate(self.inputs):
-            if input.kind != "state" and index in self.terms:
-                self.gradients.append(
-                    Gradient(index, 0, input.width, _summed(self.terms[index], input.width))
-                )
+        for index, (kind, width) in enumerate(self.inputs):
+            if kind != "state" and index in self.terms:
+                self.gradients.append(Gradient(index, 0, width, _summed(self.terms[index], width)))
         return Graph(
             inputs=tuple(self.inputs),
             new_states=tuple(map(self.values, results[:count])),
@@ -83,6 +84,8 @@ class _Backward:
             grad_states=tuple(_summed(self.terms[k], self.inputs[k].width) for k in range(count)),
             gradients=tuple(self.gradients),
             matrix_gradients=tuple(self.matrix_gradients),
+            tallies=tuple(self.tallies),
+            step=Step(tuple(results), tuple(self.step.functions)),
         )
 
     def add(self, expr: Expr, start: int, grad: Expr) -> None:
@@ -98,44 +101,52 @@ class _Backward:
 
     def through(self, expr: Expr, start: int, grad: Expr) -> None:
         """Pass a gradient of an expression on to its operands."""
-        if expr.op == "load":
-            (_, input), first = expr.data
-            if grad.width <= expr.width:
-                self.terms[input].append((first + start, grad))
-            else:
-                self.gradients.append(Gradient(input, first, 1, (grad,)))
-        elif expr.op == "slice":
-            self.terms[expr.operands[0]].append((expr.data + start, grad))
-        elif expr.op == "sum":
-            self.add(expr.operands[0], 0, ex.broadcast(grad, expr.operands[0].width))
-        elif expr.op == "broadcast":
-            self.add(expr.operands[0], 0, ex.total(grad) if expr.operands[0] in self.waits else grad)
-        else:
-            operands = tuple(
-                ex.select(x, start, min(grad.width, x.width)) for x in self.values(expr.operands)
-            )
-            try:
-                grads = derivative(expr.data, operands, grad, [x in self.needs_grad for x in expr.operands])
-            except Unsupported as failure:
-                raise failure.at(self.step.lines.get(expr.data.name)) from None
-            for operand, each in zip(expr.operands, grads, strict=True):
-                if each is not None:
-                    self.add(operand, start, ex.broadcast(each, grad.width))
+        match expr:
+            case ex.Load() if grad.width <= expr.width:
+                self.terms[expr.source.number].append((expr.start + start, grad))
+            case ex.Load():
+                self.gradients.append(Gradient(expr.source.number, expr.start, 1, (grad,)))
+            case ex.Slice():
+                self.terms[expr.operands[0]].append((expr.start + start, grad))
+            case ex.Sum():
+                self.add(expr.operands[0], 0, ex.broadcast(grad, expr.operands[0].width))
+            case ex.Broadcast():
+                self.add(expr.operands[0], 0, ex.total(grad) if expr.operands[0] in self.waits else grad)
+            case ex.Aten():
+                operands = tuple(
+                    ex.select(x, start, min(grad.width, x.width)) for x in self.values(expr.operands)
+                )
+                try:
+                    grads = derivative(expr.op, operands, grad, [x in self.needs_grad for x in expr.operands])
+                except Unsupported as failure:
+                    raise failure.at(self.step.lines.get(expr.op.name)) from None
+                for operand, each in zip(expr.operands, grads, strict=True):
+                    if each is not None:
+                        self.add(operand, start, ex.broadcast(each, grad.width))
 
-    def through_row(self, expr: Expr, grad: Row) -> None:
-        """Likewise for a product or a custom Function, which needs the whole of its gradient at once."""
-        if expr.op == "function":
-            self.add_row(expr.operands, self.values(expr.data.backward(grad)))
-            return
-        matrix, (first, *others) = expr.data, expr.operands
+    def through_function(self, expr: ex.Function, grad: Row) -> None:
+        function, own_gradient = self.step.functions[expr.number], Source("grad_function", expr.number)
+        self.add_row(expr.operands, ex.substituted(self.values(function.backward), own_gradient, grad))
+        for clipper, row in function.tallies:
+            self.tallies.append(Tally(clipper, ex.substituted(row, own_gradient, grad)))
+
+    def through_product(self, expr: ex.Product, grad: Row) -> None:
+        matrix, (first, *others) = expr.matrix, expr.operands
         if matrix.input in self.step.inputs.differentiable:
             self.matrix_gradients.append(MatrixGradient(matrix, self.values(expr.operands), grad))
         grad_operand = (ex.product(grad, matrix.transposed()),)
-        if not others and first.op == "load" and self.inputs[first.data[0][1]].kind == "step":
+        if not others and isinstance(first, ex.Load) and self._kind_loaded(first) == "step":
             if first in self.needs_grad:  # as a term of its own, this product can leave the loop
-                self.gradients.append(Gradient(first.data[0][1], first.data[1], first.width, grad_operand))
+                self.gradients.append(Gradient(first.source.number, first.start, first.width, grad_operand))
         else:
             self.add_row(expr.operands, grad_operand)
+
+
+def _input_of(expr: Expr) -> int | None:
+    """The input that an expression itself reads."""
+    if isinstance(expr, ex.Product):
+        return expr.matrix.input
+    return expr.source.number if isinstance(expr, ex.Load) else None
 
 
 def _summed(terms: Terms, width: int) -> Row:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.compiler.errors import Unsupported
-from fusedrnn.compiler.expressions import Row, apply, broadcast, constant, take, width_of
+from fusedrnn.compiler.expressions import Detach, Row, broadcast, constant, elementwise, take, width_of
 from fusedrnn.compiler.signatures import memory_of
 
 MOST_PIECES = 256  # into which a step may cut one row
@@ -142,7 +142,7 @@ class Elements:
             column, detached = int(first[start]) // COLUMN, int(first[start]) & DETACHED
             value = self.value_at(column)
             read = value.read(column - value.first, width if stride else 1, int(step[start]) // COLUMN)
-            read = tuple(apply("detach", piece) for piece in read) if detached else read
+            read = tuple(elementwise(Detach, [piece], False) for piece in read) if detached else read
             pieces += read if width_of(read) == width else (broadcast(read[0], width),)
         return pieces
 

@@ -1,20 +1,7 @@
 """Expressions on pieces of a row. Cutting and joining tensors becomes offsets here, and costs nothing.
 
-An expression has `width` columns. A `Row` is several, side by side. The kinds, by `op`:
-
-    load       columns of a buffer, from `data = (source, start)`
-    constant   the number `data`, in one column
-    broadcast  its operand's one column, repeated
-    sum        one column: the sum of its operand's
-    product    its operands, joined, times the `Matrix` in `data`. Only a `slice` reads it.
-    slice      columns of its operand, from `data` on
-    any of `loop_types.PRIMITIVES`, on operands of its own width
-
-Until the step is differentiated there are three more:
-
-    aten       PyTorch's element-wise op in `data`, whose derivative PyTorch will give
-    detach     its operand, without a gradient
-    function   a custom Function of its operands, described by `data`. Only a `slice` reads it.
+An expression has `width` columns. A `Row` is several, side by side. Equal expressions are one object, so
+nothing is computed twice. `Aten`, `Detach` and `Function` exist only until a step is differentiated.
 """
 
 from __future__ import annotations
@@ -23,9 +10,17 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-Source = tuple[str, int]  # a buffer's role, such as "input", and its number among those with that role
+from torch import Tensor
+
+
+class Source(NamedTuple):
+    """A buffer. `graph` and `schedule` list the roles."""
+
+    role: str
+    number: int = 0  # among the buffers with this role
 
 
 class Matrix(NamedTuple):
@@ -38,12 +33,16 @@ class Matrix(NamedTuple):
     depth_stride: int
     width_stride: int
 
+    def view_of(self, tensor: Tensor) -> Tensor:
+        strides = self.depth_stride, self.width_stride
+        return tensor.as_strided((self.depth, self.width), strides, tensor.storage_offset() + self.offset)
+
     def transposed(self) -> Matrix:
         return Matrix(self.input, self.offset, self.width, self.depth, self.width_stride, self.depth_stride)
 
 
 class AtenOp(NamedTuple):
-    """The `data` of an "aten" expression. Its operands take the places in `args` that hold `Expr`."""
+    """A call of one of PyTorch's element-wise ops. Operands take the places in `args` that hold `Expr`."""
 
     name: str
     args: tuple[Any, ...]
@@ -54,12 +53,28 @@ class AtenOp(NamedTuple):
         return function(*(next(remaining) if arg is Expr else arg for arg in self.args), **dict(self.kwargs))
 
 
-class Expr:
-    """Equal expressions are one object, so that nothing is computed twice. Make them with `make`."""
+_made: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_making = threading.Lock()  # a weak dict's `setdefault` is not atomic
 
-    def __init__(self, op: str, operands: tuple[Expr, ...], width: int, data: Any) -> None:
-        self.op, self.operands, self.width, self.data = op, operands, width, data
-        self.parts: dict[tuple[int, int], Expr] = {}  # what `select` has returned
+
+class _OnePerValue(type):
+    def __call__(cls, *values: Any) -> Any:
+        with _making:
+            return _made.setdefault((cls, *values), super().__call__(*values))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr(metaclass=_OnePerValue):
+    operands: Row
+    width: int
+
+    def details(self) -> tuple[Any, ...]:
+        """The fields that a subclass adds."""
+        return tuple(getattr(self, field.name) for field in fields(self)[2:])
+
+    def rebuilt(self, operands: Row) -> Expr:
+        """The same kind of expression, of other operands."""
+        return type(self)(operands, self.width, *self.details())
 
     def __add__(self, other: Expr | float) -> Expr:
         return apply("add", self, other)
@@ -99,39 +114,118 @@ class Expr:
 
 Row = tuple[Expr, ...]
 
-_made: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
-_making = threading.Lock()  # a weak dict's `setdefault` is not atomic
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    source: Source
+    start: int
 
 
-def make(op: str, operands: Sequence[Expr], width: int, data: Any = None) -> Expr:
-    key = op, tuple(map(id, operands)), width, data
-    with _making:
-        return _made.setdefault(key, Expr(op, tuple(operands), width, data))
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Expr):
+    """A number, in one column."""
+
+    value: float
 
 
-def load(source: Source, start: int, width: int) -> Expr:
-    return make("load", (), width, (source, start))
+class Broadcast(Expr):
+    """Its operand's one column, repeated."""
+
+    def rebuilt(self, operands: Row) -> Expr:
+        return broadcast(operands[0], self.width)
+
+
+class Sum(Expr):
+    """One column: the sum of its operand's."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Product(Expr):
+    """Its operands, joined, times a matrix. Only a `Slice` reads it."""
+
+    matrix: Matrix
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Function(Expr):
+    """A function with a gradient of its own. Only a `Slice` reads it."""
+
+    number: int  # its place among the step's `graph.CustomFunction`s
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slice(Expr):
+    start: int
+
+
+class Elementwise(Expr):
+    """Each column comes from the same column of the operands, which have its width."""
+
+    def rebuilt(self, operands: Row) -> Expr:
+        return elementwise(type(self), operands, *self.details())
+
+    def __post_init__(self) -> None:
+        self.parts: dict[tuple[int, int], Expr]  # what `select` has returned
+        object.__setattr__(self, "parts", {})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Elementwise):
+    op: str  # one of `loop_types.PRIMITIVES`
+
+    def rebuilt(self, operands: Row) -> Expr:
+        return apply(self.op, *operands)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Aten(Elementwise):
+    """One of PyTorch's element-wise ops, whose derivative PyTorch will give."""
+
+    op: AtenOp
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detach(Elementwise):
+    """Its operand, without a gradient."""
+
+    cancels: bool  # the gradient is left out only because it comes to zero, so a second derivative needs it
+
+
+def load(source: Source, start: int, width: int) -> Load:
+    return Load((), width, source, start)
 
 
 def constant(value: float, width: int = 1) -> Expr:
-    return broadcast(make("constant", (), 1, float(value)), width)
+    return broadcast(Constant((), 1, float(value)), width)
 
 
 def broadcast(expr: Expr, width: int) -> Expr:
-    return expr if expr.width == width else make("broadcast", (expr,), width)
+    return expr if expr.width == width else Broadcast((scalar_of(expr),), width)
 
 
 def scalar_of(expr: Expr) -> Expr:
     """What a broadcast repeats. Any other expression is returned as it is."""
-    return expr.operands[0] if expr.op == "broadcast" else expr
+    return expr.operands[0] if isinstance(expr, Broadcast) else expr
 
 
 def is_constant(expr: Expr, value: float) -> bool:
-    return scalar_of(expr).op == "constant" and scalar_of(expr).data == value
+    scalar = scalar_of(expr)
+    return isinstance(scalar, Constant) and scalar.value == value
 
 
-def apply(op: str, *operands: Expr | float, data: Any = None) -> Expr:
-    """An element-wise op. Numbers and single columns are broadcast, and work on them alone is done once."""
+def is_zero(row: Row) -> bool:
+    return all(is_constant(piece, 0) for piece in row)
+
+
+def elementwise(kind: type[Expr], operands: Sequence[Expr], *details: Any) -> Expr:
+    """Single columns are broadcast, and work on them alone is done once."""
+    width = max(x.width for x in operands)
+    if all(scalar_of(x).width == 1 for x in operands):
+        return broadcast(kind(tuple(map(scalar_of, operands)), 1, *details), width)
+    return kind(tuple(broadcast(x, width) for x in operands), width, *details)
+
+
+def apply(op: str, *operands: Expr | float) -> Expr:
     exprs = [x if isinstance(x, Expr) else constant(x) for x in operands]
     width = max(x.width for x in exprs)
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(op)
@@ -139,9 +233,7 @@ def apply(op: str, *operands: Expr | float, data: Any = None) -> Expr:
         return broadcast(exprs[0], width)
     if neutral is not None and op in ("add", "mul") and is_constant(exprs[0], neutral):
         return broadcast(exprs[1], width)
-    if all(scalar_of(x).width == 1 for x in exprs):
-        return broadcast(make(op, [scalar_of(x) for x in exprs], 1, data), width)
-    return make(op, [broadcast(x, width) for x in exprs], width, data)
+    return elementwise(Apply, exprs, op)
 
 
 def where(condition: Expr, chosen: Expr | float, otherwise: Expr | float) -> Expr:
@@ -149,26 +241,31 @@ def where(condition: Expr, chosen: Expr | float, otherwise: Expr | float) -> Exp
 
 
 def total(expr: Expr) -> Expr:
-    return expr if expr.width == 1 else make("sum", (expr,), 1)
+    return expr if expr.width == 1 else Sum((expr,), 1)
 
 
 def product(operand: Row, matrix: Matrix) -> Expr:
-    return make("slice", (make("product", operand, matrix.width, matrix),), matrix.width, 0)
+    return Slice((Product(operand, matrix.width, matrix),), matrix.width, 0)
+
+
+def product_under(expr: Expr) -> Product | None:
+    """The product of which this is a slice, if it is one."""
+    whole = expr.operands[0] if isinstance(expr, Slice) else None
+    return whole if isinstance(whole, Product) else None
 
 
 def select(expr: Expr, start: int, width: int) -> Expr:
     """Some of an expression's columns, computed from those same columns of what it reads."""
     if width == expr.width:
         return expr
-    if expr.op == "load":
-        return load(expr.data[0], expr.data[1] + start, width)
-    if expr.op == "slice":
-        return make("slice", expr.operands, width, expr.data + start)
-    if expr.op == "broadcast":
+    if isinstance(expr, Load):
+        return load(expr.source, expr.start + start, width)
+    if isinstance(expr, Slice):
+        return Slice(expr.operands, width, expr.start + start)
+    if not isinstance(expr, Elementwise):
         return broadcast(expr.operands[0], width)
     if (start, width) not in expr.parts:
-        operands = [select(operand, start, width) for operand in expr.operands]
-        expr.parts[start, width] = apply(expr.op, *operands, data=expr.data)
+        expr.parts[start, width] = expr.rebuilt(tuple(select(x, start, width) for x in expr.operands))
     return expr.parts[start, width]
 
 
@@ -218,15 +315,37 @@ def rewriter(replace: Callable[[Expr], Expr | None]) -> Callable[[Expr], Expr]:
 
     def rewrite(expr: Expr) -> Expr:
         if expr not in done:
-            done[expr] = replace(expr) or rebuilt(expr, [rewrite(operand) for operand in expr.operands])
+            done[expr] = replace(expr) or expr.rebuilt(tuple(map(rewrite, expr.operands)))
         return done[expr]
 
     return rewrite
 
 
-def rebuilt(expr: Expr, operands: Sequence[Expr]) -> Expr:
-    if expr.op == "broadcast":
-        return broadcast(operands[0], expr.width)
-    if expr.op in ("load", "constant", "sum", "product", "slice", "function"):
-        return make(expr.op, operands, expr.width, expr.data)
-    return apply(expr.op, *operands, data=expr.data)
+def derived_from(roots: Iterable[Expr], is_origin: Callable[[Expr], bool]) -> set[Expr]:
+    """The parts of these expressions that are an origin, or that are computed from one."""
+    found: set[Expr] = set()
+    for expr in in_order(roots):
+        if is_origin(expr) or not found.isdisjoint(expr.operands):
+            found.add(expr)
+    return found
+
+
+def substituted(row: Row, source: Source, values: Row) -> Row:
+    """`row` with the columns of `values` in place of its loads of `source`. It may gain pieces."""
+    done: dict[Expr, Row] = {}
+
+    def pieces(exprs: Row) -> Row:
+        return tuple(piece for expr in exprs for piece in done[expr])
+
+    for expr in in_order(row):
+        if isinstance(expr, Load) and expr.source == source:
+            done[expr] = take(values, expr.start, expr.width)
+        elif isinstance(expr, Sum):
+            done[expr] = (sum(map(total, pieces(expr.operands)), constant(0)),)
+        elif isinstance(expr, Elementwise):
+            done[expr] = combine(
+                lambda *operands, old=expr: old.rebuilt(operands), *map(done.__getitem__, expr.operands)
+            )
+        else:
+            done[expr] = (expr.rebuilt(pieces(expr.operands)),)
+    return pieces(row)

@@ -1,18 +1,20 @@
-"""A compiled step, with its derivative. As text, it is the argument of the op that an exported program holds.
+"""A compiled step, with its derivative.
 
-The expressions load from three roles of buffer. "input" k is `inputs[k]`, at this step. The gradients may
-also load "grad_state" k, the gradient of new state k, and "grad_output" k.
+Its expressions load from these roles of buffer:
+
+    input          k is `inputs[k]`, at this step
+    grad_state     k is the gradient of new state k
+    grad_output    k is the gradient of output k
+    grad_function  k is the gradient of all the outputs of custom function k, in that function's backward
+
+A clip also loads `clip.LIMITS` and `masks.MASKS`.
 """
 
-import json
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from fusedrnn.compiler import expressions as ex
-from fusedrnn.compiler.expressions import Expr, Matrix, Row
-from fusedrnn.loop_types import PRIMITIVES
-
-FORMAT = 1  # exported programs store it. A new one must go on reading the old
+from fusedrnn.compiler.expressions import Expr, Load, Matrix, Row, Source
 
 
 class Input(NamedTuple):
@@ -39,6 +41,27 @@ class MatrixGradient(NamedTuple):
     grad: Row
 
 
+class Tally(NamedTuple):
+    """Two columns, which are 1 if a clipper has clipped this row's gradient, and if it has zeroed it."""
+
+    clipper: int
+    row: Row
+
+
+class CustomFunction(NamedTuple):
+    outputs: Row
+    backward: Row  # the gradient of all its operands
+    clips: bool = False  # if so, it has no second derivative
+    tallies: tuple[Tally, ...] = ()
+
+
+class Step(NamedTuple):
+    """The step before it is differentiated, in PyTorch's own ops. A second derivative runs this."""
+
+    results: tuple[Row, ...]  # the new states, and then the outputs
+    functions: tuple[CustomFunction, ...]
+
+
 class Graph(NamedTuple):
     inputs: tuple[Input, ...]  # the states come first
     new_states: tuple[Row, ...]
@@ -47,95 +70,63 @@ class Graph(NamedTuple):
     grad_states: tuple[Row, ...]  # of the states that the step reads
     gradients: tuple[Gradient, ...]
     matrix_gradients: tuple[MatrixGradient, ...]
+    tallies: tuple[Tally, ...]
+    step: Step | None  # format 1 has none
 
-    def passes_gradient_to(self, result: int) -> bool:
-        """Whether the next step sends a gradient back to this one of the new states and the outputs."""
-        return result < len(self.grad_states) and not all(
-            ex.is_constant(x, 0) for x in self.grad_states[result]
-        )
+    def backward_rows(self) -> list[Row]:
+        """All that a backward step computes."""
+        rows = [
+            *self.grad_states,
+            *(each.row for each in self.gradients),
+            *(each.row for each in self.tallies),
+        ]
+        return rows + [each.grad for each in self.matrix_gradients]
 
     def expressions(self) -> list[Expr]:
-        rows = [*self.new_states, *self.outputs, *self.grad_states, *(each.row for each in self.gradients)]
-        rows += [each.operand + each.grad for each in self.matrix_gradients]
+        rows = [*self.new_states, *self.outputs, *self.backward_rows()]
+        rows += [each.operand for each in self.matrix_gradients]
         return ex.in_order(piece for row in rows for piece in row)
 
+    def with_forward(self, rewrite: Callable[[Expr], Expr]) -> "Graph":
+        """The graph with each piece of its results and of its matrices' operands rewritten."""
 
-def to_text(graph: Graph) -> str:
-    """JSON, in which an expression is its place in the list of all of them."""
-    places = {expr: place for place, expr in enumerate(graph.expressions())}
-    expressions = [(x.op, x.operands, x.width, x.data) for x in places]
-    content = {"format": FORMAT, "expressions": expressions, **graph._asdict()}
-    return json.dumps(content, default=places.__getitem__, separators=(",", ":"))
+        def new(row: Row) -> Row:
+            return tuple(map(rewrite, row))
 
+        return self._replace(
+            new_states=tuple(map(new, self.new_states)),
+            outputs=tuple(map(new, self.outputs)),
+            matrix_gradients=tuple(
+                each._replace(operand=new(each.operand)) for each in self.matrix_gradients
+            ),
+        )
 
-def from_text(text: str) -> Graph:
-    content = json.loads(text)
-    if content["format"] != FORMAT:
-        raise RuntimeError(f"this compiled cell has format {content['format']!r}: upgrade fusedrnn to run it")
-    expressions: list[Expr] = []
+    def with_backward(self, rewrite: Callable[[Expr], Expr]) -> "Graph":
+        """The graph with each piece of its `backward_rows` rewritten."""
 
-    def row(places: list[int]) -> Row:
-        return tuple(expressions[place] for place in places)
+        def new(row: Row) -> Row:
+            return tuple(map(rewrite, row))
 
-    for op, operands, width, data in content["expressions"]:
-        expressions.append(ex.make(op, row(operands), int(width), _data(op, data)))
-    graph = Graph(
-        inputs=tuple(Input(kind, int(width)) for kind, width in content["inputs"]),
-        new_states=tuple(map(row, content["new_states"])),
-        outputs=tuple(map(row, content["outputs"])),
-        differentiable=tuple(content["differentiable"]),
-        grad_states=tuple(map(row, content["grad_states"])),
-        gradients=tuple(Gradient(k, int(start), int(n), row(g)) for k, start, n, g in content["gradients"]),
-        matrix_gradients=tuple(
-            MatrixGradient(_data("product", matrix), row(operand), row(grad))
-            for matrix, operand, grad in content["matrix_gradients"]
-        ),
-    )
-    if not all(_size_checks(graph)):
-        raise RuntimeError("this compiled cell is damaged: its sizes do not agree")
-    return graph
+        return self._replace(
+            grad_states=tuple(map(new, self.grad_states)),
+            gradients=tuple(each._replace(row=new(each.row)) for each in self.gradients),
+            matrix_gradients=tuple(each._replace(grad=new(each.grad)) for each in self.matrix_gradients),
+            tallies=tuple(each._replace(row=new(each.row)) for each in self.tallies),
+        )
 
+    def result_of(self, expr: Expr) -> int | None:
+        """If this loads the gradient of a result, its place among the new states and the outputs."""
+        if not isinstance(expr, Load) or expr.source.role not in ("grad_state", "grad_output"):
+            return None
+        return expr.source.number + (len(self.new_states) if expr.source.role == "grad_output" else 0)
 
-def _size_checks(graph: Graph) -> Iterator[bool]:
-    """Kernels trust a graph's offsets and widths, so all of these must hold."""
-    states = [x.width for x in graph.inputs[: len(graph.new_states)] if x.kind == "state"]
-    matrices = {k: x.width for k, x in enumerate(graph.inputs) if x.kind in ("matrix", "constant matrix")}
-    widths = {("input", k): x.width for k, x in enumerate(graph.inputs) if k not in matrices}
-    widths |= {("grad_state", k): width for k, width in enumerate(states)}
-    widths |= {("grad_output", k): ex.width_of(row) for k, row in enumerate(graph.outputs)}
-
-    def fits(matrix: Matrix, operand: Row, width: int) -> bool:
-        last = matrix.offset + (matrix.depth - 1) * matrix.depth_stride + (width - 1) * matrix.width_stride
-        inside = min(matrix) >= 0 and last < matrices.get(matrix.input, 0)
-        return inside and (matrix.depth, matrix.width) == (ex.width_of(operand), width)
-
-    yield [*map(ex.width_of, graph.new_states)] == [*map(ex.width_of, graph.grad_states)] == states
-    yield all(x.kind != "state" for x in graph.inputs[len(states) :])
-    yield from (fits(matrix, operand, ex.width_of(grad)) for matrix, operand, grad in graph.matrix_gradients)
-    for x in graph.expressions():
-        operands = [operand.width for operand in x.operands]
-        yield x.width > 0
-        if x.op == "load":
-            yield not operands and 0 <= x.data[1] <= widths.get(x.data[0], 0) - x.width
-        elif x.op == "product":
-            yield fits(x.data, x.operands, x.width)
-        elif x.op == "slice":
-            yield [y.op for y in x.operands] == ["product"] and 0 <= x.data <= operands[0] - x.width
-        elif x.op in PRIMITIVES:
-            yield operands == [x.width] * PRIMITIVES[x.op]
-        else:
-            yield operands == [1] if x.op == "broadcast" else x.width == 1
+    def kind_loaded(self, expr: Expr) -> str | None:
+        """If this loads an input, that input's kind."""
+        if isinstance(expr, Load) and expr.source.role == "input":
+            return self.inputs[expr.source.number].kind
+        return None
 
 
-def _data(op: str, data: Any) -> Any:
-    """An expression's `data`. Code is generated from a graph, so only numbers and known ops get through."""
-    if op == "load":
-        (role, number), start = data
-        return (role, int(number)), int(start)
-    if op == "product":
-        return Matrix(*map(int, data))
-    if op in ("constant", "slice"):
-        return float(data) if op == "constant" else int(data)
-    if op not in (*PRIMITIVES, "broadcast", "sum"):
-        raise RuntimeError(f"this compiled cell has the unknown op {op!r}")
-    return None
+def whole(source: Source, row: Row) -> Load:
+    """A load of all of a buffer that is as wide as this row."""
+    return ex.load(source, 0, ex.width_of(row))

@@ -1,6 +1,7 @@
 """The inputs of a step's graph. A tensor becomes one for each way in which the step reads it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from fusedrnn.compiler import expressions as ex
@@ -18,13 +19,17 @@ class Binding(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, record: Record, rows: int) -> None:
+    def __init__(self, record: Record, rows: int, kinds: Sequence[str]) -> None:
+        """If the `kinds` of the record's first tensors are known, those are the first inputs."""
         self.record, self.rows = record, rows
         self.bindings: list[Binding] = []
         self.inputs: list[Input] = []
         self.differentiable: set[int] = set()  # the inputs that need a gradient
-        for number in range(record.states):  # these come first, whether or not the step reads them
-            self._index(Binding(number, "as it is"), "state", self._size(number) // rows)
+        for number, kind in enumerate(
+            kinds or ["state"] * record.states
+        ):  # even if the step does not read them
+            has_rows = kind in ("state", "step", "sequence")
+            self._index(Binding(number, "as it is"), kind, self._size(number) // (rows if has_rows else 1))
 
     def _size(self, number: int) -> int:
         return math.prod(self.record.specs[number].shape)
@@ -60,7 +65,7 @@ class Inputs:
             kind, size = "sequence" if kind == "shared" else kind, stride
         elif kind == "step":
             binding = Binding(number, "repeated for each row")
-        return (ex.load(("input", self._index(binding, kind, size)), start, width),)
+        return (ex.load(ex.Source("input", self._index(binding, kind, size)), start, width),)
 
     def matrix(self, number: int, transposed: bool, detached: bool) -> int:
         """A use of a matrix that passes no gradient is an input of its own."""
@@ -68,8 +73,7 @@ class Inputs:
         return self._index(binding, "constant matrix" if detached else "matrix", self._size(number))
 
     def is_step_input(self, piece: Expr) -> bool:
-        piece = piece.operands[0] if piece.op == "detach" else piece
-        if piece.op != "load":
-            return False
-        role, index = piece.data[0]
-        return role == "input" and self.inputs[index].kind == "step"
+        piece = piece.operands[0] if isinstance(piece, ex.Detach) else piece
+        if isinstance(piece, ex.Load) and piece.source.role == "input":
+            return self.inputs[piece.source.number].kind == "step"
+        return False

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from fusedrnn.compiler.elementwise import ELEMENTWISE, FILLS, ON_BOOLS
 from fusedrnn.compiler.errors import Line, Unsupported
 from fusedrnn.compiler.expressions import Row
 from fusedrnn.compiler.gradient_flow import Sources, sources_of
+from fusedrnn.compiler.graph import CustomFunction
 from fusedrnn.compiler.hoist import Split
 from fusedrnn.compiler.inputs import Inputs
 from fusedrnn.compiler.integers import IntegerWork, holds_integers
@@ -30,26 +30,20 @@ _COPIES = frozenset(["cat", "stack", "clone", "flip", "roll", "repeat"])
 _COMPILED = _COPIES.union(["_to_copy", "copy"], FILLS, ELEMENTWISE, RULES)
 
 
-@dataclass(eq=False)
-class CustomFunction:
-    """The `data` of a "function" expression, whose columns are those of all its outputs."""
-
-    outputs: Row
-    backward: Callable[[Row], Row]  # from the outputs' gradient to the operands'
-
-
 class Lowering(torch_compat.DispatchMode):
-    """`results` has a row for each new state and each output."""
+    """`results` has a row for each new state and each output. `kinds` is as for `Inputs`."""
 
-    def __init__(self, record: Record, split: Split) -> None:
+    def __init__(self, record: Record, split: Split, kinds: Sequence[str] = ()) -> None:
         super().__init__()
         self.record, self.rows = record, record.specs[record.states].shape[0]
         self.elements, self.tensors = Elements(self.rows), Tensors()
-        self.inputs = Inputs(record, self.rows)
+        self.inputs = Inputs(record, self.rows, kinds)
         self.rules = Rules(self.elements, self.inputs)
         self.lines: dict[str, Line] = {}  # where each ATen op was first called
         self.line: Line = None
         self.integers, self.leaves = IntegerWork(), dict[Tensor, Sources]()
+        self.functions = self.rules.functions
+        self._backward_passes: list[Callable[[], None]] = []  # of the custom Functions, which run last
         self.changes_in_place = any(isinstance(call, Call) and call.signature.mutated for call in split.core)
 
         for number in range(record.states):
@@ -62,6 +56,8 @@ class Lowering(torch_compat.DispatchMode):
             self._run(call)
         self.results = [self._result(number) for number in record.results]
         self.sources = tuple(sources_of(self.tensors[number], self.leaves) for number in record.results)
+        for lower_backward in self._backward_passes:
+            lower_backward()
 
     def _add_tensor(self, number: int, kind: str, has_rows: bool) -> None:
         """Give the step a dummy for a tensor that comes from outside the loop."""
@@ -141,20 +137,17 @@ class Lowering(torch_compat.DispatchMode):
                 labels = self.elements.label(ex.take(row, start, width), layout, shape)
                 self._bind(number, labels, requires_grad, sources)
 
-        def backward(grad: Row) -> Row:
-            bind(call.grad_outputs, grad, requires_grad=False)
+        def lower_backward() -> None:
+            grad = ex.load(ex.Source("grad_function", place), 0, sum(widths))
+            bind(call.grad_outputs, (grad,), requires_grad=True)
             for each in call.backward:
-                self._run(each)
-            return sum((self._row(self.elements.labels(self.tensors[k])) for k in call.grad_inputs), ())
+                self._run(each._replace(grad_enabled=True))  # as it runs for a second derivative
+            grads = (self._row(self.elements.labels(self.tensors[k])) for k in call.grad_inputs)
+            self.functions[place] = self.functions[place]._replace(backward=sum(grads, ()))
 
-        function = ex.make(
-            "function", sum(operands, ()), sum(widths), CustomFunction(sum(outputs, ()), backward)
-        )
-        # One slice for each piece of the outputs, since a slice must stand for a single expression.
-        slices = (
-            ex.make("slice", (function,), x.width, start) for start, x in ex.placed(function.data.outputs)
-        )
-        bind(call.outputs, tuple(slices), requires_grad=True)
+        place, function = len(self.functions), CustomFunction(sum(outputs, ()), backward=())
+        self._backward_passes.append(lower_backward)
+        bind(call.outputs, self.rules.custom(sum(operands, ()), function), requires_grad=True)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedrnn.compiler import clip, masks
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.elements import (
     COLUMN,
@@ -21,6 +22,7 @@ from fusedrnn.compiler.elements import (
 )
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.compiler.expressions import AtenOp, Expr, Matrix, Row
+from fusedrnn.compiler.graph import CustomFunction, Tally, whole
 from fusedrnn.compiler.inputs import Inputs
 from fusedrnn.compiler.signatures import tensors_in
 
@@ -30,6 +32,37 @@ class Rules:
 
     def __init__(self, elements: Elements, inputs: Inputs) -> None:
         self.elements, self.inputs, self.rows = elements, inputs, elements.rows
+        self.functions: list[CustomFunction] = []
+
+    def custom(self, operands: Row, function: CustomFunction) -> Row:
+        """The outputs of a function that has a gradient of its own. It is the last of `functions`."""
+        applied = ex.Function(operands, ex.width_of(function.outputs), len(self.functions))
+        self.functions.append(function)
+        # One slice for each piece of the outputs, since a slice must stand for a single expression.
+        return tuple(ex.Slice((applied,), piece.width, start) for start, piece in ex.placed(function.outputs))
+
+    def clip(
+        self, labels: Tensor, by_element: bool, threshold: float | None, clipper: int | None, zeroes: bool
+    ) -> Tensor:
+        """Limits the gradient along the last axis. One of our layers names a clipper, and no threshold.
+
+        Its counts then go to that clipper, and its thresholds are the call's.
+        """
+        limit = clip.CLIP_THRESHOLD if threshold is None else ex.constant(threshold)
+
+        def one_clip(row: Row) -> Row:
+            grad = whole(ex.Source("grad_function", len(self.functions)), row)
+            limited, tally = clip.clipped((grad,), limit, by_element, 1 - masks.INTERIOR if zeroes else None)
+            tallies = (Tally(clipper, tally),) if tally and clipper is not None else ()
+            return self.custom(row, CustomFunction(row, limited, True, tallies))
+
+        layout = self.elements.layout(labels)
+        row = self.elements.row(labels, layout)
+        size = ex.width_of(row) if by_element else labels.shape[-1]
+        if not by_element and (labels.dim() < 2 or layout.inner % size):
+            raise mixes_rows()
+        parts = (one_clip(ex.take(row, start, size)) for start in range(0, ex.width_of(row), size))
+        return self.elements.label(sum(parts, ()), layout, labels.shape)
 
     def map(self, name: str, *args: Any, **kwargs: Any) -> Tensor:
         """An element-wise ATen op, with labels in place of its tensors."""
@@ -37,7 +70,7 @@ class Rules:
         operands = torch.broadcast_tensors(*tensors_in(args))
         layout = self.elements.layout(*operands)
         rows = [self.elements.row(labels, layout) for labels in operands]
-        row = ex.combine(functools.partial(ex.apply, "aten", data=op), *rows)
+        row = ex.combine(lambda *pieces: ex.elementwise(ex.Aten, pieces, op), *rows)
         return self.elements.label(row, layout, operands[0].shape)
 
     def sum(self, labels: Tensor, axes: Any = None, keepdim: bool = True, dtype: Any = None) -> Tensor:
@@ -63,7 +96,10 @@ class Rules:
         self, labels: Tensor, axes: Any = None, correction: Any = None, keepdim: bool = True
     ) -> Tensor:
         # The deviations sum to zero, so the mean's gradient would be zero. Leaving it out saves a stage.
-        deviations = self.map("sub", labels, self.mean(labels, axes) | DETACHED)
+        mean = self.mean(labels, axes)
+        layout = self.elements.layout(mean)
+        constants = (ex.elementwise(ex.Detach, [piece], True) for piece in self.elements.row(mean, layout))
+        deviations = self.map("sub", labels, self.elements.label(tuple(constants), layout, mean.shape))
         sums = self.sum(self.map("mul", deviations, deviations), axes)
         return self.map(
             "div", sums, max(0, labels.numel() // sums.numel() - (1 if correction is None else correction))
@@ -134,11 +170,13 @@ class Rules:
         padded = torch.constant_pad_nd(labels, padding, -1)
         return torch.where(padded < 0, self.elements.constant(value), padded)
 
-    def assign_by_mask(self, x: Tensor, masks: Sequence[Tensor], value: Tensor, add: bool = False) -> Tensor:
+    def assign_by_mask(
+        self, x: Tensor, indices: Sequence[Tensor], value: Tensor, add: bool = False
+    ) -> Tensor:
         """`x[mask] = value`, where the mask has the leading axes of `x`."""
         if add or value.dim():
             raise Unsupported("assigns more than a single number through a mask")
-        return self.map("masked_fill", x, masks[0][(..., *[None] * (x.dim() - masks[0].dim()))], value)
+        return self.map("masked_fill", x, indices[0][(..., *[None] * (x.dim() - indices[0].dim()))], value)
 
     def glu(self, labels: Tensor, axis: int = -1) -> Tensor:
         value, gate = labels.chunk(2, axis)
@@ -184,7 +222,7 @@ class Rules:
 
 def _added(terms: Sequence[Expr]) -> Expr:
     add = AtenOp("add", (Expr, Expr), ())
-    return functools.reduce(lambda x, y: ex.apply("aten", x, y, data=add), terms)
+    return functools.reduce(lambda x, y: ex.elementwise(ex.Aten, (x, y), add), terms)
 
 
 RULES: dict[str, Callable[..., Tensor]] = {
@@ -199,5 +237,6 @@ RULES: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(["addmm", "baddbmm", "addmv"], Rules.add_product),
     "constant_pad_nd": Rules.pad,
     "glu": Rules.glu,
+    "placed_clip": Rules.clip,
     "_prelu_kernel": Rules.prelu,
 }

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from fusedrnn.compiler import graph, hoist
+from fusedrnn.compiler import graph_text, hoist
 from fusedrnn.compiler.calls import Record
 from fusedrnn.compiler.differentiate import differentiate
 from fusedrnn.compiler.errors import Unsupported
@@ -73,4 +73,6 @@ def _compile(record: Record, hoist_everything: bool) -> CompiledStep:
     if not integers.is_exact(dict.fromkeys(integers.given.values(), 1)):
         raise Unsupported(f"it {TOO_LARGE}")
     unsure = None if integers.is_exact(dict.fromkeys(integers.given.values(), math.inf)) else integers
-    return CompiledStep(split, tuple(lowered.inputs.bindings), graph.to_text(result), lowered.sources, unsure)
+    return CompiledStep(
+        split, tuple(lowered.inputs.bindings), graph_text.to_text(result), lowered.sources, unsure
+    )

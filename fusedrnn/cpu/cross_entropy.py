@@ -284,9 +284,9 @@ def losses_and_gradients(
     lengths = [_round_up(length, LINE) for length in sizes]
     scratch = _Scratch(*weight.new_empty(threads, sum(lengths))[0].split(lengths))
     matrices = (
-        Matrix(input, num_rows, size, 1, size, 1),
-        Matrix(input, size, num_rows, 1, 1, size),  # its transpose
-        Matrix(weight, vocabulary, size, 1, size, 1),
+        Matrix(input, num_rows, size, size, 1),
+        Matrix(input, size, num_rows, 1, size),  # its transpose
+        Matrix(weight, vocabulary, size, size, 1),
     )
     _cross_entropy(problem, *matrices, scratch, sum(lengths), threads=threads)
 

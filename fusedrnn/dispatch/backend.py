@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,9 +18,7 @@ from fusedrnn.dispatch import gpu
 BACKENDS = ("auto", "triton", "cpu", "reference", "native")
 _PACKAGES = {"triton": "fusedrnn.kernels", "cpu": "fusedrnn.cpu"}
 _TOOLCHAINS = {"triton": "fusedrnn.kernels.runtime.device", "cpu": "fusedrnn.cpu.runtime.threads"}
-# Exported programs hold these two names.
-_CPU_IN_BFLOAT16 = "cpu_bfloat16"
-TRITON_LIKE_CUDNN = "triton_like_cudnn"  # for a GRU or an RNN, which use TF32 when cuDNN would
+CPU_IN_BFLOAT16 = "cpu_bfloat16"  # exported programs hold this name
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -148,25 +146,13 @@ def _is_counted() -> bool:
 
 
 def with_products_in(dtype: torch.dtype, backend: str) -> str:
-    """The name that a recurrent op passes to `launchers`. The CPU's tensors are float32 in either case."""
-    return _CPU_IN_BFLOAT16 if backend == "cpu" and dtype == torch.bfloat16 else backend
-
-
-class _InBfloat16(ModuleType):
-    """A module of CPU launchers, each of which is called with `bfloat16=True`."""
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(launchers("cpu", self.__name__), name)
-        return functools.partial(value, bfloat16=True) if callable(value) else value
+    """The `backend` of a scan's call. The CPU's tensors are float32 in either case."""
+    return CPU_IN_BFLOAT16 if backend == "cpu" and dtype == torch.bfloat16 else backend
 
 
 @functools.cache
 def launchers(backend: str, op: str) -> ModuleType:
     """The module with `op`'s launchers for "triton" or "cpu". Triton and Numba load on first use."""
-    if backend == _CPU_IN_BFLOAT16:
-        return _InBfloat16(op)
-    if backend == TRITON_LIKE_CUDNN:
-        return launchers("triton", f"{op}.like_cudnn")
     return importlib.import_module(f"{_PACKAGES[backend]}.{op}")
 
 
@@ -176,6 +162,8 @@ def _obstacle(backend: str, device_type: str, dtype: torch.dtype, warn: bool = F
         return f"the kernels take float32, float16 and bfloat16, not {dtype}"
     if device_type not in (("cpu",) if backend == "cpu" else ("cuda", "cpu")):
         return f"the tensors are on {device_type}"
+    if backend == "cpu" and torch.compiler.is_exporting() and importlib.util.find_spec("numba"):
+        return None  # no kernel runs yet, and Numba cannot be imported while an export has replaced `max`
     failure = _import_failure(backend)
     if not failure and backend == "triton":
         failure = launchers(backend, "runtime.device").obstacle(device_type)

@@ -36,9 +36,11 @@ class Draw:
         held = torch.float64 if self.oracle else torch.float32 if wide else self.dtype
         return (deviation * values).to(self.dtype).to(held).requires_grad_()
 
+    def upstream(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        return [self.normal(*output.shape).to(output.dtype) for output in outputs]
+
     def gradients(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
-        upstream = [self.normal(*output.shape).to(output.dtype) for output in outputs]
-        return list(torch.autograd.grad(outputs, leaves, upstream))
+        return list(torch.autograd.grad(outputs, leaves, self.upstream(outputs)))
 
 
 Trial = Callable[[Draw], Sequence[Tensor]]

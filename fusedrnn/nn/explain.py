@@ -10,8 +10,9 @@ from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.recurrent import Recurrent
 from fusedrnn.nn.stack import Stack
-from fusedrnn.ops import scan_choice, stack_choice
+from fusedrnn.ops import scan_choice
 from fusedrnn.ops.flags import GradWindow, Lengths, checked_lengths
+from fusedrnn.ops.rnn import choice
 
 
 class Explanation(str):
@@ -52,10 +53,10 @@ def explain(
             f"explain takes fusedrnn's LSTM, LSTMP, LSTMCell, GRU, RNN or Recurrent with an input for it, "
             f"got {given}"
         )
-    return _explanation((stack_choice.choose(call, cell=isinstance(lstm, LSTMCell)),) * len(call.layers))
+    return _explanation((choice.choose(call, cell=isinstance(lstm, LSTMCell)),) * len(call.layers))
 
 
 def _explanation(choices: tuple[Choice, ...]) -> Explanation:
-    explanation = Explanation("\n".join(f"layer {layer}: {choice}" for layer, choice in enumerate(choices)))
+    explanation = Explanation("\n".join(f"layer {layer}: {each}" for layer, each in enumerate(choices)))
     explanation.choices = choices
     return explanation

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusedrnn import torch_compat
-from fusedrnn.lstm_types import State
 from fusedrnn.nn import bypass, lstm
 from fusedrnn.nn.embedding import Embedding
 from fusedrnn.nn.embedding_bag import EmbeddingBag
@@ -18,6 +17,7 @@ from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.nn.stack import Input, Stack, run_outside_dynamo
 from fusedrnn.ops.flags import GradWindow, Lengths
+from fusedrnn.records.calls import State
 
 
 class LSTM(lstm.LSTM, nn.LSTM):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from fusedrnn.lstm_types import State
 from fusedrnn.nn.lstm_cell import reset_like_stock
 from fusedrnn.nn.stack import Input, Stack
 from fusedrnn.nn.tracers import refuse_script
@@ -16,7 +15,7 @@ from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
-from fusedrnn.ops.stack_call import Parameters
+from fusedrnn.records.calls import Parameters, State
 
 
 # This does not derive from nn.LSTM, because torch.compile refuses every subclass of that.

@@ -9,12 +9,14 @@ from torch.fx import Proxy
 from torch.types import Device
 
 from fusedrnn.dispatch import short_calls
-from fusedrnn.lstm_types import GradientRule, State
 from fusedrnn.nn.tracers import fx_call, refuse_script
-from fusedrnn.ops import options, stack_choice, stack_native, stack_run, stack_short
+from fusedrnn.ops import options
 from fusedrnn.ops.layout import Layout
 from fusedrnn.ops.options import DEFAULTS
-from fusedrnn.ops.stack_call import Parameters, StackCall, result_dtypes
+from fusedrnn.ops.rnn import choice, native, short, stacking
+from fusedrnn.ops.rnn.call import StackCall, result_dtypes
+from fusedrnn.ops.rnn.probes import GradientRule
+from fusedrnn.records.calls import Parameters, State
 
 
 class LSTMCell(nn.LSTMCell):
@@ -63,21 +65,21 @@ class LSTMCell(nn.LSTMCell):
                 state, cell = LSTMCell.forward(self, input[None], hx)
                 return state[0], cell[0]
         call = self._describe(input, hx)
-        backend = stack_choice.choose(call, cell=True).name
+        backend = choice.choose(call, cell=True).name
         if backend == "native":
             if key is not None and not call.subclass_obstacle():
                 short_calls.remember(key, LSTMCell._repeat_native)  # PyTorch's cell checks its arguments
             if hx is None:
                 dtype = result_dtypes(input, None, ())[1]
                 hx = (input.new_zeros(input.shape[0], self.hidden_size, dtype=dtype),) * 2
-            return stack_native.lstm_cell(input, hx, call.layers[0][0])
+            return native.lstm_cell(input, hx, call.layers[0][0])
         self._check_sizes(input, hx)
         layout = Layout(input[None], 1, input.shape[0])
         call = call._replace(layout=layout, hx=None if hx is None else (hx[0][None], hx[1][None]))
-        _, (state, cell) = stack_run.run(backend, call)
+        _, (state, cell) = stacking.run(backend, call)
         hx = state[0].clone(), cell[0].clone()  # a view could not be detached in place
-        if backend == "cpu" and key is not None and stack_short.applies(call):
-            short_calls.remember(key, stack_short.route(call, [""], state, hx))
+        if backend == "cpu" and key is not None and short.applies(call):
+            short_calls.remember(key, short.route(call, [""], state, hx))
         return hx
 
     _fused_forward = forward  # for `torch.fx`, since a subclass may override `forward`

@@ -6,15 +6,17 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from fusedrnn import scan
-from fusedrnn.lstm_types import GradientRule, State
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.tracers import refuse_script
-from fusedrnn.ops import options, stack_choice, stack_run
+from fusedrnn.ops import options
 from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.flags import GradWindow, Lengths, as_flag, checked_lengths, is_integer, window_bounds
 from fusedrnn.ops.layout import Layout, check_state
 from fusedrnn.ops.limits import GradScale, check_limit
-from fusedrnn.ops.stack_call import Parameters, StackCall, check_input
+from fusedrnn.ops.rnn import choice, stacking
+from fusedrnn.ops.rnn.call import StackCall, check_input
+from fusedrnn.ops.rnn.probes import GradientRule
+from fusedrnn.records.calls import Parameters, State
 
 
 class LSTMP(CountsClipping):
@@ -120,7 +122,7 @@ class LSTMP(CountsClipping):
         """
         call, end = self._checked_call(input, hx, lengths, grad_window, first_frame_time)
         (T, B, _), chains = input.shape, abs(self.delay)
-        output, (state, cell) = stack_run.run(stack_choice.choose(call).name, call)
+        output, (state, cell) = stacking.run(choice.choose(call).name, call)
         # These are copies, because a view could not be detached in place.
         hx = state[0].unflatten(0, (chains, B)).clone(), cell[0].unflatten(0, (chains, B)).clone()
         output = output.reshape(call.layout.steps * chains, B, output.shape[-1])[:T]

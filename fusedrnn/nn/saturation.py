@@ -1,5 +1,6 @@
 """`saturation`, Kaldi's check for gates that are stuck open or shut. It runs rarely, so in plain PyTorch."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import scan
-from fusedrnn.lstm_types import State
 from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.ops.flags import GradWindow, Lengths, step_flags, window_bounds
-from fusedrnn.ops.stack_call import Parameters, cast, check_input
+from fusedrnn.ops.rnn.call import cast, check_input
+from fusedrnn.records.calls import Parameters, State
+from fusedrnn.reference import rnn
+from fusedrnn.reference import scan as loop
 
 _IS_TANH = (False, False, True, False, True)  # for i, f, g, o and tanh(c)
 
@@ -88,27 +91,17 @@ def _direction(
     input: Tensor, hx: Any, weights: Parameters, flags: Tensor, reverse: bool, decay: float
 ) -> tuple[Tensor, Saturation]:
     """The output of one direction, and its averages over the rows that are neither skipped nor frozen."""
-    skip, clear, frozen = ((flags & bit != 0).unsqueeze(-1) for bit in (scan.SKIP, scan.CLEAR, scan.FROZEN))
-    counted = ~(skip | frozen)
+    counted = flags & (scan.SKIP | scan.FROZEN) == 0
     if not counted.any():
         raise ValueError("saturation needs at least one row inside lengths and grad_window")
-    r, c = hx
-    w_i, w_f, w_o = (0, 0, 0) if weights.peephole is None else weights.peephole.unbind()
-    is_tanh = torch.tensor(_IS_TANH, device=input.device).view(5, 1, 1)
-    sums, outputs = c.new_zeros(2, 5, c.shape[-1]), list(input)
-    for t in reversed(range(len(input))) if reverse else range(len(input)):
-        r_read, c_read = r.where(~clear[t], 0), c.where(~clear[t], 0)
-        a = F.linear(input[t], weights.weight_ih, weights.bias_ih)
-        a_i, a_f, a_g, a_o = (a + F.linear(r_read, weights.weight_hh, weights.bias_hh)).chunk(4, -1)
-        i, f, g = (a_i + w_i * c_read).sigmoid(), (a_f + w_f * c_read).sigmoid(), a_g.tanh()
-        cell = f * c_read + i * g
-        o = (a_o + w_o * cell).sigmoid()
-        y = o * cell.tanh()
-        y = y if weights.weight_hr is None else F.linear(y, weights.weight_hr, weights.bias_hr)
-        outputs[t] = y.where(~skip[t], 0)
-        r, c = r.where(skip[t], decay * y[:, : r.shape[-1]]), c.where(skip[t], decay * cell)
+    cell = rnn.Cell("LSTM", weights, decay=decay)
 
-        values = torch.stack([i, f, g, o, cell.tanh()])
-        slopes = torch.where(is_tanh, 1 - values**2, values * (1 - values))
-        sums += torch.stack([values, slopes]).where(counted[t], 0).sum(2)
-    return torch.stack(outputs), Saturation(*sums / counted.sum())
+    def step(states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        done = rnn.advance(cell, states, F.linear(inputs[0], weights.weight_ih, weights.bias_ih))
+        return [*done.states, done.output, torch.stack(list(done.gates), 1)]
+
+    *_, output, gates = loop.scan(step, hx, [input], flags, scan.ScanOptions(0, len(input), reverse), None)
+    values, is_tanh = gates[counted], torch.tensor(_IS_TANH, device=input.device).unsqueeze(1)
+    return output, Saturation(
+        values.mean(0), torch.where(is_tanh, 1 - values**2, values * (1 - values)).mean(0)
+    )

@@ -13,13 +13,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import short_calls
-from fusedrnn.lstm_types import GradientRule
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.tracers import fx_call
-from fusedrnn.ops import options, stack_choice, stack_native, stack_run, stack_short
+from fusedrnn.ops import options
 from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.layout import States, layout_of
-from fusedrnn.ops.stack_call import Parameters, StackCall, check_input, layer_name
+from fusedrnn.ops.rnn import choice, native, short, stacking
+from fusedrnn.ops.rnn.call import StackCall, check_input, layer_name
+from fusedrnn.ops.rnn.probes import GradientRule
+from fusedrnn.records.calls import Parameters
 
 Input = TypeVar("Input", Tensor, PackedSequence)
 
@@ -70,15 +72,15 @@ class Stack(CountsClipping, nn.RNNBase):
                 f"Convert input: input.to({dtype}), or convert model: model.to({data.dtype})"
             )
         check_input(data, call.layout.steps, self.input_size)
-        backend = stack_choice.choose(call).name
+        backend = choice.choose(call).name
         if backend == "native" and data.is_cuda and not is_parametrized(self):
             torch_compat.flatten_replaced_weights(self)  # as after `load_state_dict(assign=True)`
-        results = stack_run.run(backend, call)
+        results = stacking.run(backend, call)
         if backend == "native" and key is not None and not call.options and not call.subclass_obstacle():
             short_calls.remember(key, Stack._repeat_native)
-        elif backend == "cpu" and key is not None and stack_short.applies(call):
+        elif backend == "cpu" and key is not None and short.applies(call):
             suffixes = [suffix for (suffix,) in self._suffixes()]
-            short_calls.remember(key, stack_short.route(call, suffixes, *results))
+            short_calls.remember(key, short.route(call, suffixes, *results))
         return results
 
     def _repeat_native(self, input: Any, hx: States | None, reset: None) -> tuple[Any, Any] | None:
@@ -100,7 +102,7 @@ class Stack(CountsClipping, nn.RNNBase):
             hx = layout.batched_state(hx)
         dropout = self.dropout if self.training else 0.0
         stack = self.bias, self.num_layers, dropout, self.training, self.bidirectional, self.batch_first
-        results = stack_native.torch_op(self.mode, layout.data, hx, weights, *stack, layout.packed)
+        results = native.torch_op(self.mode, layout.data, hx, weights, *stack, layout.packed)
         return layout.results(results[0], results[1:])
 
     def _describe(

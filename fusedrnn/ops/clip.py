@@ -96,8 +96,8 @@ class ClipGradientFunction(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        reference.ClipGradientFunction.setup_context(ctx, (*inputs, math.inf, None, None, None), output)
-        input, _, by_element = inputs
+        input, ctx.threshold, ctx.by_element = inputs
+        ctx.save_for_backward(input)
         # The back end is chosen here and not passed in, because saved programs fix the op's schema.
         ctx.backend = choose(
             input.device,
@@ -105,13 +105,17 @@ class ClipGradientFunction(torch.autograd.Function):
             native_obstacle=None,  # PyTorch's own ops are the reference
             kernel_obstacle=subclass_obstacle(input),
             transformed=torch_compat.transforms_active(),
-            passes_check=lambda: _passes_check(input, by_element),
+            passes_check=lambda: _passes_check(input, ctx.by_element),
         ).name
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.backend in ("reference", "native") or grad.is_sparse or backward_needs_reference(grad):
-            return reference.ClipGradientFunction.backward(ctx, grad)[:3]
+            return (
+                reference.Clipper(ctx.threshold, ctx.by_element).limited(grad, *ctx.saved_tensors),
+                None,
+                None,
+            )
         return (
             run_directly(_backward_op, _clipped, [grad], grad, ctx.threshold, ctx.by_element, ctx.backend),
             None,
@@ -142,3 +146,13 @@ clip_gradient_op = register(
     backward=ClipGradientFunction.backward,
 )
 _backward_op = register("clip_gradient_backward", _clipped, lambda grad, *_: grad.new_empty(grad.shape))
+
+
+def _place(
+    input: Tensor, by_element: bool, threshold: float | None, clipper: int | None, zeroes: bool
+) -> Tensor:
+    return input.clone()
+
+
+# This op only shows the compiler where a step places a clip: see `compiler.rules`. No backward pass meets it.
+placed_clip_op = register("placed_clip", _place, _place)

@@ -47,6 +47,11 @@ def storing_program() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
+def register_composite(schema: str, run: Callable[..., Any]) -> None:
+    """Define an op that only calls others, and so needs no gradient or fake of its own."""
+    _library.impl(_library.define(schema), run, "CompositeImplicitAutograd")
+
+
 def without_autograd(op: Callable[..., Any], *args: Any) -> Any:
     """`op(*args)` where no graph is wanted, which spares the call the layer that would record one."""
     if torch.compiler.is_compiling():

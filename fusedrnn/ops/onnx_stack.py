@@ -12,8 +12,9 @@ from fusedrnn.ops import onnx_scan
 from fusedrnn.ops.layout import States
 from fusedrnn.ops.onnx_export import ExportError, refuse_torchscript
 from fusedrnn.ops.options import OPTIONS
-from fusedrnn.ops.stack_call import GATES, Parameters, StackCall, cast, check_parameters, layer_name
-from fusedrnn.reference import rnn, stack_step
+from fusedrnn.ops.rnn.call import StackCall, cast, check_parameters, layer_name
+from fusedrnn.records.calls import GATES, Parameters
+from fusedrnn.reference import rnn
 from fusedrnn.scan import SKIP
 
 # PyTorch's gates in ONNX's order, which is i, o, f, g for an LSTM and update, reset, new for a GRU.
@@ -32,10 +33,15 @@ def check(call: StackCall) -> None:
 
 
 def run_layer(
-    call: StackCall, flags: Tensor | None, dtype: torch.dtype, layer: int, input: Tensor, hx: States
+    call: StackCall,
+    flags: Tensor | None,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    layer: int,
+    input: Tensor,
+    hx: States,
 ) -> tuple[Tensor, States]:
     """As on a CPU, 16-bit layers compute in float32."""
-    wide, directions = torch.promote_types(dtype, torch.float32), []
+    wide, directions = torch.promote_types(dtypes[0], torch.float32), []
     for given in call.layers[layer]:
         check_parameters(given, input.shape[-1], hx[-1].shape[-1], hx[0].shape[-1], call.mode)
         directions.append(Parameters._make(cast(x, wide) for x in given))
@@ -43,7 +49,7 @@ def run_layer(
     has_node = wide == torch.float32 and directions[0].weight_hr is None
     run = _as_node if has_node and call.decay == 1 and "reset" not in call.options else _as_scans
     output, (state, *cell) = run(call, directions, flags, cast(input, wide), [cast(x, wide) for x in hx])
-    return cast(output, dtype), (cast(state, dtype), *(cast(x, hx[1].dtype) for x in cell))
+    return cast(output, dtypes[0]), (cast(state, dtypes[0]), *(cast(x, dtypes[1]) for x in cell))
 
 
 def _as_node(
@@ -91,23 +97,15 @@ def _as_scans(
 ) -> tuple[Tensor, list[Tensor]]:
     runs = []
     for d, given in enumerate(directions):
-        states = [x[d] for x in hx]
-        if call.mode == "LSTM":
-            step = functools.partial(_lstm_step, given, call.decay)
-            sequence = F.linear(input, given.weight_ih, given.bias_ih)
-        else:
-            step = functools.partial(rnn.step, call.mode, rnn.Operands(states[0], input, *given[:4]))
-            sequence = input
+        step = functools.partial(_step, rnn.Cell(call.mode, given, decay=call.decay))
+        states, sequence = [x[d] for x in hx], F.linear(input, given.weight_ih, given.bias_ih)
         own_flags = None if flags is None else flags[d]
         runs.append(onnx_scan.scan(step, states, [sequence], own_flags, call.reverse or d == 1))
     *finals, outputs = zip(*runs, strict=True)
     return torch.cat(outputs, 2), [torch.stack(each) for each in finals]
 
 
-def _lstm_step(
-    given: Parameters, decay: float, states: Sequence[Tensor], inputs: Sequence[Tensor]
-) -> list[Tensor]:
+def _step(cell: rnn.Cell, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """The input has already been multiplied by `weight_ih`, for all steps at once."""
-    state, cell = states
-    output, cell = stack_step.lstm_step(given, inputs[0], state, cell)
-    return [decay * output[:, : state.shape[1]], decay * cell, output]
+    done = rnn.advance(cell, states, inputs[0])
+    return [*done.states, done.output]

@@ -15,9 +15,9 @@ from fusedrnn.compiler.calls import Record
 from fusedrnn.compiler.errors import TracingError, Unsupported
 from fusedrnn.compiler.record import record
 from fusedrnn.compiler.step import CompiledStep, compile_step
-from fusedrnn.dispatch import backend
-from fusedrnn.ops import scan_trials
+from fusedrnn.dispatch import backend, gpu
 from fusedrnn.ops.plain_tensors import PLAIN_TYPES
+from fusedrnn.ops.scan import loop_trials
 from fusedrnn.ops.scan_step import StepCall
 
 _NO_NATIVE = "PyTorch has no op for a custom cell"
@@ -60,14 +60,14 @@ def choose(call: StepCall) -> ScanChoice:
             call.step([x.clone() for x in call.states], [x[0] for x in call.inputs])
         obstacle = f"the step does not compile: {failure}"
         return ScanChoice(backend.choose(device, dtype, kernel_obstacle=obstacle), warns=True)
-    if reason := scan_trials.obstacle(compiled.step.graph, device):
+    if reason := loop_trials.obstacle(compiled.step.graph, device):
         return ScanChoice(backend.Choice("reference", reason))
     return ScanChoice(backend.Choice(choice.name, "the step compiled"), compiled)
 
 
 def loop_is_faster(input: Tensor) -> bool:
     automatic = backend.requested() == "auto" and not torch.compiler.is_compiling()
-    return automatic and input.is_cpu and input.shape[0] < _FEWEST_STEPS
+    return automatic and input.device.type != gpu.DEVICE_TYPE and input.shape[0] < _FEWEST_STEPS
 
 
 def treats_rows_alike(calls: Iterable[StepCall]) -> bool:

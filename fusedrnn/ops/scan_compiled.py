@@ -1,26 +1,22 @@
 """Runs a step that has compiled: its hoisted calls in PyTorch, and then its graph on the kernels."""
 
 import functools
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Container
 
 import torch
 from torch import Tensor
 
-from fusedrnn.compiler.calls import Record
 from fusedrnn.compiler.gradient_flow import results_requiring_grad
 from fusedrnn.compiler.hoist import run_hoisted
-from fusedrnn.compiler.inputs import Binding
 from fusedrnn.compiler.integers import TOO_LARGE, IntegerWork
-from fusedrnn.compiler.replay import replay
 from fusedrnn.compiler.step import CompiledStep
 from fusedrnn.dispatch import backend, gpu
-from fusedrnn.ops import scan_choice, scan_trials
+from fusedrnn.ops import scan_choice
 from fusedrnn.ops.limits import autocast_dtype
-from fusedrnn.ops.scan import run_graph
-from fusedrnn.ops.scan_buffers import GraphCall, parse
+from fusedrnn.ops.scan import op
+from fusedrnn.ops.scan.graphs import parse
 from fusedrnn.ops.scan_step import StepCall, widened
-from fusedrnn.reference import scan as reference
+from fusedrnn.records.calls import ScanCall
 from fusedrnn.scan import ScanOptions
 
 
@@ -49,13 +45,13 @@ def run_compiled(
     backend_name = backend.with_products_in(dtype, backend_name)
     if backend_name != "triton":
         dtype = torch.float32  # the CPU rounds the operands as it packs them
-    recompute = functools.partial(_as_loop, record, step, call.owner, backend.requested())
-    graph_call = GraphCall(step.graph, arguments, call.flags, T, B, call.options, dtype)
-    if backend_name == "triton" and not scan_trials.passes(graph_call, backend_name):
+    scan_call = ScanCall(step.graph, arguments, call.flags, T, B, call.options, dtype, backend_name)
+    backward = torch.is_grad_enabled() and any(x.requires_grad for x in arguments)
+    if backend_name == "triton" and not op.passes_check(scan_call, backward):
         return None
 
     results, attached = [], _requiring_grad(call, compiled, tensors)
-    for index, result in enumerate(run_graph(graph_call, backend_name, counts, recompute)):
+    for index, result in enumerate(op.run(scan_call, counts)):
         shape, _, dtype = record.specs[record.results[index]]
         shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])
         result = result if index in attached else result.detach()
@@ -107,41 +103,3 @@ def _product_dtype(step: CompiledStep, arguments: list[Tensor]) -> torch.dtype:
     inputs = zip(parse(step.graph).inputs, arguments, strict=True)
     dtypes = {tensor.dtype for input, tensor in inputs if input.kind.endswith("matrix")}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
-
-
-def _as_loop(
-    record: Record, step: CompiledStep, owner: Any, requested: str, call: GraphCall, counts: Tensor | None
-) -> list[Tensor]:
-    """A `Recompute`. It replays the record, because the user's step may have changed since."""
-    reason = "the kernels have no second derivative, and no batched gradient"
-    if requested != "auto":
-        raise backend.BackendError(f"the {requested!r} back end cannot run this backward pass: {reason}")
-    scan_choice.warn_of_loop(owner, reason)
-
-    timed = [*range(record.states, record.states + record.inputs), *step.split.handed_over]
-    tensors = {}
-    for number in (*timed, *record.closed_over):  # one that the graph does not read may hold anything
-        shape, _, dtype = record.specs[number]
-        leading = (call.steps,) if number in timed else ()
-        tensors[number] = call.inputs[0].new_ones((*leading, *shape), dtype=dtype)
-    # A tensor may be several of the graph's inputs. The last of them then gets its whole gradient.
-    bound = list(zip(parse(call.graph).inputs, step.bindings, call.inputs, strict=True))
-    for _, binding, tensor in sorted(bound, key=lambda each: each[0].kind != "constant matrix"):
-        tensors[binding.tensor] = (
-            _unbound(binding, tensor).to(record.specs[binding.tensor].dtype).contiguous()
-        )
-
-    def replayed(states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-        values = tensors | dict(enumerate(states))
-        values.update((number, input.clone()) for number, input in zip(timed, inputs, strict=True))
-        replay(step.split.core, values)
-        return [values[number] for number in record.results]
-
-    states, inputs = [tensors[k] for k in range(record.states)], [tensors[k] for k in timed]
-    return reference.scan(replayed, states, inputs, call.flags, call.options, counts)
-
-
-def _unbound(binding: Binding, input: Tensor) -> Tensor:
-    if binding.form == "repeated for each row":
-        return input[:, 0]
-    return input.T if binding.form == "transposed" else input

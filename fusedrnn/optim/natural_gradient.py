@@ -15,16 +15,16 @@ from fusedrnn.nn.recurrent import Recurrent
 from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, loss_scale
 from fusedrnn.optim.groups import join
-from fusedrnn.optim.natural_rules import Affine, LinearFunction, LSTMLayer, SharedOptions
+from fusedrnn.optim.natural_rules import Affine, LinearFunction, RecurrentLayer, SharedOptions
 from fusedrnn.optim.preconditioner import Estimate, Preconditioner
 
 
 class NaturalGradient:
-    """Kaldi's online natural gradient, for a model's `nn.Linear` and fused LSTM layers, until `remove()`.
+    """Kaldi's online natural gradient, for a model's `nn.Linear` and recurrent layers, until `remove()`.
 
     Only the gradients of those layers' parameters change, and any optimizer may follow. Each call of a
     layer is one minibatch to its estimates, and one with rows that are not finite leaves them unchanged.
-    A `GRU`, an `RNN` and all that is inside a `Recurrent` keep their ordinary gradients, with a warning.
+    All that is inside a `Recurrent` keeps its ordinary gradients, with a warning.
 
     Args:
         rank_in, rank_out: of the estimates of a component's inputs and of its outputs' gradients. Each is
@@ -92,7 +92,7 @@ class NaturalGradient:
             self._hooks.append(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
             return
         suffixes = [f"_l{k}" for k in range(module.num_layers)] if isinstance(module, nn.RNNBase) else [""]
-        module._rules = [LSTMLayer(self._options, module, suffix) for suffix in suffixes]
+        module._rules = [RecurrentLayer(self._options, module, suffix) for suffix in suffixes]
         for suffix, layer in zip(suffixes, module._rules, strict=True):
             self._preconditioners |= layer.preconditioners(join(path, suffix and f"{suffix[1:]}."))
 
@@ -129,6 +129,11 @@ class NaturalGradient:
 
     def load_state_dict(self, state_dict: dict[str, dict[str, Any]]) -> None:
         """Take the state of a model of the same sizes and ranks. Any other raises, and changes nothing."""
+        # Version 0.2 kept no estimates for a GRU or an RNN, so those start afresh.
+        for path, module in self._modules.items():
+            own = [name for name in self._preconditioners if name.startswith(join(path, "l"))]
+            if isinstance(module, GRU | RNN) and state_dict.keys().isdisjoint(own):
+                state_dict = state_dict | {name: {"calls": 0} for name in own}
         if differing := sorted(state_dict.keys() ^ self._preconditioners.keys()):
             raise ValueError(f"the state is of another model: only one of the two has {differing[0]}")
         for name, each in self._preconditioners.items():
@@ -141,14 +146,14 @@ class NaturalGradient:
 
 
 def _layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """The model's linear and fused LSTM layers, by path.
+    """The model's linear and fused recurrent layers, by path.
 
     A subclass of `nn.Linear` with a `forward` of its own may compute anything, so it is left out.
     """
     uncovered = {
         path or type(module).__name__: module
         for path, module in model.named_modules()
-        if isinstance(module, GRU | RNN | Recurrent)
+        if isinstance(module, Recurrent)
     }
     # A hook on a linear layer inside a cell would stop it compiling, and take each step for a minibatch.
     left_out = {part for module in uncovered.values() for part in module.modules()}
@@ -167,10 +172,10 @@ def _layers_of(model: nn.Module) -> dict[str, nn.Module]:
         hint = (
             f"NaturalGradient does not cover {', '.join(uncovered)}" if uncovered else "see fusedrnn.convert"
         )
-        raise ValueError(f"the model has no nn.Linear and no fusedrnn LSTM: {hint}")
+        raise ValueError(f"the model has no nn.Linear and no fusedrnn LSTM, GRU or RNN: {hint}")
     if uncovered:
         message = f"NaturalGradient leaves ordinary gradients in {', '.join(uncovered)}"
-        warnings.warn(f"{message}: it does not cover GRU, RNN or Recurrent", stacklevel=3)
+        warnings.warn(f"{message}: it does not cover Recurrent", stacklevel=3)
     return layers
 
 

@@ -1,4 +1,4 @@
-"""How a linear layer and an LSTM layer compute preconditioned gradients.
+"""How a linear layer and a recurrent layer compute preconditioned gradients.
 
 A weight's gradient is `grad_output.T @ input`, over N rows. Natural gradient multiplies each of the two by
 the inverse of its estimated covariance first. Pickled models name the classes here, and their attributes.
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.lstm_types import Rows
+from fusedrnn.ops.rnn.probes import Rows
 from fusedrnn.optim.preconditioner import Preconditioner, norms
-from fusedrnn.scan import Matmul
+from fusedrnn.records.calls import GATES
 
 
 @dataclasses.dataclass
@@ -105,22 +105,27 @@ class LinearFunction(torch.autograd.Function):
         return grad_input, *(None if each is None else each[0] for each in found), None, None
 
 
-class LSTMLayer:
+class RecurrentLayer:
     """Computes the parameters' gradients for the layer of `module` whose parameters' names end in `suffix`.
 
-    The LSTM's backward pass calls it in place of the ordinary products.
+    It is a `probes.GradientRule`. The input and the state are one input to the gates, but in a GRU: there
+    the reset gate stands between the two products, so each is a component of its own.
     """
+
+    recurrent: Affine | None = None  # a GRU's
 
     def __init__(self, options: SharedOptions, module: Any, suffix: str) -> None:
         def weight(name: str) -> Any:
             return getattr(module, name + suffix, None)
 
         self.options = options
-        self.split = split = getattr(module, "clip_mode", "joint") != "joint"
+        mode = getattr(module, "mode", "LSTM")
+        self.split = split = mode == "LSTM" and getattr(module, "clip_mode", "joint") != "joint"
         D, H = 2 if getattr(module, "bidirectional", False) else 1, module.hidden_size
-        inputs = weight("weight_ih").shape[1] + weight("weight_hh").shape[1]
-        bias = isinstance(module.bias, Tensor) or bool(module.bias)
-        self.gates = Affine(options, D, inputs, 4 * H, bias, 4 if split else 1)
+        inputs, states = weight("weight_ih").shape[1], weight("weight_hh").shape[1]
+        bias, gates = isinstance(module.bias, Tensor) or bool(module.bias), GATES[mode] * H
+        self.gates = Affine(options, D, inputs + states * (mode != "GRU"), gates, bias, 4 if split else 1)
+        self.recurrent = Affine(options, D, states, gates, bias) if mode == "GRU" else None
         self.projection = self.peephole = None
         if weight("weight_hr") is not None:
             self.projection = Affine(options, D, H, len(weight("weight_hr")), weight("bias_hr") is not None)
@@ -134,26 +139,24 @@ class LSTMLayer:
 
     @torch_compat.disable_dynamo
     @torch.no_grad()
-    def __call__(self, rows: Rows, wanted: Collection[str], _matmul: Matmul) -> dict[str, Any]:
-        chosen = slice(None) if rows.live is None else rows.live.nonzero()[:, 0]
-
-        def live(tensor: Any) -> Tensor:
-            return tensor[:, chosen]
-
+    def __call__(self, rows: Rows, wanted: Collection[str]) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        grad_gates = live(rows.grad_gates)
+        (grad_gates, *second), (state, *of_lstm) = rows.grads, rows.observed
         with torch.autocast(grad_gates.device.type, enabled=False):
-            if any(name in wanted for name in ("input", "recurrent", "bias")):
-                gradients = self.gates.gradients([live(rows.input), live(rows.state)], grad_gates)
-                found["input"], found["recurrent"], found["bias"] = gradients
-            if self.projection and ("projection" in wanted or "projection_bias" in wanted):
-                gradients = self.projection.gradients([live(rows.hidden)], live(rows.grad_projection))
-                found["projection"], found["projection_bias"] = gradients
+            if self.recurrent:
+                found["weight_ih"], found["bias_ih"] = self.gates.gradients([rows.input], grad_gates)
+                found["weight_hh"], found["bias_hh"] = self.recurrent.gradients([state], *second)
+            elif any(name.endswith(("_ih", "_hh")) for name in wanted):
+                found["weight_ih"], found["weight_hh"], bias = self.gates.gradients(
+                    [rows.input, state], grad_gates
+                )
+                found["bias_ih"], found["bias_hh"] = bias, None if bias is None else bias.clone()
+            if self.projection and ("weight_hr" in wanted or "bias_hr" in wanted):
+                found["weight_hr"], found["bias_hr"] = self.projection.gradients(of_lstm[:1], *second)
             if self.peephole and "peephole" in wanted:
-                each: Any = rows.grad_peephole
-                if self.split:
-                    (i, f, _, o), (read, written) = grad_gates.chunk(4, 2), map(live, rows.cells())
-                    each = torch.stack([i * read, f * read, o * written], 1).flatten(0, 1)
+                (i, f, _, o), (_, read, written) = _at_least_float32(grad_gates).chunk(4, 2), of_lstm
+                each = torch.stack([i * read, f * read, o * written], 1)
+                each = each.flatten(0, 1) if self.split else each.sum(2)
                 if _usable(each):
                     each = self.peephole(each / self.options.loss_scale) * self.options.loss_scale
                 found["peephole"] = each.sum(1).unflatten(0, (-1, 3)) if self.split else each
@@ -161,10 +164,12 @@ class LSTMLayer:
 
     def preconditioners(self, name: str) -> dict[str, Preconditioner]:
         found = self.gates.preconditioners(f"{name}gates.")
+        if self.recurrent:
+            found |= self.recurrent.preconditioners(f"{name}recurrent.")
         if self.projection:
             found |= self.projection.preconditioners(f"{name}projection.")
         return found | ({f"{name}peephole": self.peephole} if self.peephole else {})
 
 
-# Pickles that version 0.1.0 wrote name these two classes so.
-Options, Layer = SharedOptions, LSTMLayer
+# The pickles of versions 0.1 and 0.2 name the classes so.
+Options, Layer, LSTMLayer = SharedOptions, RecurrentLayer, RecurrentLayer

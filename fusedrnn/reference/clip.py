@@ -1,6 +1,7 @@
 """Kaldi's clipper: the identity going forward, and a limit on each row's gradient going back."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,41 +28,62 @@ def row_norms(gradient: Tensor) -> Tensor:
     return largest * torch.linalg.vector_norm(gradient / largest, dim=-1, keepdim=True)
 
 
-class ClipGradientFunction(torch.autograd.Function):
+class Clipper(NamedTuple):
     """A row is the last axis. `boundary` and `counted` are bool [..., 1]; `counts` is int64 [3]."""
+
+    threshold: float
+    by_element: bool
+    zeroing_threshold: float = math.inf
+    boundary: Tensor | None = None
+    counted: Tensor | None = None
+    counts: Tensor | None = None
+
+    def limited(self, gradient: Tensor, *inputs: Tensor) -> Tensor:
+        """The clipped gradient of `inputs`. Differentiating it raises."""
+        if self.by_element or gradient.numel() == 0:
+            clipped = clip_elements(gradient, self.threshold)
+        else:
+            norm = row_norms(gradient)
+            over, zeroed = norm >= self.threshold, norm > self.zeroing_threshold
+            zeroed = torch.zeros_like(over) if self.boundary is None else self.boundary & zeroed
+            factor = torch.where(zeroed, 0, torch.where(over, self.threshold / norm, 1))
+            clipped = (gradient * factor).to(gradient.dtype)
+            if self.counts is not None and self.counted is not None:
+                self.counts.add_(
+                    torch.stack([(x & self.counted).sum() for x in (over, zeroed, self.counted)])
+                )
+        return without_derivative(clipped, *inputs)
+
+
+def without_derivative(clipped: Tensor, *inputs: Tensor) -> Tensor:
+    return NoDerivative.apply(_NO_DERIVATIVE, clipped, *inputs) if torch.is_grad_enabled() else clipped
+
+
+class JointClipFunction(torch.autograd.Function):
+    """`apply(*clipper, *inputs)` limits the gradients of tensors [B, ...] as one row for each of the B."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(
-        input: Tensor,
-        threshold: float,
-        by_element: bool,
-        zeroing_threshold: float,
-        boundary: Tensor | None,
-        counted: Tensor | None,
-        counts: Tensor | None,
-    ) -> Tensor:
-        return input.clone()
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(x.clone() for x in arguments[len(Clipper._fields) :])
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        input, ctx.threshold, ctx.by_element, ctx.zeroing_threshold, boundary, counted, ctx.counts = inputs
-        ctx.save_for_backward(input, boundary, counted)
+    def setup_context(ctx: Any, arguments: Any, output: Any) -> None:
+        *ctx.limits, boundary, counted, ctx.counts = arguments[: len(Clipper._fields)]
+        ctx.save_for_backward(boundary, counted, *arguments[len(Clipper._fields) :])
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        input, boundary, counted = ctx.saved_tensors
-        if ctx.by_element or gradient.numel() == 0:
-            clipped = clip_elements(gradient, ctx.threshold)
-        else:
-            norm = row_norms(gradient)
-            over = norm >= ctx.threshold
-            zeroed = torch.zeros_like(over) if boundary is None else boundary & (norm > ctx.zeroing_threshold)
-            factor = torch.where(zeroed, 0, torch.where(over, ctx.threshold / norm, 1))
-            clipped = (gradient * factor).to(gradient.dtype)
-            if ctx.counts is not None:
-                ctx.counts.add_(torch.stack([(rows & counted).sum() for rows in (over, zeroed, counted)]))
-        if torch.is_grad_enabled():
-            clipped = NoDerivative.apply(_NO_DERIVATIVE, clipped, input)
-        return clipped, None, None, None, None, None, None
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        boundary, counted, *inputs = ctx.saved_tensors
+        filled = [
+            torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, grads, strict=True)
+        ]
+        rows = [x.unsqueeze(-1).flatten(1) for x in filled]
+        joined = Clipper._make([*ctx.limits, boundary, counted, ctx.counts]).limited(
+            torch.cat(rows, 1), *inputs
+        )
+        parts = joined.split([row.shape[1] for row in rows], 1)
+        found = [None if x is None else part.reshape(x.shape) for x, part in zip(grads, parts, strict=True)]
+        return *[None] * len(Clipper._fields), *found

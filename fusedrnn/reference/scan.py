@@ -1,16 +1,19 @@
 """`scan` as a Python loop over the user's step, differentiated by autograd."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedrnn.reference.clip import ClipGradientFunction
-from fusedrnn.scan import CLEAR, NO_CLIP, SKIP, VALUE, ScanOptions
+from fusedrnn.reference.clip import Clipper, JointClipFunction
+from fusedrnn.scan import BOUNDARY, CLEAR, FROZEN, NO_CLIP, SKIP, VALUE, ScanOptions
 
 # Takes the state and one step's inputs. Returns the new state and then the outputs, in one sequence.
-FlatStep = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+FlatStep = Callable[..., Sequence[Tensor]]
+# Takes the number of a clipper and some tensors, and returns them with a joint limit on their gradients.
+Clip = Callable[[int, Sequence[Tensor]], Sequence[Tensor]]
 
 
 def scan(
@@ -21,14 +24,37 @@ def scan(
     options: ScanOptions,
     counts: Tensor | None,
     state_count: Callable[[], int] = int,
+    places_clip: bool = False,
 ) -> list[Tensor]:
-    """The last state, and then the outputs of all steps. `flags` is [T, B], and `counts` int64 [3].
+    """The last state, and then the outputs of all steps. `flags` is [T, B], and `counts` int64 [clippers, 3].
 
     With no `states`, the first step makes its own, and `state_count()` then says how many tensors that has.
+    A step that `places_clip` gets a `Clip` as a third argument. Any other has its new state clipped.
     """
     T, count, ties = len(inputs[0]), len(states), [*states, *inputs]
     by_step = list(zip(*(input.unbind() for input in inputs), strict=True))
-    skip, clear = ([None] * T if flags is None else (flags & bit != 0).unbind() for bit in (SKIP, CLEAR))
+    skip, clear, frozen = (
+        [None] * T if flags is None else (flags & bit != 0).unbind() for bit in (SKIP, CLEAR, FROZEN)
+    )
+
+    def clip(t: int, number: int, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        floats = [x for x in tensors if x.is_floating_point()]
+        if options.clip_mode == NO_CLIP or not (floats and options.start <= t < options.stop):
+            return tensors
+        counted = floats[0].new_ones(len(floats[0]), dtype=torch.bool)
+        counted = _where(skip[t], ~counted, _where(frozen[t], ~counted, counted))
+        clipper = Clipper(
+            options.clip_threshold,
+            options.clip_mode == VALUE,
+            options.zeroing_threshold,
+            boundary=None if flags is None else (flags[t] & BOUNDARY != 0).unsqueeze(1),
+            counted=counted.unsqueeze(1),
+            counts=None if counts is None else counts.view(-1, 3)[number],
+        )
+        clipped = list(JointClipFunction.apply(*clipper, *floats))
+        ties.extend(clipped)
+        return [clipped.pop(0) if x.is_floating_point() else x for x in tensors]
+
     outputs: list[Sequence[Tensor]] = [()] * T
     attached = {k for k, x in enumerate(states) if x.requires_grad and flags is not None}  # among the results
     for t in reversed(range(T)) if options.reverse else range(T):
@@ -42,7 +68,7 @@ def scan(
         inside = options.start <= t < options.stop
         ties_parameters = t == 0 and options.start == options.stop
         with torch.set_grad_enabled(torch.is_grad_enabled() and (inside or ties_parameters)):
-            results = step(read, by_step[t])
+            results = step(read, by_step[t], *[functools.partial(clip, t)] * places_clip)
         if not states:
             count = state_count()
             states = [torch.zeros_like(x) for x in results[:count]]
@@ -50,10 +76,9 @@ def scan(
         if not inside:
             ties += results if ties_parameters else ()
             results = [x.detach() for x in results]
-        written = results[:count]
-        if inside and options.clip_mode != NO_CLIP:
-            written = _clipped(written, skip[t], options, counts)
-            ties += written
+        if places_clip:  # only our own layers freeze rows
+            results = [_where(frozen[t], x.detach(), x) for x in results]
+        written = results[:count] if places_clip else clip(t, 0, results[:count])
         states = [_where(skip[t], old, new) for old, new in zip(states, written, strict=True)]
         outputs[t] = [
             y if flags is None else _where(skip[t], torch.zeros_like(y), y) for y in results[count:]
@@ -62,9 +87,9 @@ def scan(
     results = [*states, *(torch.stack(each) for each in zip(*outputs, strict=True))]
     if options.clip_mode == NO_CLIP and options.stop - options.start == T:
         return results
-    # Empty sums tie the results to more of the graph: to each clipper, so that it always counts, and to the
-    # arguments, so that what a window leaves out gets a gradient of zero, not None.
-    tie = sum(x.flatten()[:0].sum() for x in ties if x.requires_grad)
+    # The results are tied to each clipper, so that it always counts. They are tied to the arguments too, so
+    # that a backward pass may follow whatever the window.
+    tie = _Tie.apply(*(x for x in ties if x.is_floating_point()))
     attached = attached or {k for k, x in enumerate(results) if x.is_floating_point()}
     return [x + tie if k in attached else x.detach() for k, x in enumerate(results)]
 
@@ -78,14 +103,24 @@ def _where(rows: Tensor | None, chosen: Tensor, otherwise: Tensor) -> Tensor:
     )
 
 
-def _clipped(
-    states: Sequence[Tensor], skip: Tensor | None, options: ScanOptions, counts: Tensor | None
-) -> list[Tensor]:
-    """The same state, whose gradient is limited as one row."""
-    rows = [x.unsqueeze(-1).flatten(1) for x in states if x.is_floating_point()]
-    joined = torch.cat(rows, 1)
-    counted = torch.ones_like(joined[:, :1], dtype=torch.bool) if skip is None else ~skip.unsqueeze(1)
-    limits = options.clip_threshold, options.clip_mode == VALUE, math.inf
-    joined = ClipGradientFunction.apply(joined, *limits, None, counted, counts)
-    parts = iter(joined.split([row.shape[1] for row in rows], 1))
-    return [next(parts).reshape(x.shape).to(x.dtype) if x.is_floating_point() else x for x in states]
+class _Tie(torch.autograd.Function):
+    """A zero that joins its arguments to the graph, and sends them no gradient."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*tensors: Tensor) -> Tensor:
+        return tensors[0].new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
+        ctx.count = len(inputs)
+        ctx.save_for_forward(output)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
+        return (None,) * ctx.count
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Tensor) -> Tensor:
+        return torch.zeros_like(*ctx.saved_tensors)

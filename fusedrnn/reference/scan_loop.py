@@ -66,10 +66,3 @@ def _run_pass(work: Pass, read: list[Tensor], written: list[Tensor], rows: int) 
             target[:, : work.width] += result
         else:
             target[:, : work.width] = result
-
-
-def matmul(
-    left: Tensor, right: Tensor, live_rows: Tensor | None = None, live_depth: Tensor | None = None
-) -> Tensor:
-    """A `fusedrnn.scan.Matmul`."""
-    return torch.bmm(left, right)

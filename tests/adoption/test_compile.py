@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusedrnn
-from fusedrnn.ops import library, lstm, lstm_eager, scan
+from fusedrnn.ops.scan import op as scan
 from tests.helpers.backends import device_of, running_on
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import arguments_for, random_state, results, states_of, with_peepholes
@@ -79,10 +79,7 @@ def test_one_graph_serves_every_shape(name, backend, compiler):
     with running_on(backend):
         for T, B in ((7, 5), (12, 2), (9, 11)):
             assert_same_run(module, compiled, twin, T, B, **call_options(name, T, B))
-    if isinstance(module, fusedrnn.GRU | fusedrnn.RNN):
-        assert traced[-1].count("torch.ops.fusedrnn.scan") == module.num_layers * (1 + module.bidirectional)
-    else:
-        assert traced[-1].count("torch.ops.fusedrnn.lstm") == getattr(module, "num_layers", 1)
+    assert traced[-1].count("torch.ops.fusedrnn.scan") == getattr(module, "num_layers", 1)
     assert module.clip_stats() == twin.clip_stats()
 
 
@@ -154,20 +151,15 @@ def test_an_exported_clipper_still_clips():
 @pytest.mark.parametrize(("name", "backend"), [*((name, "cpu") for name in MODULES), ("plain", "triton")])
 def test_opcheck(name, backend):
     module = MODULES[name]()
-    home, op_name = (scan, "scan") if isinstance(module, fusedrnn.GRU | fusedrnn.RNN) else (lstm, "lstm")
-    forward_op, backward_op = getattr(home, f"{op_name}_op"), getattr(home, f"{op_name}_backward_op")
+    forward_op, backward_op = scan.scan_op, scan.scan_backward_op
     with (
-        # Eager training would go round the ops.
-        mock.patch.object(lstm_eager, "applies", return_value=False),
-        mock.patch.object(library, "is_plain", return_value=False),
-        mock.patch.object(home, f"{op_name}_op", wraps=forward_op) as forward,
-        mock.patch.object(home, f"{op_name}_backward_op", wraps=backward_op) as backward,
+        mock.patch.object(scan, "is_plain", return_value=False),  # eager training would go round the ops
+        mock.patch.object(scan, "scan_op", wraps=forward_op) as forward,
+        mock.patch.object(scan, "scan_backward_op", wraps=backward_op) as backward,
         running_on(backend) as device,
     ):
         output, _ = module.to(device)(torch.randn(4, 2, 3, device=device), **call_options(name, 4, 2))
-        output.sum().backward(
-            retain_graph=True
-        )  # as a compiled graph does, it leaves the saved tensors alone
+        output.sum().backward()
     for op, spy, trainable in ((forward_op, forward, True), (backward_op, backward, False)):
         args = torch.utils._pytree.tree_map_only(
             torch.Tensor,

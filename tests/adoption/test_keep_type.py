@@ -103,7 +103,7 @@ def test_under_compile(allow_rnn):
     with torch._dynamo.config.patch(allow_rnn=allow_rnn), running_on("cpu"):
         got = torch.compile(model, backend=lambda graph, _: graphs.append(graph.code) or graph)(input)
     assert_all_match(got, model(input))
-    assert any("fusedrnn.lstm" in code for code in graphs) == allow_rnn
+    assert any("fusedrnn.scan" in code for code in graphs) == allow_rnn
 
 
 def test_a_subclass_with_a_name_of_ours_is_left_alone():

@@ -41,7 +41,7 @@ def assert_same(traced, model, input):
     found = []
     for each in (traced, model):
         output, named = each(input), dict(each.named_parameters())
-        grads = torch.autograd.grad(output.square().sum(), list(named.values()))
+        grads = torch.autograd.grad(output.square().sum(), list(named.values()), allow_unused=True)
         found.append({"output": output, **dict(zip(named, grads, strict=True))})
     assert_matches(*found)
 
@@ -67,18 +67,16 @@ def test_plain_modules_are_traced_as_stock(kind, grad):
     assert_same(traced, model, torch.randint(9, (150, 8)))
 
 
-@pytest.mark.parametrize(("B", "width", "cause"), [(2, 50, "input size"), (40, 3, r"hidden\[0\] size")])
-def test_a_trace_refuses_shapes_that_do_not_fit(B, width, cause):
-    hx = torch.zeros(1, 2, 6), torch.zeros(1, 2, 6)
-    traced = traced_and_loaded(Model(LAYERS["peepholes"](), hx=hx), torch.randn(7, 2, 3), grad=False)
+@pytest.mark.parametrize("name", ["peepholes", "rnn"])
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [((7, 2, 50), "input size"), ((7, 40, 3), r"hidden\[0\] size"), ((0, 2, 3), "larger than 0")],
+)
+def test_a_trace_refuses_shapes_that_do_not_fit(name, shape, cause):
+    hx = torch.zeros(1, 2, 6)
+    model = Model(LAYERS[name](), hx=hx if name == "rnn" else (hx, hx))
+    traced = traced_and_loaded(model, torch.randn(7, 2, 3), grad=False)
     with pytest.raises(RuntimeError, match=cause):
-        traced(torch.randn(7, B, width))
-
-
-@pytest.mark.parametrize("shape", [(7, 2, 50), (7, 40, 3), (0, 2, 3)], ids=str)
-def test_so_does_a_trace_of_a_compiled_cell(shape):
-    traced = traced_and_loaded(Model(LAYERS["rnn"](), hx=torch.zeros(1, 2, 6)), torch.randn(7, 2, 3), False)
-    with pytest.raises(RuntimeError, match="is invalid for input of size|needs a step"):
         traced(torch.randn(shape))
 
 

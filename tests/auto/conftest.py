@@ -9,7 +9,7 @@ from fusedrnn.kernels.lstm import launch
 from fusedrnn.kernels.lstm import plan as planner
 from fusedrnn.kernels.runtime import plan_choice
 from fusedrnn.kernels.scan import problem
-from fusedrnn.ops import scan_trials
+from fusedrnn.ops.scan import loop_trials
 from tests.lstm.plans import renamed
 
 MODES = ("resident", "streaming", "stepwise")
@@ -25,7 +25,7 @@ def new_process(monkeypatch):
         monkeypatch.setattr(autotune, "_winners", {})
         monkeypatch.setattr(plans, "_faults", {})
         monkeypatch.setattr(plans, "_settled", {})
-        monkeypatch.setattr(scan_trials, "_obstacles", {})
+        monkeypatch.setattr(loop_trials, "_obstacles", {})
         monkeypatch.setattr(plan_choice, "_set_aside", set())
         monkeypatch.setattr(plan_choice, "_fastest", {})
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import fusedrnn
 from fusedrnn.dispatch import autotune, gpu, plans
-from fusedrnn.ops import lstm_trials, scan_trials
+from fusedrnn.ops.scan import loop_trials, lstm_trials
 from tests.helpers.backends import triton_launches
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -20,8 +20,8 @@ def seconds(monkeypatch):
     """What each back end takes."""
     seconds = {"triton": 1.0, "native": 2.0}
     monkeypatch.setattr(autotune, "_seconds", lambda name, case, device: seconds[name])
-    monkeypatch.setattr(lstm_trials, "ready", lambda *_: True)
-    monkeypatch.setattr(scan_trials, "_pass", lambda *_: True)
+    monkeypatch.setattr(lstm_trials, "passes", lambda *_: True)
+    monkeypatch.setattr(loop_trials, "_pass", lambda *_: True)
     return seconds
 
 
@@ -123,8 +123,8 @@ def test_both_sides_really_run_and_the_caller_notices_nothing(monkeypatch, form)
 
     monkeypatch.setattr(autotune, "_seconds", untimed)
     monkeypatch.setattr(autotune, "_ROUNDS", 1)
-    monkeypatch.setattr(lstm_trials, "ready", lambda *_: True)
-    monkeypatch.setattr(scan_trials, "_pass", lambda *_: True)
+    monkeypatch.setattr(lstm_trials, "passes", lambda *_: True)
+    monkeypatch.setattr(loop_trials, "_pass", lambda *_: True)
     module, input = fusedrnn.LSTM(3, 5, 2, dropout=0.5, proj_size=2), torch.randn(1, 2, 3)
     module = fusedrnn.GRU(3, 5, 2, dropout=0.5) if form == "gru" else module
     before = torch.get_rng_state()
@@ -195,7 +195,7 @@ def test_pytorchs_op_is_timed_in_the_modules_mode(monkeypatch, training):
         return 1.0
 
     monkeypatch.setattr(autotune, "_seconds", run_native)
-    monkeypatch.setattr(lstm_trials, "ready", lambda *_: True)
+    monkeypatch.setattr(lstm_trials, "passes", lambda *_: True)
     with mock.patch.object(torch, "lstm", wraps=torch.lstm) as op:
         chosen(training=training)
     *_, train, _bidirectional, _batch_first = op.call_args.args

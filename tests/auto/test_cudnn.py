@@ -11,9 +11,10 @@ from torch.nn.utils import parametrizations
 
 import fusedrnn
 from fusedrnn import torch_compat
-from fusedrnn.ops import stack_native
-from fusedrnn.ops.stack_call import GATES
+from fusedrnn.ops.rnn import native
+from fusedrnn.records.calls import GATES
 from tests.helpers.compare import assert_matches
+from tests.lstm.cases import penalty_gradients, twins
 
 pytestmark = pytest.mark.filterwarnings("error:RNN module weights", "ignore:LSTM with projections")
 
@@ -49,7 +50,7 @@ def calls(monkeypatch):
         monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
         monkeypatch.setattr(torch.cuda, "device_of", lambda tensor: mock.MagicMock(__exit__=lambda *_: None))
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-        monkeypatch.setattr(stack_native, "_cudnn_takes", lambda weights: True)
+        monkeypatch.setattr(native, "_cudnn_takes", lambda weights: True)
         monkeypatch.setattr(torch_compat, "_flatten_cudnn_weights", flatten)
     with fusedrnn.use_backend("native"):
         yield found
@@ -131,9 +132,31 @@ def test_ops_that_wait_for_the_device_stay_out_of_cuda_graphs():
     assert unsafe == {
         "embedding_bag_sparse_backward",
         "embedding_sparse_backward",
-        "lstm_check",
         "max_change_backward",
         "rnnt_labels",
         "rnnt_joint_loss",
         "rnnt_joint_loss_backward",
     }
+
+
+class FirstDerivativeOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, input):
+        return input.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        assert grad is None or not torch.is_grad_enabled() or not grad.any(), "cuDNN has no second derivative"
+        return grad
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_second_derivative_goes_round_cudnn(calls, kind, monkeypatch):
+    ours, stock = twins(3, 5, 2, kind=kind, bidirectional=True, batch_first=True)
+    input = torch.randn(2, 4, 3)
+    with torch.backends.cudnn.flags(enabled=False):
+        expected = penalty_gradients(stock, input.double())
+    op = getattr(torch, kind.lower())
+    monkeypatch.setattr(torch, kind.lower(), lambda *args: tuple(map(FirstDerivativeOnly.apply, op(*args))))
+    assert_matches(penalty_gradients(ours, input), expected)
+    assert len(calls) == 1

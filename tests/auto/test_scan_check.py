@@ -17,7 +17,7 @@ from fusedrnn.kernels.runtime.plan_choice import on_best_plan
 from fusedrnn.kernels.scan import launch, like_cudnn, problem
 from fusedrnn.kernels.scan import plan as planner
 from fusedrnn.kernels.scan.spans import written_buffers
-from fusedrnn.ops import scan_trials
+from fusedrnn.ops.scan import loop_trials
 from fusedrnn.reference import scan_loop
 from tests.helpers.backends import backends_that_run
 from tests.helpers.compare import assert_matches
@@ -30,8 +30,8 @@ pytestmark = pytest.mark.filterwarnings("error:fusedrnn")
 @pytest.fixture(autouse=True)
 def trials(monkeypatch):
     """Records each trial."""
-    monkeypatch.setattr(scan_trials, "_fault", mock.Mock(wraps=scan_trials._fault))
-    return scan_trials._fault
+    monkeypatch.setattr(loop_trials, "_fault", mock.Mock(wraps=loop_trials._fault))
+    return loop_trials._fault
 
 
 def results(module, input, backend="auto"):
@@ -145,7 +145,7 @@ def test_triton_gives_way_to_the_loop_with_one_warning(fault):
 
 
 def test_triton_is_not_asked_to_compile_a_huge_kernel(monkeypatch, trials):
-    monkeypatch.setattr(scan_trials, "MOST_OPERATIONS", 5)
+    monkeypatch.setattr(loop_trials, "MOST_OPERATIONS", 5)
     module, input = fusedrnn.Recurrent(nn.RNNCell(3, 8)), torch.randn(2, 3, 3)
     with pytest.warns(RuntimeWarning, match="the limit is 5") as caught, backends_that_run() as ran:
         results(module, input)
@@ -164,14 +164,14 @@ def test_triton_takes_the_next_plan_after_a_fault():
 
 @pytest.mark.parametrize("cell", ["rnn", "ln_lstm_haste", "slstm", "rleaky"])
 def test_triton_check_sees_a_wrong_product_in_either_loop(cell):
-    verdicts, fault = [], scan_trials._fault
+    verdicts, fault = [], loop_trials._fault
 
     def wrong_product(loop, tensors, matrices, *rest):
         scan_loop.run_loop(loop, tensors, [matrix.roll(1, 1) for matrix in matrices], *rest)
 
     with (
         mock.patch.object(kernels, "run_loop", wrong_product),
-        mock.patch.object(scan_trials, "_fault", lambda *args: verdicts.append(fault(*args))),
+        mock.patch.object(loop_trials, "_fault", lambda *args: verdicts.append(fault(*args))),
     ):
         call = cells.build(cell, T=1, H=32, device=torch.get_default_device())
         oracle.run(fusedrnn.functional.scan, call, lengths=[1, 1, 0], clip_threshold=1.0)

@@ -230,5 +230,5 @@ def test_the_other_ops(monkeypatch, checks, call, module, launcher, broken):
 def test_a_call_that_is_being_traced_is_checked_too(checks):
     module, input = fusedrnn.LSTM(3, 6, peephole=True, bptt_steps=2), torch.randn(5, 2, 3)
     traced = torch.jit.trace(module, input[:3], check_trace=False)
-    assert checks and "fusedrnn::lstm" in str(traced.graph)
+    assert checks and "fusedrnn::scan" in str(traced.graph)
     assert_matches(traced(input)[0], module(input)[0])

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from torch import nn
 
@@ -18,9 +19,10 @@ def results(module, input, *others):
     return {"output": output, "input": input.grad} | {name: x.grad for name, x in module.named_parameters()}
 
 
-def test_a_stored_program_in_graph_format_1_trains_at_another_length():
-    program, model = torch.export.load(FOLDER / "graph-format-1.pt2"), Cells()
-    assert formats_in(program) == [1, 1, 1]
+@pytest.mark.parametrize(("format", "graphs"), [(1, 3), (2, 1)])
+def test_a_stored_program_trains_at_another_length(format, graphs):
+    program, model = torch.export.load(FOLDER / f"graph-format-{format}.pt2"), Cells()
+    assert formats_in(program) == [format] * graphs
     model.load_state_dict(program.state_dict)
     inputs = torch.randn(9, 2, 3), torch.tensor([6, 9])
     with running_on("cpu"):

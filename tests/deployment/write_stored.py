@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fusedrnn
+from fusedrnn.records.calls import layer_from
 
 FOLDER = Path(__file__).with_name("stored")
 
@@ -26,7 +27,7 @@ class Cells(nn.Module):
 
 def formats_in(program):
     calls = program.graph.find_nodes(op="call_function", target=torch.ops.fusedrnn.scan.default)
-    return [json.loads(node.args[3])["format"] for node in calls]
+    return [json.loads(node.args[3])["format"] for node in calls if not layer_from(node.args[3])]
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ import torch
 
 import fusedrnn
 from benchmarks.machine import peak_megabytes
-from fusedrnn.ops import pieces
+from fusedrnn.ops.scan import pieces
+from fusedrnn.records.calls import Layer, LayerInputs, Parameters, ScanCall
+from fusedrnn.scan import ScanOptions
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import map_state, random_case, states_of
@@ -33,21 +35,35 @@ def test_pieces_change_no_result(backend, kind, seed):
     with running_on(backend) as device:
         expected = run(device)
         with (
-            mock.patch("fusedrnn.ops.lstm_forward.piece_steps", return_value=3),
-            mock.patch("fusedrnn.ops.scan_passes.piece_steps", return_value=3),
-            mock.patch("fusedrnn.ops.stack_short.applies", return_value=False),
+            mock.patch.object(pieces, "piece_steps", return_value=3),
+            mock.patch("fusedrnn.ops.rnn.short.applies", return_value=False),
             mock.patch("fusedrnn.dispatch.short_calls.recall", return_value=None),
         ):
             assert_matches(run(device), expected)
 
 
 def test_pieces_are_even_and_repay_packing_the_weights():
-    cpu = torch.device("cpu")
-    assert pieces.piece_steps(cpu, 10, 1000, 0) == 10
-    assert (
-        pieces.piece_steps(cpu, 10_000, 1 << 10, 0) < 2 * pieces.piece_steps(cpu, 100_000, 1 << 10, 0) < 4000
-    )
-    assert pieces.piece_steps(cpu, 10_000, 1 << 10, 1 << 24) == 10_000
+    def piece_steps(T, inputs):
+        """For a layer whose input's product has 1,024 columns."""
+        weights = Parameters(torch.empty(1).expand(1024, inputs), torch.empty(1).expand(1024, 0))
+        given = LayerInputs([torch.empty(0)], torch.empty(0), (), None, [weights])
+        step, options = Layer.of("RNN_TANH", given).text(), ScanOptions(0, T)
+        return pieces.piece_steps(ScanCall(step, given.flat(), None, T, 1, options, torch.float32, "cpu"))
+
+    assert piece_steps(10, 1) == 10
+    assert piece_steps(10_000, 1) < 2 * piece_steps(100_000, 1) < 4000
+    assert piece_steps(10_000, 1 << 14) == 10_000
+
+
+@pytest.mark.parametrize(("backend", "kind"), [("cpu", "LSTM"), ("triton", "LSTM"), ("triton", "GRU")])
+@torch.no_grad()
+def test_a_state_is_not_rounded_between_pieces(backend, kind):
+    with running_on(backend) as device:
+        module = getattr(fusedrnn, kind)(3, 20, bidirectional=True, device=device, dtype=torch.float16)
+        input = torch.randn(6, 2, 3, device=device, dtype=torch.float16)
+        expected = module(input)
+        with mock.patch.object(pieces, "piece_steps", return_value=1):
+            torch.testing.assert_close(module(input), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import fusedrnn
-from fusedrnn.ops import stack_choice
+from fusedrnn.ops.rnn import choice
 from tests.helpers.backends import backends_that_run, poisoned_memory
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import map_state, random_state, states_of, with_peepholes
@@ -89,7 +89,7 @@ def test_a_reset_forgets_a_state_that_is_not_finite():
 def test_a_repeated_call_is_not_described_again():
     module, input = fusedrnn.LSTM(5, 21), torch.randn(1, 2, 5)
     module(input)
-    with mock.patch.object(stack_choice, "choose", side_effect=AssertionError):
+    with mock.patch.object(choice, "choose", side_effect=AssertionError):
         module(input)
 
 

@@ -10,7 +10,7 @@ from triton.runtime.jit import KernelInterface
 
 import fusedrnn
 from fusedrnn import reference
-from fusedrnn.ops import stack_native
+from fusedrnn.ops.rnn import native
 
 OURS = ("reference", "cpu", "triton")
 SHARED = Path(__file__).parents[3] / "shared"  # optional: real data, and numbers from Kaldi
@@ -51,9 +51,8 @@ def backends_that_run():
     entry_points = {
         "triton": [(KernelInterface, "__getitem__"), (CompiledKernel, "__getitem__")],
         "cpu": [(Kernel, "start")],
-        "native": [(stack_native, "torch_op"), (torch, "lstm_cell")],
+        "native": [(native, "torch_op"), (torch, "lstm_cell")],
         "reference": [
-            (reference.lstm, "lstm"),
             (reference.scan, "scan"),
             (reference.embedding, "gradient"),
             (reference.embedding_bag, "reduce_bags"),

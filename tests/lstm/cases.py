@@ -61,6 +61,15 @@ def results(module, input, hx=None, *, call=None, pack=None, **options):
     return found | grads
 
 
+def penalty_gradients(module, input):
+    """The gradients of a loss on the input's gradient, which are second derivatives."""
+    leaves = {"input": input.clone().requires_grad_()} | dict(module.named_parameters())
+    (slope,) = torch.autograd.grad(
+        module(leaves["input"])[0].square().sum(), leaves["input"], create_graph=True
+    )
+    return dict(zip(leaves, torch.autograd.grad(slope.square().sum(), list(leaves.values())), strict=True))
+
+
 def results_on(backend, module, *args, dtype=torch.float32, **options):
     """`results` from a copy of the module on one back end, with its clip counts."""
     module = copy.deepcopy(module).to(device_of(backend), dtype)

@@ -23,8 +23,8 @@ PASSIVE = {"OMP_WAIT_POLICY": "passive"}
 
 
 def random_cases_on_threads(sizes, seeds):
-    from fusedrnn.cpu.lstm import launch
     from fusedrnn.cpu.runtime import matmul
+    from fusedrnn.cpu.scan import launch
 
     for launcher in (launch, matmul):
         mock.patch.object(launcher, "_WORK_PER_THREAD", 1).start()  # so that small cases use every thread

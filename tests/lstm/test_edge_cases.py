@@ -14,8 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedrnn
-from fusedrnn.ops import lstm
-from fusedrnn.ops.lstm_eager import EagerLayer
+from fusedrnn.ops.scan import op as scan
 from tests.helpers.backends import backends_that_run, running_on
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import random_state, results, with_peepholes
@@ -83,7 +82,7 @@ def test_the_short_triton_path_gives_the_bits_of_the_registered_op(dtype, frozen
     """A dispatch mode must see the op, so under one the call takes the longer path."""
     with (
         running_on("triton") as device,
-        mock.patch.object(EagerLayer, "apply", wraps=EagerLayer.apply) as short,
+        mock.patch.object(scan, "scan_op", wraps=scan.scan_op) as registered,
     ):
         module = fusedrnn.LSTM(3, 5, bidirectional=True, proj_size=2, peephole=True, clip_threshold=0.5)
         with_peepholes(module).to(device, dtype)
@@ -93,7 +92,7 @@ def test_the_short_triton_path_gives_the_bits_of_the_registered_op(dtype, frozen
         got, counts = results(module, INPUT[:2], hx), module.clip_stats(reset=True)
         with Watching():
             expected = results(module, INPUT[:2], hx)
-    assert short.call_count == 1 and module.clip_stats() == counts
+    assert registered.call_count == 1 and module.clip_stats() == counts
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
@@ -129,7 +128,7 @@ def test_a_dispatch_mode_around_backward_alone_sees_the_triton_op(checkpointed):
         total = checkpoint(loss, input, use_reentrant=False) if checkpointed else loss(input)
         with (
             FlopCounterMode(display=False),
-            mock.patch.object(lstm, "lstm_backward_op", wraps=lstm.lstm_backward_op) as op,
+            mock.patch.object(scan, "scan_backward_op", wraps=scan.scan_backward_op) as op,
         ):
             got = torch.autograd.grad(total, list(module.parameters()))
     assert op.call_count == 1

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusedrnn
+from fusedrnn.ops.scan import op
 from tests.helpers.backends import running_on
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", "triton"])
@@ -23,7 +24,7 @@ def kept_floats(module, backend, **options):
         module.to(device)(input, **options)
     for tensor in (input, *module.parameters()):
         storages.pop(tensor.untyped_storage().data_ptr(), None)
-    return sum(storages.values()) / 4 / (T * B * H * module.num_layers)
+    return sum(storages.values()) / 4 / (T * B * H * getattr(module, "num_layers", 1))
 
 
 @pytest.mark.parametrize(
@@ -33,18 +34,25 @@ def test_at_most_seven_floats(backend, arguments):
     assert 5 < kept_floats(fusedrnn.LSTM(3, H, **arguments), backend) <= 7
 
 
-def test_steps_outside_the_window_keep_nothing(backend):
-    module = fusedrnn.LSTM(3, H, proj_size=8)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fusedrnn.LSTM(3, H, proj_size=8),
+        lambda: fusedrnn.GRU(3, H),
+        lambda: fusedrnn.Recurrent(fusedrnn.cells.LayerNormLSTMCell(3, H)),
+    ],
+)
+def test_steps_outside_the_window_keep_nothing(backend, make):
+    module = make()
     assert kept_floats(module, backend, grad_window=(T // 2, None)) <= 0.55 * kept_floats(module, backend)
 
 
 def test_no_grad_keeps_nothing(backend, monkeypatch):
-    run, scans = fusedrnn.dispatch.backend.launchers(backend, "lstm"), []
-    forward_scan = run.forward_scan
-    monkeypatch.setattr(run, "forward_scan", lambda *args: scans.append(forward_scan(*args)) or scans[-1])
+    forward, results = op._forward, []
+    monkeypatch.setattr(op, "_forward", lambda *args: results.append(forward(*args)) or results[-1])
     with torch.no_grad():
         assert kept_floats(fusedrnn.LSTM(3, H, bidirectional=True), backend) == 0
-    assert [x.numel() for x in scans[0].saved[:3]] == [0, 0, 0]
+    assert [len(each) for each in results] == [3], "more than the state, the cell and the output"
 
 
 def test_only_the_last_backward_pass_may_spend_what_was_kept(backend):

@@ -179,3 +179,49 @@ def test_endless_smoothing_gives_the_plain_gradient(backend, make):
         assert_matches(gradients(), plain)
     calls = {each["calls"] for each in natural.state_dict().values()}
     assert calls == {2 if isinstance(module, fusedrnn.LSTMCell) else 1}
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("kind", ["GRU", "RNN"])
+def test_each_product_of_a_gru_or_an_rnn_is_preconditioned(backend, kind):
+    layer, lengths = getattr(fusedrnn, kind)(3, 4), [5, 2, 4]
+    x, upstream = torch.randn(5, 3, 3), torch.randn(5, 3, 4)
+    w = {
+        name.removesuffix("_l0"): p.detach().double().requires_grad_() for name, p in layer.named_parameters()
+    }
+    steps = []
+    for b, length in enumerate(lengths):
+        h = torch.zeros(4, dtype=torch.float64)
+        for t in range(length):
+            a, q = w["weight_ih"] @ x[t, b].double() + w["bias_ih"], w["weight_hh"] @ h + w["bias_hh"]
+            new = (a + q).tanh()
+            if kind == "GRU":
+                reset, update = (a + q)[:8].sigmoid().chunk(2)
+                new = torch.lerp((a[8:] + reset * q[8:]).tanh(), h, update)
+            steps.append((x[t, b].double(), h.detach(), a, q, new, upstream[t, b].double()))
+            h = new
+    inputs, states, a, q, outputs, given = zip(*steps, strict=True)
+    grad_a, grad_q = torch.stack(torch.autograd.grad(outputs, a + q, given)).chunk(2)
+
+    def affine(rows, g):
+        ranks = math.ceil(rows.shape[1] / 2), math.ceil(g.shape[1] / 2)
+        rows = F.pad(rows, (0, 1), value=1)
+        rows, g = (
+            Preconditioner(1, y.shape[1], k, 4, 2000, 4.0)(y[None])[0]
+            for y, k in zip((rows, g), ranks, strict=True)
+        )
+        return (g.T @ rows)[:, :-1], (g.T @ rows)[:, -1]
+
+    if kind == "GRU":
+        (weight_ih, bias_ih), (weight_hh, bias_hh) = (
+            affine(torch.stack(inputs), grad_a),
+            affine(torch.stack(states), grad_q),
+        )
+    else:
+        both, bias_ih = affine(torch.cat([torch.stack(inputs), torch.stack(states)], 1), grad_a)
+        (weight_ih, weight_hh), bias_hh = both.split([3, 4], 1), bias_ih
+    with running_on(backend) as device:
+        NaturalGradient(layer.to(device))
+        layer(x.to(device), lengths=lengths)[0].backward(upstream.to(device))
+    got = dict(enumerate(p.grad for p in layer.parameters()))
+    assert_matches(got, dict(enumerate([weight_ih, weight_hh, bias_ih, bias_hh])), tolerance=1e-4)

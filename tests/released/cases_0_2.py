@@ -121,6 +121,8 @@ def state_dicts_of_cells_and_adagrad(folder):
     optimizer = adagrad(model)
     optimizer.load_state_dict(saved["optimizer"])
     train_once(model)
+    # The bias of an sLSTM's input gate has no gradient but rounding errors, which Adagrad would magnify.
+    model.slstm.cell.bias.grad = None
     optimizer.step()
     return dict(model.state_dict())
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import fusedrnn
 from fusedrnn import optim
-from fusedrnn.ops import stack_choice
+from fusedrnn.ops.rnn import choice
 from tests.helpers.backends import backends_that_run, running_on
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import results
@@ -75,7 +75,7 @@ def test_auto_leaves_short_calls_to_pytorch_as_explain_says(kind, fewest):
 def test_a_repeated_short_call_is_not_described_again(kind, hx):
     module, input = getattr(fusedrnn, kind)(3, 5), torch.randn(1, 2, 3)
     expected = results(module, input, hx)
-    with mock.patch.object(stack_choice, "choose", side_effect=AssertionError):
+    with mock.patch.object(choice, "choose", side_effect=AssertionError):
         assert_matches(results(module, input, hx), expected)
     with pytest.raises(RuntimeError, match="Expected hidden size"):
         module(input, torch.ones(1, 3, 5))
@@ -119,9 +119,11 @@ def test_components_and_report():
 def test_natural_gradient_names_what_it_does_not_cover():
     model = three_layers()
     ordinary = gradients(model)
-    with pytest.warns(UserWarning, match="ordinary gradients in gru, rnn, own"):
+    with pytest.warns(UserWarning, match="ordinary gradients in own"):
         optim.NaturalGradient(model)
-    changed = {name for name, grad in gradients(model).items() if not torch.equal(grad, ordinary[name])}
-    assert changed == {"out.weight", "out.bias"}
-    with pytest.raises(ValueError, match="does not cover GRU"):
-        optim.NaturalGradient(model.gru)
+    changed = {
+        name for name, grad in gradients(model).items() if not torch.allclose(grad, ordinary[name], atol=1e-5)
+    }
+    assert changed == {name for name in ordinary if not name.startswith("own.")}
+    with pytest.raises(ValueError, match="does not cover Recurrent"):
+        optim.NaturalGradient(model.own)

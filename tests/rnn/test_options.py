@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fusedrnn
-from fusedrnn.ops import rnn_graph
+from fusedrnn.ops.scan import graphs
 from tests.helpers.backends import OURS, device_of, running_on
 from tests.helpers.compare import assert_matches
 from tests.lstm.cases import random_state, results, results_on, twins
@@ -117,12 +117,15 @@ def test_autocast_gives_its_dtype_and_takes_the_state_back(backend):
 
 def test_a_size_of_layer_is_compiled_once():
     module = fusedrnn.GRU(3, H, bidirectional=True)
-    rnn_graph._compile.cache_clear()
+    # What a loss reaches is worked out on a graph of its own, once for all sizes.
+    results(fusedrnn.GRU(3, H + 1, bidirectional=True), torch.randn(4, 3, 3), lengths=[1, 4, 2])
+    graphs._forward_schedule.cache_clear()
+    graphs._compile.cache_clear()
     with running_on("cpu"):
         with torch.inference_mode():
             module(torch.randn(2, 1, 3))
         results(module, torch.randn(4, 3, 3), lengths=[1, 4, 2])
-    assert rnn_graph._compile.cache_info().misses == 1
+    assert graphs._compile.cache_info().misses == 1
 
 
 @pytest.mark.parametrize("kind", [fusedrnn.GRU, fusedrnn.RNN])

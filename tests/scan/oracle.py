@@ -101,7 +101,7 @@ def named(prefix, tree):
     return {f"{prefix}[{index}]": tensor for index, tensor in enumerate(tree_leaves(tree))}
 
 
-def with_gradients(results, sources):
+def with_gradients(results, sources, create_graph=False):
     """Both are dicts of tensors. Adds the gradients of a fixed random loss; zeros for an unused source."""
     generator = torch.Generator().manual_seed(1)
     # Multiples of 1/16 are the same in every dtype.
@@ -111,15 +111,17 @@ def with_gradients(results, sources):
     gradients = [torch.zeros_like(x) for x in sources.values()]
     if pairs:
         outputs, weights = zip(*pairs, strict=True)
-        gradients = torch.autograd.grad(outputs, list(sources.values()), weights, materialize_grads=True)
+        gradients = torch.autograd.grad(
+            outputs, list(sources.values()), weights, materialize_grads=True, create_graph=create_graph
+        )
     return results | {f"gradient of {name}": g for name, g in zip(sources, gradients, strict=True)}
 
 
-def run(scan, problem, **options):
+def run(scan, problem, create_graph=False, **options):
     """The last state, the outputs and every gradient, by name. `scan` is the package's, or `loop`."""
     state, outputs = scan(problem.step, problem.state, problem.inputs, **options)
     sources = named("first state", problem.state) | named("inputs", problem.inputs) | problem.closed_over
-    return with_gradients(named("last state", state) | named("outputs", outputs), sources)
+    return with_gradients(named("last state", state) | named("outputs", outputs), sources, create_graph)
 
 
 def assert_matches_loop(scan, problem, **options):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import fusedrnn
-from fusedrnn.compiler import expressions, graph, signatures
+from fusedrnn.compiler import expressions, graph_text, signatures
 from fusedrnn.compiler.record import record
 from fusedrnn.compiler.step import compile_step
 from tests.helpers.backends import running_on
@@ -169,10 +169,10 @@ def test_stored_graph_that_would_read_past_a_tensor_is_refused(kind):
     w, (_, h, x, _) = torch.randn(5, 5, requires_grad=True), problem_of(None)
     recorded, _ = record(lambda states, inputs: [states[0] @ w + inputs[0]], [h], [x], False)
     content = json.loads(compile_step(recorded).graph)
-    graph.from_text(json.dumps(content))
+    graph_text.from_text(json.dumps(content))
     next(input for input in content["inputs"] if input[0] == kind)[1] -= 1
     with pytest.raises(RuntimeError, match="damaged"):
-        graph.from_text(json.dumps(content))
+        graph_text.from_text(json.dumps(content))
 
 
 def transposed_back_and_changed_in_place(h, x, w):

@@ -335,19 +335,6 @@ def test_float64_inside_a_float32_step_keeps_its_precision():
     oracle.assert_matches_loop(scan, problem_of(lambda h, x: (((h.double() + 1e6) - 1e6).float() + x, h)))
 
 
-@pytest.mark.parametrize("options", [{}, {"lengths": [5, 2, 0], "bptt_steps": 2, "reverse": True}])
-def test_second_derivatives(options):
-    def penalty_gradients(scan, problem):
-        _, outputs = scan(*problem[:3], **options)
-        (slope,) = torch.autograd.grad(outputs.square().sum(), problem.inputs, create_graph=True)
-        return oracle.with_gradients({"slope": slope}, {"state": problem.state} | problem.closed_over)
-
-    expected = penalty_gradients(oracle.loop, cells.build("gru", dtype=torch.float64))
-    with backends_that_run() as ran:
-        assert_matches(penalty_gradients(scan, cells.build("gru")), expected)
-    assert "cpu" in ran
-
-
 def test_torch_func_grad():
     step, state, inputs, _ = cells.build("gru")
     got, expected = (

@@ -32,7 +32,6 @@ class _ArgumentType(NamedTuple):
 _BY_ANNOTATION = {
     "Floats": _ArgumentType(types.CPointer(types.float32), "P", torch.float32),
     "Longs": _ArgumentType(types.CPointer(types.int64), "P", torch.int64),
-    "Bytes": _ArgumentType(types.CPointer(types.uint8), "P", torch.uint8),
     "Bools": _ArgumentType(types.CPointer(types.uint8), "P", torch.bool),
     "int": _ArgumentType(types.int64, "q"),
     "float": _ArgumentType(types.float64, "d"),
@@ -68,7 +67,7 @@ def _thread_main(calls: Any) -> None:
 class Kernel:
     """Decorates `def kernel(group: ThreadGroup, ...) -> None`, which every thread of a group then runs.
 
-    Each further argument is annotated `Floats`, `Longs`, `Bytes`, `Bools`, `int`, `float`, or a NamedTuple
+    Each further argument is annotated `Floats`, `Longs`, `Bools`, `int`, `float`, or a NamedTuple
     of those, in a module that has `from __future__ import annotations`. Call the result with those
     arguments and `threads`, the most threads that the work can use. It compiles on the first call.
     """

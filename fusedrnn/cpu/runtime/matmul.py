@@ -278,8 +278,8 @@ def _launch(
         strips=threads * _BLOCK_ROWS // STRIP * plan.strip_stride,
     )
     operands = (
-        Matrix(left, K, M, 1, left_depth_stride, row_stride, depth_indices, paired),
-        Matrix(right, K, N, 1, right_depth_stride, column_stride, depth_indices, paired),
+        Matrix(left, K, M, left_depth_stride, row_stride, depth_indices, paired),
+        Matrix(right, K, N, right_depth_stride, column_stride, depth_indices, paired),
     )
     _matmul.launch_batch(D, (plan, buffers, *operands), threads)
     return True

@@ -13,13 +13,12 @@ from fusedrnn.cpu.runtime.bfloat16 import pair
 from fusedrnn.cpu.runtime.compilation import device_function, subroutine
 from fusedrnn.cpu.runtime.memory import LINE
 from fusedrnn.cpu.runtime.pointers import Floats, Longs, at, given
-from fusedrnn.cpu.runtime.product import PANEL, STRIP, VECTORS
+from fusedrnn.cpu.runtime.product import PANEL, STRIP
 from fusedrnn.cpu.runtime.vectors import (
     LANES,
     load,
     prefetch,
     stack_floats,
-    stack_longs,
     store,
     transpose_block,
 )
@@ -31,17 +30,11 @@ _STAGED_FLOATS = _STAGED_ROWS * PANEL
 
 
 class Matrix(NamedTuple):
-    """An operand of [depth, chunks * width]. One of its two strides is 1.
-
-    With several chunks, packing interleaves them: one vector of columns from each chunk in turn, with the
-    last vector of each padded with zeros. So a slice of the packed columns has the same units of every
-    chunk, which suits a cell that splits its product into gates.
-    """
+    """An operand of [depth, width]. One of its two strides is 1."""
 
     data: Floats
     depth: int
     width: int
-    chunks: int
     depth_stride: int
     width_stride: int
     depth_indices: Longs = None  # [depth]  the rows of `data` to use, or None for the first `depth` of them
@@ -58,7 +51,7 @@ def _row_offset(matrix: Matrix, k: int) -> int:
 
 @subroutine
 def pack_panel(matrix: Matrix, column: int, first: int, depth: int, target: Floats) -> None:
-    """Write `depth` rows, from row `first` on, of the panel that starts at `column` in packed order."""
+    """Write `depth` rows, from row `first` on, of the panel that starts at `column`."""
     staged, rows = stack_floats(_STAGED_FLOATS), _STAGED_ROWS if matrix.paired else depth
     for start in range(0, depth, max(rows, 1)):
         count = min(rows, depth - start)
@@ -77,33 +70,27 @@ def pack_panel(matrix: Matrix, column: int, first: int, depth: int, target: Floa
 
 @device_function
 def _pack_floats(matrix: Matrix, column: int, first: int, depth: int, target: Floats) -> None:
-    # For each vector across the panel: its offset in a row of the matrix, and the columns left in its chunk.
-    starts, counts, stride = stack_longs(VECTORS), stack_longs(VECTORS), matrix.width_stride
-    for v in range(VECTORS):
-        vector, chunk = divmod(column // LANES + v, matrix.chunks)
-        starts[v] = (chunk * matrix.width + vector * LANES) * stride
-        counts[v] = matrix.width - vector * LANES
+    stride, columns = matrix.width_stride, matrix.width - column
     if stride == 1:
         for k in range(depth):
             row, later = _row_offset(matrix, first + k), _row_offset(matrix, first + k + _ROWS_AHEAD)
-            for v in range(VECTORS):
-                prefetch(matrix.data, later + starts[v] + LANES - 1)
-                store(target, k * PANEL + v * LANES, LANES, load(matrix.data, row + starts[v], counts[v]))
+            for j in range(0, PANEL, LANES):
+                prefetch(matrix.data, later + column + j + LANES - 1)
+                store(target, k * PANEL + j, LANES, load(matrix.data, row + column + j, columns - j))
         return
 
     # The matrix is stored by columns. Transpose it in square blocks, and its edges element by element.
-    next_panel = max(LANES, PANEL // matrix.chunks) * stride
-    for v in range(VECTORS):
-        source, out = at(matrix.data, starts[v] + first), at(target, v * LANES)
-        whole = depth - depth % LANES if counts[v] >= LANES else 0
+    for j in range(0, PANEL, LANES):
+        source, out = at(matrix.data, (column + j) * stride + first), at(target, j)
+        whole = depth - depth % LANES if columns - j >= LANES else 0
         for k in range(0, whole, LANES):
             # The blocks that lie along one cache line share the work of prefetching the next panel's lines.
             for lane in range(k // LANES % _VECTORS_PER_LINE, LANES, _VECTORS_PER_LINE):
-                prefetch(source, next_panel + lane * stride + k)
+                prefetch(source, (PANEL + lane) * stride + k)
             transpose_block(at(source, k), stride, at(out, k * PANEL), PANEL)
         for k in range(whole, depth):
             for lane in range(LANES):
-                out[k * PANEL + lane] = source[lane * stride + k] if lane < counts[v] else 0
+                out[k * PANEL + lane] = source[lane * stride + k] if lane < columns - j else 0
 
 
 @device_function

@@ -9,7 +9,6 @@ from numba.extending import intrinsic
 # For `Floats` it may also pass an integer, to get an uninitialised scratch buffer of that many floats.
 Floats: TypeAlias = Any
 Longs: TypeAlias = Any
-Bytes: TypeAlias = Any
 Bools: TypeAlias = Any
 
 

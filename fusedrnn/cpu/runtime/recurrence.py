@@ -14,7 +14,7 @@ from fusedrnn.cpu.runtime.packing import Matrix, pack_panel
 from fusedrnn.cpu.runtime.pointers import Floats, at, given
 from fusedrnn.cpu.runtime.product import DEPTH, PANEL, ROWS, dot_products, multiplies_bfloat16, multiply_tile
 from fusedrnn.cpu.runtime.threads import ThreadGroup, barrier
-from fusedrnn.cpu.runtime.vectors import LANES, stack_floats
+from fusedrnn.cpu.runtime.vectors import stack_floats
 
 _WEIGHTS_PER_ROW = 200_000  # a thread that reads all the weights needs a row of work for each this many
 _UNCACHED_WEIGHTS = 1 << 20  # above this, a thread's weights may not stay in cache, and it prefetches them
@@ -32,6 +32,8 @@ class Partition(NamedTuple):
     row_stop: int
     slice_index: int
     num_slices: int  # the threads that have these same rows
+    range_index: int
+    num_ranges: int
 
 
 @device_function
@@ -49,8 +51,10 @@ def partition(group: ThreadGroup, rows: int, width: int, weights: int) -> Partit
                 num_slices = count
     row_range, slice_index = divmod(group.rank, num_slices)
     num_ranges = group.size // num_slices
-    row_start, row_stop = rows * row_range // num_ranges, rows * (row_range + 1) // num_ranges
-    return Partition(row_start, row_stop, slice_index, num_slices)
+    each, longer = divmod(rows, num_ranges)  # the first ranges have one more row
+    row_start = each * row_range + min(row_range, longer)
+    row_stop = row_start + each + (row_range < longer)
+    return Partition(row_start, row_stop, slice_index, num_slices, row_range, num_ranges)
 
 
 @device_function
@@ -70,7 +74,7 @@ def row_barrier(group: ThreadGroup, own: Partition) -> None:
 
 
 class WeightSlice(NamedTuple):
-    """A thread's columns of a weight matrix. `start` and `stop` count columns in packed order."""
+    """A thread's columns of a weight matrix."""
 
     matrix: Matrix
     packed: Floats  # or None, to read the matrix as it lies, or else to pack each panel when it is needed
@@ -111,28 +115,23 @@ def _packed_depth(matrix: Matrix) -> int:
 @device_function
 def weight_slice(own: Partition, matrix: Matrix, columns: tuple[int, int], packed: Floats) -> WeightSlice:
     """This thread's columns of the matrix, and their place in `packed`."""
-    start = columns[0] * matrix.chunks
-    stop = (columns[1] + LANES - 1) // LANES * LANES * matrix.chunks
+    start, stop = columns
     if given(packed):
         packed = at(packed, (start + own.slice_index * PANEL) * _packed_depth(matrix))
     return WeightSlice(matrix, packed, start, stop)
 
 
 @device_function
-def pack_weights(
-    group: ThreadGroup, own: Partition, matrix: Matrix, columns: tuple[int, int], packed: Floats
-) -> WeightSlice:
+def pack_weights(own: Partition, matrix: Matrix, columns: tuple[int, int], packed: Floats) -> None:
     """Pack this thread's columns of the matrix into `packed`. Call `barrier` before using the result.
 
     Threads that have the same columns, for different rows, share one copy and each pack some of its panels.
     """
     weights = weight_slice(own, matrix, columns, packed)
     if given(packed):
-        row_range, num_ranges = group.rank // own.num_slices, group.size // own.num_slices
-        for column in range(row_range * PANEL, weights.stop - weights.start, num_ranges * PANEL):
+        for column in range(own.range_index * PANEL, weights.stop - weights.start, own.num_ranges * PANEL):
             target = at(weights.packed, column * _packed_depth(matrix))
             pack_panel(matrix, weights.start + column, 0, matrix.depth, target)
-    return weights
 
 
 @subroutine
@@ -145,7 +144,7 @@ def step_product(
     out_stride: int,
     step: int,
 ) -> None:
-    """`out[rows, weights.start : weights.stop] = left[rows] @ weights`, with the columns in packed order."""
+    """`out[rows, weights.start : weights.stop] = left[rows] @ weights`."""
     for top in range(rows[0], rows[1], _ROW_BLOCK):
         height = min(_ROW_BLOCK, rows[1] - top)
         block, target = at(left, top * left_stride), at(out, top * out_stride)
@@ -161,13 +160,13 @@ def _multiply_in_place(
 ) -> None:
     """Dot products with the weights as PyTorch stores them. Odd steps start on those still cached."""
     matrix = weights.matrix
-    width = LANES if matrix.chunks > 1 else _COLUMNS_IN_ORDER
-    pieces = (weights.stop - weights.start + width - 1) // width
+    pieces = (weights.stop - weights.start + _COLUMNS_IN_ORDER - 1) // _COLUMNS_IN_ORDER
     for index in range(pieces):
-        column = weights.start + width * (pieces - 1 - index if step & 1 else index)
-        vector, chunk = divmod(column // LANES, matrix.chunks)
-        count = min(width, weights.stop - column, matrix.width - vector * LANES)
-        source = at(matrix.data, (chunk * matrix.width + vector * LANES) * matrix.width_stride)
+        column = weights.start + _COLUMNS_IN_ORDER * (pieces - 1 - index if step & 1 else index)
+        count, source = (
+            min(_COLUMNS_IN_ORDER, weights.stop - column),
+            at(matrix.data, column * matrix.width_stride),
+        )
         target = at(out, column)
         dot_products(
             height, count, left, left_stride, source, matrix.width_stride, matrix.depth, target, out_stride

@@ -205,7 +205,6 @@ _define_operator((operator.truediv, operator.itruediv), "fdiv")
 splat = _unary(lambda b, x: x)  # a scalar in every lane
 sqrt = _unary(lambda b, x: emit_call(b, "sqrt", x))
 exp = _unary(emit_exp)  # zero below -87.7, where it would be a denormal, and infinite above 88.3
-sigmoid = _unary(emit_sigmoid)
 tanh = _unary(emit_tanh)
 flush_tiny = _unary(_emit_flush)  # zeroes values that are close to denormals, which are slow on many CPUs
 maximum = binary(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))  # gives y if either is NaN

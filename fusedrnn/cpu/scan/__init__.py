@@ -1,9 +1,7 @@
-"""Compiled cells on a CPU: one `engine` for all of them, which calls the `row_work` emitted for each."""
+"""Recurrences on a CPU: one `engine` for all of them, which calls the `row_work` emitted for each."""
 
 from fusedrnn.cpu.runtime.matmul import matmul
 from fusedrnn.cpu.runtime.recurrence import Packing
-from fusedrnn.cpu.scan.launch import Ends, Launch, MatrixPlace, Place, run_loop
+from fusedrnn.cpu.scan.launch import Ends, Launch, MatrixPlace, Place, Shape, run_loops
 
-TAKES_CARRIES = True  # see `loop_types.Carry`
-
-__all__ = ["TAKES_CARRIES", "Ends", "Launch", "MatrixPlace", "Packing", "Place", "matmul", "run_loop"]
+__all__ = ["Ends", "Launch", "MatrixPlace", "Packing", "Place", "Shape", "matmul", "run_loops"]

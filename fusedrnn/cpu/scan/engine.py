@@ -1,13 +1,16 @@
-"""The time loop of every compiled cell, forward and backward. It knows no cell, so Numba compiles it once.
+"""The time loop of every recurrence, forward and backward. It knows no cell, so Numba compiles it once.
 
     pack this thread's columns of each matrix;  barrier
     for t in time order:
+        list the rows that have not ended
         for each stage:
             the stage's row work, on this thread's own rows
             if it has products:  row barrier;  this thread's columns of each;  row barrier
 
 A row barrier costs nothing where each thread owns whole rows for the products too. Row work is always
 divided by rows, so a sum along a row needs no barrier.
+
+Windows of time that no gradient crosses run side by side: row b of window w is the loop's row w * B + b.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
+from numba import boolean, types
 from numba.extending import intrinsic
 
 from fusedrnn.cpu.runtime.compilation import device_function
@@ -23,7 +26,7 @@ from fusedrnn.cpu.runtime.kernel import Kernel
 from fusedrnn.cpu.runtime.packing import Matrix
 from fusedrnn.cpu.runtime.pointers import Floats, Longs, at, given
 from fusedrnn.cpu.runtime.recurrence import (
-    WeightSlice,
+    Partition,
     own_columns,
     pack_weights,
     partition,
@@ -33,114 +36,194 @@ from fusedrnn.cpu.runtime.recurrence import (
 )
 from fusedrnn.cpu.runtime.threads import ThreadGroup, barrier
 from fusedrnn.cpu.runtime.vectors import LANES, load, splat, store
-from fusedrnn.cpu.scan.row_work import STAGE_TYPE
+from fusedrnn.cpu.scan.row_work import ROW, SEQUENCE, SLOT, STAGE_TYPE, TO_NEXT_TOKEN, TOKEN, VISIT_FIELDS
 
-# The engine reads a table of int64. It has each stage's function and number of products, then the fields of
-# each product, and then those of each carry that the engine itself fills and copies out. A field that names
-# memory is an index into `addresses`, so one table serves many calls.
-STAGE_FIELDS, PRODUCT_FIELDS, CARRY_FIELDS = 2, 11, 4
+# The engine reads a table of int64. It has each stage's function and number of products, and then the fields
+# of each product, of each carry, and of each step buffer that the loop writes. A field that names memory is
+# an index into `addresses`, so one table serves many calls.
+STAGE_FIELDS, PRODUCT_FIELDS, CARRY_FIELDS, WRITTEN_FIELDS = 2, 10, 4, 3
 _MATRIX, _DEPTH, _WIDTH, _DEPTH_STRIDE, _WIDTH_STRIDE, _PACKED = range(6)
-_OPERAND, _OPERAND_STRIDE, _RESULT, _RESULT_STRIDE, _RESULT_STEP_STRIDE = range(6, PRODUCT_FIELDS)
+_OPERAND, _OPERAND_STRIDE, _RESULT, _RESULT_STRIDE = range(6, PRODUCT_FIELDS)
 _CARRY, _INITIAL, _FINAL, _CARRY_WIDTH = range(CARRY_FIELDS)
+_WRITTEN, _WRITTEN_WIDTH, _WRITTEN_STRIDE = range(WRITTEN_FIELDS)
 
 
 class EngineArgs(NamedTuple):
     addresses: Longs  # it starts with those of the loop's buffers
+    reverse: int
     earlier_steps: int  # of earlier calls. An odd step reads the weights backwards, so as to find them cached
     table: Longs
     stages: int
     products: int
     carries: int
+    written: int
+    masks: (
+        int  # the index of the masks' address, which may be null. A row has ended where its first mask is 0
+    )
+    masks_stride: int
+    visits: int  # the index of the address of scratch memory, [threads, visits_stride]
+    visits_stride: int
     T: int
     B: int
-    reverse: int
+    origin: int  # the time at which the first window starts, which may be before 0
+    length: int  # of each window
+    windows: int
     widest: int  # the columns of the widest product
     weights: int  # the elements of all the matrices
     paired: int  # whether the matrices are packed as bfloat16
-    null: Longs  # None
 
 
 @intrinsic
-def _call_stage(
-    _: Any, function: Any, addresses: Any, t: Any, next_t: Any, half: Any, B: Any, first: Any, stop: Any
-) -> Any:
+def _call_stage(_: Any, function: Any, addresses: Any, visits: Any, count: Any, half: Any, rows: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         b.call(b.inttoptr(args[0], STAGE_TYPE.as_pointer()), args[1:])
 
-    return types.void(types.int64, addresses, *[types.int64] * 6), emit
+    return types.void(types.int64, addresses, visits, *[types.int64] * 3), emit
 
 
-@intrinsic
-def _floats_at(_: Any, address: Any) -> Any:
-    pointer = ir.FloatType().as_pointer()
-    return types.CPointer(types.float32)(types.int64), lambda c, b, s, args: b.inttoptr(args[0], pointer)
+def _pointer_at(kind: Any, element: Any) -> Any:
+    @intrinsic
+    def pointer_at(_: Any, address: Any) -> Any:
+        return types.CPointer(kind)(types.int64), lambda c, b, s, args: b.inttoptr(
+            args[0], element.as_pointer()
+        )
+
+    return pointer_at
+
+
+_floats_at, _longs_at = _pointer_at(types.float32, ir.FloatType()), _pointer_at(types.int64, ir.IntType(64))
 
 
 @device_function
 def _matrix(args: EngineArgs, product: Longs) -> Matrix:
     data, depth, width = _floats_at(args.addresses[product[_MATRIX]]), product[_DEPTH], product[_WIDTH]
     return Matrix(
-        data, depth, width, 1, product[_DEPTH_STRIDE], product[_WIDTH_STRIDE], args.null, args.paired
+        data, depth, width, product[_DEPTH_STRIDE], product[_WIDTH_STRIDE], _longs_at(0), args.paired
     )
 
 
 @device_function
-def _copy_rows(source: Floats, target: Floats, rows: tuple[int, int], width: int) -> None:
+def _copy(source: Floats, offset: int, target: Floats, width: int) -> None:
     """A null `source` stands for zeros."""
-    stop = rows[1] * width
-    for j in range(rows[0] * width, stop, LANES):
-        store(target, j, stop - j, load(source, j, stop - j) if given(source) else splat(0))
+    for j in range(0, width, LANES):
+        store(target, j, width - j, load(source, offset + j, width - j) if given(source) else splat(0))
+
+
+@device_function
+def _nth_row(args: EngineArgs, own: Partition, index: int) -> int:
+    """Where rows may end, the ranges take them in turn, which evens out a batch that is sorted by length."""
+    if args.addresses[args.masks]:
+        return own.range_index + index * own.num_ranges
+    return own.row_start + index
+
+
+@device_function
+def _end_window(args: EngineArgs, b: int, latest: bool) -> int:
+    """The window that has row b's earliest or latest step."""
+    masks = _floats_at(args.addresses[args.masks])
+    for index in range(args.T if args.windows > 1 else 0):
+        t = args.T - 1 - index if latest else index
+        if masks[(t * args.B + b) * args.masks_stride] != 0:
+            return (t - args.origin) // args.length
+    return 0
+
+
+@device_function
+def _exchange_carries(args: EngineArgs, own: Partition, carries: Longs, at_start: bool) -> None:
+    """Fill the carries of this thread's rows before the first step, or copy them out after the last."""
+    for index in range(own.slice_index, own.row_stop - own.row_start, own.num_slices):
+        row = _nth_row(args, own, index)
+        b = row % args.B
+        is_end = row // args.B == _end_window(args, b, at_start == (args.reverse != 0))
+        for number in range(args.carries):
+            carry = at(carries, number * CARRY_FIELDS)
+            width, halves = carry[_CARRY_WIDTH], _floats_at(args.addresses[carry[_CARRY]])
+            if at_start:
+                initial = _floats_at(args.addresses[carry[_INITIAL]] if is_end else 0)
+                _copy(initial, b * width, at(halves, row * width), width)
+            elif is_end:
+                last = args.length % 2 * args.windows * args.B + row
+                _copy(halves, last * width, at(_floats_at(args.addresses[carry[_FINAL]]), b * width), width)
+
+
+@device_function
+def _list_visits(
+    args: EngineArgs, own: Partition, carries: Longs, step: int, visits: Longs
+) -> tuple[int, int]:
+    """List this thread's rows for a step. Returns their number, and that of all its range's rows that go on.
+
+    A row that has ended passes its carries on, and gets zeros in the step buffers.
+    """
+    masks, rows = _floats_at(args.addresses[args.masks]), args.windows * args.B
+    first_time, count, live = args.origin + (args.length - 1 - step if args.reverse else step), 0, 0
+    turn = 0  # the slice that works on this row
+    for index in range(own.row_stop - own.row_start):
+        row, is_own = _nth_row(args, own, index), turn == own.slice_index
+        turn = turn + 1 if turn + 1 < own.num_slices else 0
+        window = row // args.B if args.windows > 1 else 0
+        t, b = first_time + window * args.length, row - window * args.B
+        token, exists = t * args.B + b, 0 <= t < args.T
+        if exists and (not given(masks) or masks[token * args.masks_stride] != 0):
+            if is_own:
+                visit = at(visits, count * VISIT_FIELDS)
+                visit[ROW], visit[SEQUENCE], visit[TOKEN], visit[SLOT] = row, b, token, own.row_start + live
+                count += 1
+            live += 1
+        elif is_own:
+            for number in range(args.carries):
+                carry = at(carries, number * CARRY_FIELDS)
+                width, halves = carry[_CARRY_WIDTH], _floats_at(args.addresses[carry[_CARRY]])
+                _copy(
+                    halves,
+                    (step % 2 * rows + row) * width,
+                    at(halves, ((1 - step % 2) * rows + row) * width),
+                    width,
+                )
+            for number in range(args.written if exists else 0):
+                buffer = at(carries, args.carries * CARRY_FIELDS + number * WRITTEN_FIELDS)
+                target = at(_floats_at(args.addresses[buffer[_WRITTEN]]), token * buffer[_WRITTEN_STRIDE])
+                _copy(_floats_at(0), 0, target, buffer[_WRITTEN_WIDTH])
+    following = visits[TOKEN] + (-args.B if args.reverse else args.B)
+    for index in range(count - 1, -1, -1):
+        visit = at(visits, index * VISIT_FIELDS)
+        visit[TO_NEXT_TOKEN], following = following - visit[TOKEN], visit[TOKEN]
+    return count, live
 
 
 @Kernel
 def engine(group: ThreadGroup, args: EngineArgs) -> None:
-    table, addresses, T, B = args.table, args.addresses, args.T, args.B
+    table, addresses, rows = args.table, args.addresses, args.windows * args.B
     first_product = at(table, args.stages * STAGE_FIELDS)
-    first_carry = at(first_product, args.products * PRODUCT_FIELDS)
-    own = partition(group, B, args.widest, args.weights)
-    product_rows, count = (own.row_start, own.row_stop), own.row_stop - own.row_start
-    first_row = own.row_start + count * own.slice_index // own.num_slices
-    stop_row = own.row_start + count * (own.slice_index + 1) // own.num_slices
-    for index in range(args.carries):
-        carry = at(first_carry, index * CARRY_FIELDS)
-        initial, target = _floats_at(addresses[carry[_INITIAL]]), _floats_at(addresses[carry[_CARRY]])
-        _copy_rows(initial, target, (first_row, stop_row), carry[_CARRY_WIDTH])
+    carries = at(first_product, args.products * PRODUCT_FIELDS)
+    visits = at(_longs_at(addresses[args.visits]), group.rank * args.visits_stride)
+    own = partition(group, rows, args.widest, args.weights)
+    _exchange_carries(args, own, carries, boolean(1))  # Numba would compile it anew for each literal
     for index in range(args.products):
         product = at(first_product, index * PRODUCT_FIELDS)
         packed = _floats_at(addresses[product[_PACKED]])
-        pack_weights(group, own, _matrix(args, product), own_columns(own, product[_WIDTH]), packed)
+        pack_weights(own, _matrix(args, product), own_columns(own, product[_WIDTH]), packed)
     barrier(group)
 
-    for step in range(T):
-        t, product = T - 1 - step if args.reverse else step, first_product
+    for step in range(args.length):
+        count, live = _list_visits(args, own, carries, step, visits)
+        slots, product = (own.row_start, own.row_start + live), first_product
         for stage in range(args.stages):
-            function, count = table[stage * STAGE_FIELDS], table[stage * STAGE_FIELDS + 1]
-            _call_stage(
-                function, addresses, t, t - 1 if args.reverse else t + 1, step % 2, B, first_row, stop_row
-            )
-            if count == 0:
+            _call_stage(table[stage * STAGE_FIELDS], addresses, visits, count, step % 2, rows)
+            products = table[stage * STAGE_FIELDS + 1]
+            if products == 0:
                 continue
             row_barrier(group, own)
-            for _ in range(count):
-                matrix, columns = _matrix(args, product), own_columns(own, product[_WIDTH])
-                padded = weight_slice(own, matrix, columns, _floats_at(addresses[product[_PACKED]]))
-                # A result's rows have no padding, so the product must stop at its last column.
-                exact = WeightSlice(matrix, padded.packed, padded.start, columns[1])
-                operand = _floats_at(addresses[product[_OPERAND]])
-                result = at(_floats_at(addresses[product[_RESULT]]), t * product[_RESULT_STEP_STRIDE])
+            for _ in range(products):
+                columns, packed = own_columns(own, product[_WIDTH]), _floats_at(addresses[product[_PACKED]])
                 step_product(
-                    operand,
+                    _floats_at(addresses[product[_OPERAND]]),
                     product[_OPERAND_STRIDE],
-                    product_rows,
-                    exact,
-                    result,
+                    slots,
+                    weight_slice(own, _matrix(args, product), columns, packed),
+                    _floats_at(addresses[product[_RESULT]]),
                     product[_RESULT_STRIDE],
                     args.earlier_steps + step,
                 )
                 product = at(product, PRODUCT_FIELDS)
             row_barrier(group, own)
-
-    for index in range(args.carries):
-        carry = at(first_carry, index * CARRY_FIELDS)
-        last = at(_floats_at(addresses[carry[_CARRY]]), T % 2 * B * carry[_CARRY_WIDTH])
-        _copy_rows(last, _floats_at(addresses[carry[_FINAL]]), (first_row, stop_row), carry[_CARRY_WIDTH])
+    _exchange_carries(args, own, carries, boolean(0))

@@ -1,10 +1,12 @@
 """Compiles the passes of a `Loop` to machine code, through llvmlite: one function for each stage.
 
-    void stage(int64 *addresses, int64 t, int64 next_t, int64 half, int64 B, int64 first_row, int64 stop_row)
+    void stage(int64 *addresses, int64 *visits, int64 count, int64 half, int64 rows)
 
-`addresses` has that of each buffer, and `half` is the half of the carries that this step reads.
+`addresses` has that of each buffer. `visits` has the VISIT_FIELDS of each of the `count` rows that this
+thread works on in this step. The step reads this `half` of the carries, each of which has `rows` rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,7 +30,15 @@ from fusedrnn.cpu.scan.primitives import EMITTERS
 from fusedrnn.loop_types import Apply, Buffer, Load, Loop, Pass
 
 _FLOATS = ir.FloatType().as_pointer()
-STAGE_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), *[I64] * 6])
+STAGE_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64.as_pointer(), *[I64] * 3])
+
+# Where a row is in each kind of buffer. With windows side by side, the loop has more rows than the batch.
+VISIT_FIELDS = 5
+ROW = 0  # in a carry, in scratch memory, and in a sum over the steps
+SEQUENCE = 1  # in the batch
+TOKEN = 2  # in a step buffer: t * B plus the row of the batch
+SLOT = 3  # in a product's operand and its result, which hold only the rows that have not ended
+TO_NEXT_TOKEN = 4  # how far on the token lies that this thread will take next
 
 
 class RowWork(NamedTuple):
@@ -37,33 +47,44 @@ class RowWork(NamedTuple):
 
 
 def stride_of(buffer: Buffer) -> int:
-    """The floats from one row of a buffer to the next."""
+    """The floats from one row of a buffer to the next, unless it is a part of a wider tensor."""
     return row_stride(buffer.width) if buffer.kind in ("scratch", "operand") else buffer.width
 
 
-def compile_row_work(loop: Loop) -> RowWork:
-    module, functions = ir.Module(), dict[Any, Any]()
+def compile_row_work(loop: Loop, strides: Sequence[int]) -> RowWork:
+    module, functions, fields = ir.Module(), dict[Any, Any](), _row_fields(loop)
     for index, stage in enumerate(loop.stages):
         function = ir.Function(module, STAGE_TYPE, f"stage{index}")
         b = ir.IRBuilder(function.append_basic_block())
-        _, t, next_t, _, B, first_row, stop_row = function.args
-        to_next_step = b.add(b.mul(b.sub(next_t, t), B), b.sub(b.add(first_row, I64(1)), stop_row))
-        with cgutils.for_range_slice(b, first_row, stop_row, I64(1)) as (row, _):
-            # In a step buffer, this thread's next row lies this many rows on.
-            rows_ahead = b.select(b.icmp_signed("<", b.add(row, I64(1)), stop_row), I64(1), to_next_step)
+        _, visits, count, _, _ = function.args
+        with cgutils.for_range(b, count) as visit:
+            first = b.gep(visits, [b.mul(visit.index, I64(VISIT_FIELDS))])
+            values = [b.load(b.gep(first, [I64(field)])) for field in range(VISIT_FIELDS)]
             for each in stage.passes:
                 relative, places = _relative(each, loop)
-                buffers = (loop.buffers[buffer] for buffer, *_ in places)
-                key = relative, tuple(buffer.width if buffer.kind == "step" else 0 for buffer in buffers)
+                key = relative, tuple(strides[k] if fields[k] == TOKEN else 0 for k, *_ in places)
                 if key not in functions:
                     functions[key] = _emit_pass(module, f"pass{len(functions)}", *key)
-                b.call(
-                    functions[key], [*(_emit_pointer(b, loop, row, *place) for place in places), rows_ahead]
+                pointers = (
+                    _emit_pointer(b, loop, strides, values[fields[place[0]]], *place) for place in places
                 )
+                b.call(functions[key], [*pointers, values[TO_NEXT_TOKEN]])
         b.ret_void()
 
     library = Library(object_file(optimized(module)))
     return RowWork([library.address(f"stage{k}") for k in range(len(loop.stages))], library)
+
+
+def _row_fields(loop: Loop) -> list[int]:
+    """For each buffer, the field of a visit that gives its row."""
+    fields = [{"step": TOKEN, "sequence": SEQUENCE, "operand": SLOT}.get(x.kind, ROW) for x in loop.buffers]
+    for stage in loop.stages:
+        for product in stage.products:
+            fields[product.result] = SLOT
+        for store in (store for work in stage.passes for store in work.stores):
+            if fields[store.buffer] == SEQUENCE:
+                fields[store.buffer] = ROW
+    return fields
 
 
 def _relative(work: Pass, loop: Loop) -> tuple[Pass, list[tuple[int, bool, int]]]:
@@ -84,16 +105,16 @@ def _relative(work: Pass, loop: Loop) -> tuple[Pass, list[tuple[int, bool, int]]
     return Pass(work.width, values, stores), [(*key, start) for key, start in starts.items()]
 
 
-def _emit_pointer(b: Any, loop: Loop, row: Any, buffer: int, written: bool, column: int) -> Any:
-    (addresses, t, _, half, B, *_), kind = b.function.args, loop.buffers[buffer].kind
+def _emit_pointer(
+    b: Any, loop: Loop, strides: Sequence[int], row: Any, buffer: int, written: bool, column: int
+) -> Any:
+    (addresses, _, _, half, rows), kind = b.function.args, loop.buffers[buffer].kind
     if kind == "shared":
         row = I64(0)
-    elif kind == "step":
-        row = b.add(b.mul(t, B), row)
     elif kind == "carry":
-        row = b.add(b.mul(b.xor(half, I64(int(written))), B), row)
+        row = b.add(b.mul(b.xor(half, I64(int(written))), rows), row)
     start = b.inttoptr(b.load(b.gep(addresses, [I64(buffer)])), _FLOATS)
-    return b.gep(start, [b.add(b.mul(row, I64(stride_of(loop.buffers[buffer]))), I64(column))])
+    return b.gep(start, [b.add(b.mul(row, I64(strides[buffer])), I64(column))])
 
 
 def _emit_pass(module: Any, name: str, work: Pass, step_widths: tuple[int, ...]) -> Any:

@@ -1,6 +1,5 @@
-"""The LSTM's hand-written Triton kernels, behind the three launchers that `cpu.lstm` has too."""
+"""The LSTM's hand-written Triton kernels, as an `ops.scan.op.Kernel`."""
 
-from fusedrnn.kernels.lstm.launch import backward_scan, forward_scan
-from fusedrnn.kernels.runtime.matmul import matmul
+from fusedrnn.kernels.lstm.passes import backward, empty_results, forward
 
-__all__ = ["backward_scan", "forward_scan", "matmul"]
+__all__ = ["backward", "empty_results", "forward"]

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from fusedrnn import lstm_types
 from fusedrnn.kernels.lstm.backward_gates import (
     BackwardBuffers,
     StepRows,
@@ -16,8 +15,9 @@ from fusedrnn.kernels.runtime.slices import (
     nth_slice,
     slices_owned,
 )
+from fusedrnn.records import calls
 
-CELL_CLIPPER, STATE_CLIPPER = tl.constexpr(lstm_types.CELL_CLIPPER), tl.constexpr(lstm_types.STATE_CLIPPER)
+CELL_CLIPPER, STATE_CLIPPER = tl.constexpr(calls.CELL_CLIPPER), tl.constexpr(calls.STATE_CLIPPER)
 _CARRIED_NORMS, _CELL_TOTAL_NORMS = tl.constexpr(0), tl.constexpr(1)  # the two slots of `norms_ptr`
 
 

@@ -1,4 +1,4 @@
-"""The LSTM's launchers on a GPU. `fusedrnn.lstm_types` gives the shapes."""
+"""The LSTM's launchers on a GPU. `records` gives the shapes."""
 
 import functools
 from typing import Any
@@ -10,6 +10,7 @@ from fusedrnn.kernels.lstm.backward import lstm_backward_kernel
 from fusedrnn.kernels.lstm.backward_gates import BackwardBuffers
 from fusedrnn.kernels.lstm.forward import ForwardBuffers, lstm_forward_kernel
 from fusedrnn.kernels.lstm.plan import Problem
+from fusedrnn.kernels.lstm.records import BackwardResult, ForwardResult, Saved, Weights
 from fusedrnn.kernels.lstm.tiles import Tiles
 from fusedrnn.kernels.runtime.barrier import COUNTER_STRIDE
 from fusedrnn.kernels.runtime.device import on_device, uses_tf32
@@ -17,7 +18,6 @@ from fusedrnn.kernels.runtime.launch import aligned, launch_scan
 from fusedrnn.kernels.runtime.plan_choice import on_best_plan
 from fusedrnn.kernels.runtime.tiling import Plan
 from fusedrnn.kernels.runtime.workspace import Packing, Workspace
-from fusedrnn.lstm_types import BackwardResult, ForwardResult, Saved, Weights
 from fusedrnn.scan import NO_CLIP, ScanOptions
 
 

@@ -34,7 +34,9 @@ def matmul(
     return torch_matmul(left, right)
 
 
-def torch_matmul(left: Tensor, right: Tensor) -> Tensor:
+def torch_matmul(
+    left: Tensor, right: Tensor, live_rows: Tensor | None = None, live_depth: Tensor | None = None
+) -> Tensor:
     """`torch.bmm` in its operands' dtype, and with PyTorch's TF32 setting for matrix products."""
     if torch.is_autocast_enabled("cuda" if left.is_cuda else "cpu"):  # it leaves a call with `out` alone
         return torch.bmm(left, right, out=_new_result(left, right))

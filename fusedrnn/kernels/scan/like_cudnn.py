@@ -1,4 +1,4 @@
-"""The launchers for a GRU or an RNN, which use TF32 when cuDNN would. Other cells follow `torch.matmul`."""
+"""The launchers for our own layers, which use TF32 when cuDNN would. Other cells follow `torch.matmul`."""
 
 import functools
 

@@ -1,0 +1,1 @@
+"""The flags and records that the ops and their back ends share."""

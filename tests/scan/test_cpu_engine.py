@@ -1,0 +1,69 @@
+"""On a CPU the generated loops skip padding, run windows and directions together, and reuse memory."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+import fusedrnn
+from fusedrnn.cpu import scan as cpu
+from fusedrnn.loop_types import Buffer, Carry, Constant, Direction, Load, Loop, Pass, Stage, Store
+from tests.helpers.backends import running_on
+from tests.lstm.cases import assert_like_reference
+from tests.scan import cells
+from tests.scan.checks import assert_compiles_and_matches
+
+
+@pytest.fixture
+def launches():
+    with mock.patch.object(cpu, "run_loops", wraps=cpu.run_loops) as run_loops:
+        yield run_loops.call_args_list
+
+
+def test_no_work_is_done_for_a_row_that_has_ended():
+    """This loop ignores its masks, so whatever it computed for the padding would show."""
+    buffers = Buffer("step", 1), Buffer("step", 3), Buffer("sequence", 3), Buffer("carry", 3)
+    stores = Store(0, 1, 0, "set"), Store(0, 2, 0, "add"), Store(0, 3, 0, "set")
+    loop = Loop(buffers, (Stage((Pass(3, (Constant(1.0), Load(0, 0, True)), stores),), ()),))
+    lengths = torch.tensor([1, 4, 0])
+    active = (torch.arange(4)[:, None] < lengths).float().unsqueeze(2)
+    output, visits, carry = (
+        torch.full((4, 3, 3), 7.0),
+        torch.zeros(3, 3),
+        Carry(torch.full((3, 3), 5.0), torch.empty(3, 3)),
+    )
+    cpu.run_loops(loop, [Direction([active, output, visits, carry], [], False)], 4, 3, 0, None, False)
+    assert visits[:, 0].tolist() == [1, 4, 0] and carry.final[:, 0].tolist() == [1, 1, 5]
+    assert torch.equal(output, active.expand(4, 3, 3))
+
+
+@pytest.mark.parametrize("name", ["gru", "ln_lstm_haste", "lif"])
+@pytest.mark.parametrize(
+    "options", [{}, {"lengths": [11, 0, 4], "reverse": True}, {"lengths": [7, 11, 4], "grad_window": (2, 10)}]
+)
+def test_windows_run_side_by_side(name, options, launches):
+    make = functools.partial(cells.build, name, T=11, B=3)
+    assert_compiles_and_matches("cpu", make, bptt_steps=3, clip_threshold=2.0, **options)
+    *_, masks, windows, _ = launches[-1].args
+    assert masks is not None and (windows.length, windows.number) == (3, 4)
+
+
+def test_windows_are_joined_once_there_are_enough_rows(launches):
+    assert_like_reference("cpu", fusedrnn.GRU(3, 5, bptt_steps=2), torch.randn(13, 30, 3))
+    assert launches[-1].args[-2] == (0, 6, 3)
+
+
+@pytest.mark.parametrize("kind", [fusedrnn.LSTM, fusedrnn.GRU])
+def test_two_directions_share_a_launch(kind, launches):
+    assert_like_reference("cpu", kind(3, 5, bidirectional=True), torch.randn(4, 2, 3), lengths=[2, 4])
+    assert [len(launch.args[1]) for launch in launches] == [2, 2]
+
+
+@pytest.mark.parametrize("options", [{}, {"proj_size": 4, "peephole": True, "clip_threshold": 1.0}])
+def test_an_lstms_gates_and_their_gradients_take_the_memory_of_its_inputs_product(options, launches):
+    with running_on("cpu"):
+        fusedrnn.LSTM(3, 8, **options)(torch.randn(4, 2, 3))[0].sum().backward()
+    tensors = [x for launch in launches for x in launch.args[1][0].tensors if isinstance(x, torch.Tensor)]
+    gates = [x.data_ptr() for x in tensors if x.shape == (4, 2, 32)]
+    assert len(gates) == 4 and len(set(gates)) == 1

@@ -1,0 +1,103 @@
+"""What the loss does not reach gets None, and sends no NaN back."""
+
+import itertools
+
+import pytest
+import torch
+
+import fusedrnn
+from tests.helpers.backends import OURS, running_on
+from tests.helpers.compare import assert_matches
+from tests.scan import oracle
+from tests.scan.checks import scan
+
+
+def gradients(loss, leaves):
+    return dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values()), allow_unused=True), strict=True))
+
+
+def rotating(run, T, used, device="cpu", **options):
+    """Three states that each pass to the next through a weight of their own, and two outputs."""
+    torch.manual_seed(0)
+    leaves = {name: torch.randn(2, 4) for name in "abc"} | {name: torch.randn(4, 4) for name in "uvw"}
+    leaves |= {"x": torch.randn(T, 2, 4), "gain": torch.randn(4)}
+    leaves = {name: x.to(device).requires_grad_() for name, x in leaves.items()}
+
+    def step(state, x):
+        a, b, c = state
+        new = (c @ leaves["u"] + x).tanh(), (a @ leaves["v"]).tanh(), (b @ leaves["w"]).tanh()
+        return new, (new[1], x * a * leaves["gain"])
+
+    state, outputs = run(step, tuple(leaves[name] for name in "abc"), leaves["x"], **options)
+    return gradients([*state, *outputs][used].square().sum(), leaves)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(("T", "used"), list(itertools.product([1, 2, 4], range(5))))
+def test_what_is_reached_depends_on_the_result_and_the_length(backend, T, used):
+    def loop(step, state, inputs):
+        outputs = []
+        for x in inputs:
+            state, y = step(state, x)
+            outputs.append(y)
+        return state, [torch.stack(each) for each in zip(*outputs, strict=True)]
+
+    expected = rotating(loop, T, used)
+    assert T > 1 or any(x is None for x in expected.values())
+    with running_on(backend):
+        assert_matches(rotating(scan, T, used), expected)
+
+
+@pytest.mark.parametrize("options", [{"bptt_steps": 2}, {"grad_window": (3, None)}, {"grad_window": (0, 4)}])
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("used", [0, 3])
+def test_cuts_and_windows_stop_what_is_reached(options, reverse, used):
+    with running_on("reference"):
+        expected = rotating(scan, 5, used, reverse=reverse, **options)
+    with running_on("cpu"):
+        assert_matches(rotating(scan, 5, used, reverse=reverse, **options), expected)
+    assert used or [expected[name] for name in "abc"] == [None] * 3
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_a_projection_that_the_cell_does_not_reach(backend):
+    with running_on(backend) as device:
+        module = fusedrnn.LSTM(3, 5, proj_size=2, bidirectional=True, device=device)
+        _, (_, cell) = module(torch.randn(1, 2, 3, device=device))
+        found = gradients(cell.sum(), dict(module.named_parameters()))
+    assert [name for name, x in found.items() if x is None] == ["weight_hr_l0", "weight_hr_l0_reverse"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [
+        *itertools.product(OURS, [{}]),
+        *itertools.product(["cpu", "reference"], [{"clip_threshold": 1e6}, {"reverse": True}]),
+        ("cpu", {"lengths": [5, 3]}),
+    ],
+)
+def test_a_last_state_that_is_nan_and_unused(backend, options):
+    """Only the last step's root is NaN. It meets a vector and a matrix on its way to the state."""
+    lengths, order = options.get("lengths", [5, 5]), -1 if options.get("reverse") else 1
+
+    def run(device, each_row):
+        torch.manual_seed(0)
+        leaves = {"x": torch.rand(5, 2, 4), "gain": torch.rand(4), "weight": torch.rand(4, 4) / 4}
+        for row, length in enumerate(lengths):
+            leaves["x"][(length - 1) * (order == 1), row] = -50
+        leaves = {name: x.to(device).requires_grad_() for name, x in leaves.items()}
+
+        def step(state, x):
+            h = state[0] + x + 0.1 * state[1]
+            return (h, (h.sqrt() * leaves["gain"]) @ leaves["weight"] * h.log()), h
+
+        ones = torch.ones(2, 4, device=device)
+        if not each_row:
+            return gradients(scan(step, (ones, ones), leaves["x"], **options)[1].sum(), leaves)
+        rows = [leaves["x"][:n, k : k + 1].unbind()[::order] for k, n in enumerate(lengths)]
+        return gradients(sum(oracle.plain_loop(step, (ones[:1], ones[:1]), x)[1].sum() for x in rows), leaves)
+
+    expected = run("cpu", each_row=True)
+    assert all(x.isfinite().all() for x in expected.values())
+    with running_on(backend) as device:
+        assert_matches(run(device, each_row=False), expected)

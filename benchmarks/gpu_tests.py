@@ -3,7 +3,7 @@
 python -m pytest -p benchmarks.gpu_tests
 """
 
-WHOLE = "tests/lstm/test_barriers.py::", "tests/auto/"
+WHOLE = "tests/lstm/test_barriers.py::", "tests/dispatch/"
 
 
 def pytest_collection_modifyitems(items):

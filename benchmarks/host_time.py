@@ -11,13 +11,12 @@ import itertools
 import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from benchmarks.commits import ROOT, package_at
+
 LAYERS = {
     "plain": {},
     "bidirectional": {"bidirectional": True},
@@ -26,22 +25,15 @@ LAYERS = {
 ROUNDS, CALLS = 40, 20
 
 
-def take_the_cpu_for_a_card(checkout):
+def take_the_cpu_for_a_card():
     """Make `auto` go through its steps for a GPU, and find that our kernels are right and the faster."""
 
     def seconds(name, *_):
         return 2.0 if name == "native" else 1.0
 
-    if Path(checkout, "fusedrnn/dispatch").exists():
-        from fusedrnn.dispatch import autotune, gpu, self_check
+    from fusedrnn.dispatch import autotune, gpu, self_check
 
-        gpu.DEVICE_TYPE, self_check.fault_of, autotune._seconds = "cpu", lambda *_: None, seconds
-    else:  # version 0.1.0
-        from fusedrnn.ops import backend, first_use, lstm_contest
-
-        first_use.DEVICE_TYPE, first_use.fault, lstm_contest._seconds = "cpu", lambda *_: None, seconds
-        choice = backend.Choice
-        backend.Choice = lambda name, reason: choice("triton" if name == "cpu" else name, reason)
+    gpu.DEVICE_TYPE, self_check.fault_of, autotune._seconds = "cpu", lambda *_: None, seconds
 
 
 def serve(checkout, cache, pipe):
@@ -54,7 +46,7 @@ def serve(checkout, cache, pipe):
 
     assert Path(fusedrnn.__file__).is_relative_to(checkout)
     os.environ["FUSEDRNN_CACHE"] = cache  # the made-up timings must not reach the real cache
-    take_the_cpu_for_a_card(checkout)
+    take_the_cpu_for_a_card()
     torch.set_num_threads(1)
     layers = {name: fusedrnn.LSTM(8, 16, **options, dtype=torch.float16) for name, options in LAYERS.items()}
     input = torch.zeros(2, 2, 8, dtype=torch.float16, requires_grad=True)
@@ -75,9 +67,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("commit")
     commit, context = parser.parse_args().commit, multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as other:
-        archive = subprocess.check_output(["git", "archive", "--end-of-options", commit], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
+    with package_at(commit) as other:
         pipes = []
         for checkout in (str(ROOT), other):
             near, far = context.Pipe()

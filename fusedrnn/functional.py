@@ -7,7 +7,7 @@ from fusedrnn.ops.embedding_bag import embedding_bag
 from fusedrnn.ops.lstm import lstm
 from fusedrnn.ops.max_change import max_change
 from fusedrnn.ops.rnnt import rnnt_joint_loss, rnnt_loss
-from fusedrnn.ops.scan_call import scan
+from fusedrnn.ops.scan.call import scan
 
 __all__ = [
     "clip_gradient",

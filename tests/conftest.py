@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from fusedrnn.cache_folder import cache_folder
+from fusedrnn.records.cache_folder import cache_folder
 
 # Triton reads this as each kernel is defined, so it must be set before any is imported.
 if not torch.cuda.is_available():
@@ -23,10 +23,10 @@ torch.backends.cudnn.allow_tf32 = False  # tests of values need all of float32
 
 # The quick tier leaves out these, and every test with "triton" in its name.
 SLOW = (
-    "adoption/test_compile.py",
-    "adoption/test_import.py",
-    "auto/test_autotune.py",
-    "auto/test_self_check.py",
+    "drop_in/test_compile.py",
+    "drop_in/test_import.py",
+    "dispatch/test_autotune.py",
+    "dispatch/test_self_check.py",
     "deployment/",
     "distributed/",
     "lstm/test_barriers.py",

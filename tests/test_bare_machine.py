@@ -24,7 +24,7 @@ def test_everything_is_collected_and_the_gpu_tests_are_chosen():
     chosen = collected("tests", "benchmarks", "-p", "benchmarks.gpu_tests")  # it chooses after collecting
     assert chosen[0].startswith("tests/lstm/test_barriers.py")
     files = {test.partition("::")[0] for test in chosen}
-    assert {path.relative_to(ROOT).as_posix() for path in ROOT.glob("tests/auto/test_*.py")} < files
+    assert {path.relative_to(ROOT).as_posix() for path in ROOT.glob("tests/dispatch/test_*.py")} < files
     stock = [test for test in chosen if test.startswith("tests/lstm/test_stock.py")]
     assert stock and all("triton" in test for test in stock)
 

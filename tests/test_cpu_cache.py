@@ -96,7 +96,7 @@ def test_the_key_follows_every_source_of_a_kernel(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "__file__", str(package / "cpu" / "sources.py"))
     for source in [
         *(package / "cpu").rglob("*.py"),
-        package / "optimizer_table.py",
+        package / "records" / "optimizer_table.py",
         package / "reference" / "rnnt.py",
     ]:
         before = sources.digest()

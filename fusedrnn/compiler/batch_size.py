@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.compiler.calls import Call, FunctionCall, Record
+from fusedrnn.compiler.capture.calls import Call, FunctionCall, Record
 from fusedrnn.compiler.step import CompiledStep
 
 Recorded = tuple[Record, CompiledStep, Sequence[Tensor]]  # with the tensors that the step closes over

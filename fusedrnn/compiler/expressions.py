@@ -171,7 +171,7 @@ class Elementwise(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply(Elementwise):
-    op: str  # one of `loop_types.PRIMITIVES`
+    op: str  # one of `records.loops.PRIMITIVES`
 
     def rebuilt(self, operands: Row) -> Expr:
         return apply(self.op, *operands)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fusedrnn.compiler.calls import Call, Record
-from fusedrnn.compiler.differentiate import differentiate
+from fusedrnn.compiler.capture.calls import Call, Record
+from fusedrnn.compiler.capture.signatures import Spec, isolated, signature_of
 from fusedrnn.compiler.graph import Graph
-from fusedrnn.compiler.hoist import Split
-from fusedrnn.compiler.lower import Lowering
-from fusedrnn.compiler.signatures import Spec, isolated, signature_of
+from fusedrnn.compiler.lower.differentiate import differentiate
+from fusedrnn.compiler.lower.hoist import Split
+from fusedrnn.compiler.lower.lowering import Lowering
 
 _ROWS = 2  # with a single row, the compiler could not tell a state from a vector
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusedrnn.compiler import expressions as ex
-from fusedrnn.compiler.elementwise import ELEMENTWISE
 from fusedrnn.compiler.expressions import AtenOp, Expr, Matrix, Row, Source
 from fusedrnn.compiler.graph import CustomFunction, Gradient, Graph, Input, MatrixGradient, Step
-from fusedrnn.loop_types import PRIMITIVES
+from fusedrnn.compiler.lower.elementwise import ELEMENTWISE
+from fusedrnn.records.loops import PRIMITIVES
 
 FORMAT = 2  # format 1 lacks `step`. A new format must go on reading the old ones
 _OPERAND = "operand"  # among the arguments of an `AtenOp`

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fusedrnn.compiler import expressions as ex
+from fusedrnn.compiler.capture.signatures import tensors_in
 from fusedrnn.compiler.expressions import Expr, Row, Source
 from fusedrnn.compiler.graph import Step
-from fusedrnn.compiler.signatures import tensors_in
 from fusedrnn.reference.clip import without_derivative
 
 # All values are floats here, and PyTorch insists that these ops' conditions be bool.

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from fusedrnn import scan
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.expressions import Expr, Row, Source
+from fusedrnn.records import scan
 
 MASKS = Source("masks")
 CUT = 16  # a flag beside those of `scan`: no gradient goes back from this step to the state that it read

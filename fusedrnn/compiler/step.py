@@ -4,15 +4,16 @@ import functools
 import math
 from typing import NamedTuple
 
-from fusedrnn.compiler import graph_text, hoist
-from fusedrnn.compiler.calls import Record
-from fusedrnn.compiler.differentiate import differentiate
+from fusedrnn.compiler import graph_text
+from fusedrnn.compiler.capture.calls import Record
+from fusedrnn.compiler.capture.signatures import isolated
 from fusedrnn.compiler.errors import Unsupported
-from fusedrnn.compiler.gradient_flow import Sources
-from fusedrnn.compiler.inputs import Binding
-from fusedrnn.compiler.integers import TOO_LARGE, IntegerWork
-from fusedrnn.compiler.lower import Lowering
-from fusedrnn.compiler.signatures import isolated
+from fusedrnn.compiler.lower import hoist
+from fusedrnn.compiler.lower.differentiate import differentiate
+from fusedrnn.compiler.lower.gradient_flow import Sources
+from fusedrnn.compiler.lower.inputs import Binding
+from fusedrnn.compiler.lower.integers import TOO_LARGE, IntegerWork
+from fusedrnn.compiler.lower.lowering import Lowering
 
 MOST_CALLS = 1000  # of PyTorch, in a step
 MOST_EXPRESSIONS = 5000  # in a step and its derivative

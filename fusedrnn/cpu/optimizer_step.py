@@ -1,4 +1,4 @@
-"""The optimizer step in one launch, over the table that `fusedrnn.optimizer_table` describes:
+"""The optimizer step in one launch, over the table that `fusedrnn.records.optimizer_table` describes:
 
     if there are limits:
         measure each block's step;  barrier
@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 from numba import float32, types
 from numba.extending import intrinsic
 
-from fusedrnn import optimizer_table as table
 from fusedrnn.cpu.runtime.compilation import device_function
 from fusedrnn.cpu.runtime.kernel import Kernel
 from fusedrnn.cpu.runtime.pointers import Longs, at, given
 from fusedrnn.cpu.runtime.threads import ThreadGroup, barrier, next_task
 from fusedrnn.cpu.runtime.vectors import LANES, load, maximum, prefetch, splat, sqrt, store, sum_lanes
-from fusedrnn.optimizer_types import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update
+from fusedrnn.records import optimizer_table as table
+from fusedrnn.records.optimizer import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update
 
 BLOCK = 16384  # elements of a gradient that have one sum of squares
 # A thread takes a stretch of blocks at a time. Prefetching starts cold in each, and runs on into another

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from fusedrnn.cache_folder import cache_folder
 from fusedrnn.dispatch import gpu
+from fusedrnn.records.cache_folder import cache_folder
 
 Cases = dict[str, Callable[[], object]]  # each rival's work, by its name
 

@@ -1,4 +1,4 @@
-"""The optimizer step, over the table that `fusedrnn.optimizer_table` describes, with no host sync.
+"""The optimizer step, over the table that `fusedrnn.records.optimizer_table` describes, with no host sync.
 
 It launches `prepare` and `apply`. With limits, `measure`, `norms` and `decide` run between the two.
 Measuring stores only a sum for each block, and applying computes the step again, since memory
@@ -15,10 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedrnn import optimizer_table as table
-from fusedrnn import optimizer_types
 from fusedrnn.kernels.runtime.device import on_device
-from fusedrnn.optimizer_types import Limits, Update
+from fusedrnn.records import optimizer as optimizer_types
+from fusedrnn.records import optimizer_table as table
+from fusedrnn.records.optimizer import Limits, Update
 
 BLOCK = tl.constexpr(4096)  # elements of a gradient for one program
 SLICE = tl.constexpr(1024)  # elements of its block that a program holds at a time

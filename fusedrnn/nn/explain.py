@@ -10,9 +10,9 @@ from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.recurrent import Recurrent
 from fusedrnn.nn.stack import Stack
-from fusedrnn.ops import scan_choice
-from fusedrnn.ops.flags import GradWindow, Lengths, checked_lengths
 from fusedrnn.ops.rnn import choice
+from fusedrnn.ops.scan import choice as scan_choice
+from fusedrnn.ops.scan.flags import GradWindow, Lengths, checked_lengths
 
 
 class Explanation(str):

@@ -14,12 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedrnn import cells, torch_compat
+from fusedrnn.compiler.capture.history import History, first_state
+from fusedrnn.compiler.capture.record import record, run_with_history
 from fusedrnn.compiler.errors import TracingError, Unsupported
-from fusedrnn.compiler.history import History, first_state
-from fusedrnn.compiler.record import record, run_with_history
-from fusedrnn.ops import onnx_export, onnx_scan, scan_choice
-from fusedrnn.ops.scan_step import ALONE, NOTHING, Form, Step, StepCall, flatten, widened
-from fusedrnn.scan import CLEAR, SKIP
+from fusedrnn.ops.onnx import export as onnx_export
+from fusedrnn.ops.onnx import scan as onnx_scan
+from fusedrnn.ops.scan import choice as scan_choice
+from fusedrnn.ops.scan.step import ALONE, NOTHING, Form, Step, StepCall, flatten, widened
+from fusedrnn.records.scan import CLEAR, SKIP
 
 Cell = Callable[[Any, Any], Any]  # takes the input and the state
 StepOf = Callable[[Cell], Callable[..., Any]]  # makes a step of `scan` from a cell

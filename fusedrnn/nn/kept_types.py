@@ -16,7 +16,7 @@ from fusedrnn.nn.embedding_bag import EmbeddingBag
 from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.nn.stack import Input, Stack, run_outside_dynamo
-from fusedrnn.ops.flags import GradWindow, Lengths
+from fusedrnn.ops.scan.flags import GradWindow, Lengths
 from fusedrnn.records.calls import State
 
 

@@ -12,9 +12,9 @@ from fusedrnn.nn.stack import Input, Stack
 from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.ops import options
 from fusedrnn.ops.clip import ClipCounts
-from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
+from fusedrnn.ops.scan.flags import GradWindow, Lengths
 from fusedrnn.records.calls import Parameters, State
 
 

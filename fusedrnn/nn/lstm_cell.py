@@ -11,11 +11,11 @@ from torch.types import Device
 from fusedrnn.dispatch import short_calls
 from fusedrnn.nn.tracers import fx_call, refuse_script
 from fusedrnn.ops import options
-from fusedrnn.ops.layout import Layout
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.rnn import choice, native, short, stacking
 from fusedrnn.ops.rnn.call import StackCall, result_dtypes
 from fusedrnn.ops.rnn.probes import GradientRule
+from fusedrnn.ops.scan.layout import Layout
 from fusedrnn.records.calls import Parameters, State
 
 

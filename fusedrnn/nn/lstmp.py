@@ -5,17 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
-from fusedrnn import scan
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.ops import options
 from fusedrnn.ops.clip import ClipCounts
-from fusedrnn.ops.flags import GradWindow, Lengths, as_flag, checked_lengths, is_integer, window_bounds
-from fusedrnn.ops.layout import Layout, check_state
 from fusedrnn.ops.limits import GradScale, check_limit
 from fusedrnn.ops.rnn import choice, stacking
 from fusedrnn.ops.rnn.call import StackCall, check_input
 from fusedrnn.ops.rnn.probes import GradientRule
+from fusedrnn.ops.scan.flags import GradWindow, Lengths, as_flag, checked_lengths, is_integer, window_bounds
+from fusedrnn.ops.scan.layout import Layout, check_state
+from fusedrnn.records import scan
 from fusedrnn.records.calls import Parameters, State
 
 

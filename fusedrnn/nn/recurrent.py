@@ -12,14 +12,16 @@ from fusedrnn import torch_compat
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.first_state import with_first_state
 from fusedrnn.nn.tracers import refuse_script
-from fusedrnn.ops import options, scan_call, scan_choice
-from fusedrnn.ops.buckets import Bucket, buckets_of, run_buckets
+from fusedrnn.ops import options
 from fusedrnn.ops.clip import ClipCounts
-from fusedrnn.ops.flags import GradWindow, Lengths
-from fusedrnn.ops.layout import Layout, layout_of
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
-from fusedrnn.ops.scan_step import StepCall, flatten
+from fusedrnn.ops.scan import call as scan_call
+from fusedrnn.ops.scan import choice as scan_choice
+from fusedrnn.ops.scan.buckets import Bucket, buckets_of, run_buckets
+from fusedrnn.ops.scan.flags import GradWindow, Lengths
+from fusedrnn.ops.scan.layout import Layout, layout_of
+from fusedrnn.ops.scan.step import StepCall, flatten
 
 
 class Recurrent(CountsClipping):

@@ -12,9 +12,9 @@ from fusedrnn import torch_compat
 from fusedrnn.nn.stack import Input, Stack, run_outside_dynamo
 from fusedrnn.ops import options
 from fusedrnn.ops.clip import ClipCounts
-from fusedrnn.ops.flags import GradWindow, Lengths
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
+from fusedrnn.ops.scan.flags import GradWindow, Lengths
 
 
 class _OneStateStack(Stack):

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fusedrnn import scan
 from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstmp import LSTMP
-from fusedrnn.ops.flags import GradWindow, Lengths, step_flags, window_bounds
 from fusedrnn.ops.rnn.call import cast, check_input
+from fusedrnn.ops.scan.flags import GradWindow, Lengths, step_flags, window_bounds
+from fusedrnn.records import scan
 from fusedrnn.records.calls import Parameters, State
 from fusedrnn.reference import rnn
 from fusedrnn.reference import scan as loop

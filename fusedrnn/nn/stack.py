@@ -16,11 +16,11 @@ from fusedrnn.dispatch import short_calls
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.tracers import fx_call
 from fusedrnn.ops import options
-from fusedrnn.ops.flags import GradWindow, Lengths
-from fusedrnn.ops.layout import States, layout_of
 from fusedrnn.ops.rnn import choice, native, short, stacking
 from fusedrnn.ops.rnn.call import StackCall, check_input, layer_name
 from fusedrnn.ops.rnn.probes import GradientRule
+from fusedrnn.ops.scan.flags import GradWindow, Lengths
+from fusedrnn.ops.scan.layout import States, layout_of
 from fusedrnn.records.calls import Parameters
 
 Input = TypeVar("Input", Tensor, PackedSequence)

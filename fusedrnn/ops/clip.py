@@ -9,9 +9,9 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose, launchers
-from fusedrnn.ops import onnx_export
 from fusedrnn.ops.library import register, run_directly, storing_program, with_signature
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, threshold_scale
+from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.plain_tensors import backward_needs_reference, subclass_obstacle
 from fusedrnn.reference import clip as reference
 

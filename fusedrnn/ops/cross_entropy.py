@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose
-from fusedrnn.ops import onnx_export
 from fusedrnn.ops.cross_entropy_passes import losses_and_gradients, new_results
 from fusedrnn.ops.library import register, with_signature, without_autograd
 from fusedrnn.ops.limits import autocast_dtype
+from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.plain_tensors import backward_needs_reference, subclass_obstacle
 from fusedrnn.ops.rnnt import check_reduction
 from fusedrnn.reference import cross_entropy as reference

@@ -15,8 +15,8 @@ from fusedrnn import torch_compat
 from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.dispatch import backend as backends
 from fusedrnn.dispatch import self_check
-from fusedrnn.ops import onnx_export
 from fusedrnn.ops.library import register, with_signature
+from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.plain_tensors import subclass_obstacle
 from fusedrnn.reference import embedding as reference
 

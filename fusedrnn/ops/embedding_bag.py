@@ -12,10 +12,11 @@ from torch.overrides import handle_torch_function
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose
-from fusedrnn.ops import onnx_bags, onnx_export
 from fusedrnn.ops.embedding import check_range, embedding, padding_row, renormalize
 from fusedrnn.ops.embedding_bag_passes import EmbeddingBagFunction, bag_op
 from fusedrnn.ops.library import register, storing_program
+from fusedrnn.ops.onnx import bags as onnx_bags
+from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.plain_tensors import subclass_obstacle
 from fusedrnn.reference import embedding_bag as reference
 

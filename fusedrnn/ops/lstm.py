@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedrnn.ops import flags, options
-from fusedrnn.ops.layout import Layout, check_state
+from fusedrnn.ops import options
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.rnn import (
@@ -19,7 +18,8 @@ from fusedrnn.ops.rnn.call import (
     differentiable,
     result_dtypes,
 )
-from fusedrnn.ops.scan import ScanFunction
+from fusedrnn.ops.scan import ScanFunction, flags
+from fusedrnn.ops.scan.layout import Layout, check_state
 from fusedrnn.records.calls import Parameters, State
 
 LSTMFunction = ScanFunction  # an LSTM is a step like any other

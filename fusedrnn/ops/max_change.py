@@ -11,7 +11,6 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import gpu, self_check
 from fusedrnn.dispatch.backend import choose, launchers
-from fusedrnn.ops import onnx_export
 from fusedrnn.ops.library import register, storing_program, with_signature, without_autograd
 from fusedrnn.ops.limits import (
     GradScale,
@@ -21,8 +20,9 @@ from fusedrnn.ops.limits import (
     from_argument,
     threshold_scale,
 )
+from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.plain_tensors import backward_needs_reference, being_traced, subclass_obstacle
-from fusedrnn.optimizer_types import LIMITED, Limits, Update, UpdateRule
+from fusedrnn.records.optimizer import LIMITED, Limits, Update, UpdateRule
 from fusedrnn.reference import max_change as reference
 
 Rate = float | Callable[[], float]

@@ -9,7 +9,7 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch import backend as backends
 from fusedrnn.dispatch import self_check
 from fusedrnn.ops.plain_tensors import PLAIN_TYPES, is_readable, made_readable, may_overlap
-from fusedrnn.optimizer_types import LIMITED, Limits, Update, UpdateRule
+from fusedrnn.records.optimizer import LIMITED, Limits, Update, UpdateRule
 from fusedrnn.reference import optimizer_step as reference
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

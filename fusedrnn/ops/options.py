@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from fusedrnn.ops.flags import is_integer
 from fusedrnn.ops.limits import check_grad_scale, check_limit
-from fusedrnn.scan import CLIP_MODES
+from fusedrnn.ops.scan.flags import is_integer
+from fusedrnn.records.scan import CLIP_MODES
 
 
 def _check_probability(name: str, value: float) -> None:

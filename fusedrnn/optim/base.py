@@ -16,7 +16,7 @@ from fusedrnn.ops.limits import check_limit
 from fusedrnn.ops.optimizer_step import step, touched_rows
 from fusedrnn.optim import checkpoints
 from fusedrnn.optim.groups import Group, ModelGroup, check_agreement, components_of, parameter_name
-from fusedrnn.optimizer_types import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update, UpdateRule
+from fusedrnn.records.optimizer import GLOBAL_LIMITED, LIMITED, SKIPPED, Limits, Update, UpdateRule
 from fusedrnn.reference.optimizer_step import widest_float
 
 _Loss = TypeVar("_Loss")

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusedrnn.optim.base import LimitedOptimizer, StateNames
 from fusedrnn.optim.groups import Group
-from fusedrnn.optimizer_types import UpdateRule
+from fusedrnn.records.optimizer import UpdateRule
 
 # With eps=0, the step would be 0 / 0 for an element that has never had a gradient, and in an idle SIMD lane.
 _SMALLEST_EPS = torch.finfo(torch.float32).tiny

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedrnn.scan import ScanOptions
+from fusedrnn.records.scan import ScanOptions
 
 State = tuple[Tensor, Tensor]  # (h, c), as in nn.LSTM
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.optimizer_types import Limits, Update
+from fusedrnn.records.optimizer import Limits, Update
 
 
 class _Proposal(NamedTuple):

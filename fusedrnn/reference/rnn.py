@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedrnn.records.calls import CELL_CLIPPER, STATE_CLIPPER, Parameters, ScanCall, joined
+from fusedrnn.records.scan import JOINT, SKIP
 from fusedrnn.reference import scan
 from fusedrnn.reference.scan import Clip
-from fusedrnn.scan import JOINT, SKIP
 
 
 class Cell(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedrnn.records.scan import BOUNDARY, CLEAR, FROZEN, NO_CLIP, SKIP, VALUE, ScanOptions
 from fusedrnn.reference.clip import Clipper, JointClipFunction
-from fusedrnn.scan import BOUNDARY, CLEAR, FROZEN, NO_CLIP, SKIP, VALUE, ScanOptions
 
 # Takes the state and one step's inputs. Returns the new state and then the outputs, in one sequence.
 FlatStep = Callable[..., Sequence[Tensor]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedrnn.loop_types import Apply, Load, Loop, Pass
+from fusedrnn.records.loops import Apply, Load, Loop, Pass
 
 
 def run_loop(

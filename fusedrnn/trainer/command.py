@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -114,10 +114,3 @@ def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
 
     command = add(commands, "transcribe", transcribe, "Print a line of text for each recording.")
     command.add_argument("audio", nargs="+", help="WAV or FLAC files, at the run's sample rate")
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """`fusedrnn.cli.command.main`. The script that version 0.1.0 installed imports it from here."""
-    from fusedrnn.cli import command
-
-    return command.main(argv)

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 from tests.helpers.child import ROOT
 from tests.helpers.compare import assert_matches
 from tests.trainer.faults import main_with_fault

@@ -15,7 +15,7 @@ from torch import nn
 from torch.export.passes import move_to_device_pass
 
 import fusedrnn
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 
 IDS = torch.tensor([[1, 4], [4, 2], [0, 5], [3, 3], [5, 1], [2, 0]])  # [T, B]
 LENGTHS, TARGETS, TARGET_LENGTHS = torch.tensor([6, 4]), torch.tensor([[1], [0]]), torch.tensor([1, 1])

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fusedrnn
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 from tests.helpers.compare import assert_matches
 from tests.released import cases, cases_0_2, programs
 
@@ -40,7 +40,7 @@ IN_THE_MANUAL = {
     "fusedrnn.ops.rnnt": "RNNTLossFunction RNNTJointLossFunction",
     "fusedrnn.ops.scan": "ScanFunction",
     "fusedrnn.trainer": "load",
-    "fusedrnn.trainer.command": "RECIPES main",  # an installed `fusedrnn` script imports `main`
+    "fusedrnn.trainer.command": "RECIPES",
     "fusedrnn.trainer.recipe": "Recipe",
     "fusedrnn.trainer.speech": "SpeechCorpus audio_features import_extra open_corpus",
 }

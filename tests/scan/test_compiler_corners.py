@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import fusedrnn
-from fusedrnn.compiler import expressions, graph_text, signatures
-from fusedrnn.compiler.record import record
+from fusedrnn.compiler import expressions, graph_text
+from fusedrnn.compiler.capture import signatures
+from fusedrnn.compiler.capture.record import record
 from fusedrnn.compiler.step import compile_step
 from tests.helpers.backends import running_on
 from tests.scan import oracle

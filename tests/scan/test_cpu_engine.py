@@ -8,7 +8,7 @@ import torch
 
 import fusedrnn
 from fusedrnn.cpu import scan as cpu
-from fusedrnn.loop_types import Buffer, Carry, Constant, Direction, Load, Loop, Pass, Stage, Store
+from fusedrnn.records.loops import Buffer, Carry, Constant, Direction, Load, Loop, Pass, Stage, Store
 from tests.helpers.backends import running_on
 from tests.lstm.cases import assert_like_reference
 from tests.scan import cells

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.helpers.backends import backends_that_run
 from tests.helpers.compare import assert_matches
 from tests.scan import cells, oracle
 from tests.scan.checks import KERNELS, assert_refused, falling_back, problem_of, scan

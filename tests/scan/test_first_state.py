@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fusedrnn
-from tests.everyday.test_ragged import small_buckets
+from tests.call_sizes.test_ragged import small_buckets
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import oracle

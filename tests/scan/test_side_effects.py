@@ -27,7 +27,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import pack_sequence
 
 import fusedrnn
-from tests.everyday.test_ragged import small_buckets
+from tests.call_sizes.test_ragged import small_buckets
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import oracle

@@ -7,7 +7,7 @@ import fusedrnn
 from fusedrnn.kernels import scan as kernels
 from fusedrnn.kernels.scan import problem, source_files
 from fusedrnn.kernels.scan.primitives import SOURCE
-from fusedrnn.loop_types import PRIMITIVES
+from fusedrnn.records.loops import PRIMITIVES
 from fusedrnn.reference import scan_loop as reference
 from tests.helpers.backends import device_of, running_on
 from tests.helpers.compare import assert_matches

@@ -12,7 +12,18 @@ from fusedrnn.kernels import scan as kernels
 from fusedrnn.kernels.runtime.device import Card
 from fusedrnn.kernels.scan import launch, problem
 from fusedrnn.kernels.scan import plan as planner
-from fusedrnn.loop_types import PRIMITIVES, Apply, Buffer, Constant, Load, Loop, Pass, Product, Stage, Store
+from fusedrnn.records.loops import (
+    PRIMITIVES,
+    Apply,
+    Buffer,
+    Constant,
+    Load,
+    Loop,
+    Pass,
+    Product,
+    Stage,
+    Store,
+)
 from fusedrnn.reference import scan_loop as reference
 from tests.helpers.backends import device_of, poisoned_memory
 from tests.helpers.compare import assert_matches

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 
 soundfile = pytest.importorskip("soundfile")
 kaldi_io = pytest.importorskip("kaldi_native_io")

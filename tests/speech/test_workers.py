@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 from tests.helpers.compare import assert_matches
 from tests.speech.runs import command, train, write_data
 from tests.trainer.faults import main_killed_in_a_save, main_with_fault

@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 from fusedrnn.trainer.loop import Trainer
 
 

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 
 TINY = "--embedding-size 6 --hidden-size 12 --batch-size 4 --window 6 --lr 2 --epochs 2 --device cpu".split()
 TINY += ["--no-plot"]

@@ -3,7 +3,8 @@
 import pytest
 
 from fusedrnn.cli import check
-from fusedrnn.trainer.command import RECIPES, main
+from fusedrnn.cli.command import main
+from fusedrnn.trainer.command import RECIPES
 
 
 def test_check_gives_its_exit_status(monkeypatch, capsys):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import fusedrnn
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 from fusedrnn.trainer.language.model import LanguageModel
 from fusedrnn.trainer.recipes.lm import LanguageModelling, LanguageSettings
 from tests.helpers.backends import running_on

@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
+from fusedrnn.cli.command import main
 from fusedrnn.trainer import plot
-from fusedrnn.trainer.command import main
 from tests.trainer.runs import TINY, checkpoint, command, files, metrics, train
 
 GUARDED = [*TINY, "--clip-threshold", 0.001, "--max-change", 0.1, "--global-max-change", 9]

@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 from fusedrnn.trainer.loop import MAX_SKIPS_IN_A_ROW
 from fusedrnn.trainer.recipes.lm import LanguageModelling
 from fusedrnn.trainer.run_folder import FORMAT_VERSION

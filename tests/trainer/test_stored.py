@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 from fusedrnn.trainer.run_folder import FORMAT_VERSION
 from tests.trainer.runs import checkpoint, train
 

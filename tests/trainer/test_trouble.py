@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from fusedrnn.trainer.command import main
+from fusedrnn.cli.command import main
 from fusedrnn.trainer.loop import Trainer
 from tests.trainer.faults import main_with_fault
 from tests.trainer.processes import finished, started

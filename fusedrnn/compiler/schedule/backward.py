@@ -10,8 +10,8 @@ from fusedrnn.compiler.graph import Graph
 from fusedrnn.compiler.schedule.forward import Forward
 from fusedrnn.compiler.schedule.loops import BoundLoop, LoopBuilder
 from fusedrnn.compiler.schedule.unreached import Origins, Results, without_unreached
-from fusedrnn.loop_types import Buffer
-from fusedrnn.scan import NO_CLIP, VALUE
+from fusedrnn.records.loops import Buffer
+from fusedrnn.records.scan import NO_CLIP, VALUE
 
 _TINY = 2.0**-100  # a smaller gradient would soon be a denormal, and those are slow on many CPUs
 

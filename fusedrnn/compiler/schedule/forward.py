@@ -11,7 +11,7 @@ from fusedrnn.compiler.graph import Graph
 from fusedrnn.compiler.schedule import saving
 from fusedrnn.compiler.schedule.before import Before, with_products_before
 from fusedrnn.compiler.schedule.loops import BoundLoop, LoopBuilder
-from fusedrnn.loop_types import Buffer
+from fusedrnn.records.loops import Buffer
 
 
 class Variant(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.expressions import Expr, Matrix, Row, Source
-from fusedrnn.loop_types import Apply, Buffer, Constant, Load, Loop, Pass, Product, Stage, Store
+from fusedrnn.records.loops import Apply, Buffer, Constant, Load, Loop, Pass, Product, Stage, Store
 
 NUMBERS = Source("numbers")
 

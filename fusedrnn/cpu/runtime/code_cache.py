@@ -12,10 +12,10 @@ import filelock
 import llvmlite
 import numba
 
-from fusedrnn.cache_folder import cache_folder
 from fusedrnn.cpu import sources
 from fusedrnn.cpu.runtime.machine_code import FEATURES, PROCESSOR
 from fusedrnn.cpu.runtime.tiles import TILE
+from fusedrnn.records.cache_folder import cache_folder
 
 _DIGEST_BYTES = 32
 

@@ -231,7 +231,7 @@ def matmul(
     live_depth: Tensor | None = None,
     bfloat16: bool = False,
 ) -> Tensor:
-    """A `fusedrnn.scan.Matmul` of float32 tensors. With `bfloat16` it may round the operands to that."""
+    """A `records.scan.Matmul` of float32 tensors. With `bfloat16` it may round the operands to that."""
     out = floats(*left.shape[:2], right.shape[2])
     row_mask = depth_indices = None
     if live_depth is not None:

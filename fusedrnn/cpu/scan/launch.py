@@ -12,8 +12,8 @@ from fusedrnn.cpu.runtime.memory import LINE, floats
 from fusedrnn.cpu.runtime.recurrence import Packing, packed_size, packing_for, whole_lines
 from fusedrnn.cpu.scan.engine import EngineArgs, engine
 from fusedrnn.cpu.scan.row_work import VISIT_FIELDS, RowWork, compile_row_work, stride_of
-from fusedrnn.loop_types import Carry, Columns, Direction, Loop
-from fusedrnn.scan import Windows
+from fusedrnn.records.loops import Carry, Columns, Direction, Loop
+from fusedrnn.records.scan import Windows
 
 _WORK_PER_THREAD = 50_000  # multiply-adds in a step that repay one more thread
 _WORK_PER_VALUE = 2  # what a column of a pass's value costs, in a product's multiply-adds

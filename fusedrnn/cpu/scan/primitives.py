@@ -1,4 +1,4 @@
-"""LLVM's IR for each of `loop_types.PRIMITIVES`, on a vector register. `b` is the IR builder.
+"""LLVM's IR for each of `records.loops.PRIMITIVES`, on a vector register. `b` is the IR builder.
 
 No product is fused with a sum here. A cell such as the sLSTM subtracts a value from its own maximum, and
 relies on getting exactly zero. Backward also computes forward's values again, and must get the same bits.

@@ -27,7 +27,7 @@ from fusedrnn.cpu.runtime.vectors import (
     vector_constant,
 )
 from fusedrnn.cpu.scan.primitives import EMITTERS
-from fusedrnn.loop_types import Apply, Buffer, Load, Loop, Pass
+from fusedrnn.records.loops import Apply, Buffer, Load, Loop, Pass
 
 _FLOATS = ir.FloatType().as_pointer()
 STAGE_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64.as_pointer(), *[I64] * 3])

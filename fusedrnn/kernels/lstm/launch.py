@@ -18,7 +18,7 @@ from fusedrnn.kernels.runtime.launch import aligned, launch_scan
 from fusedrnn.kernels.runtime.plan_choice import on_best_plan
 from fusedrnn.kernels.runtime.tiling import Plan
 from fusedrnn.kernels.runtime.workspace import Packing, Workspace
-from fusedrnn.scan import NO_CLIP, ScanOptions
+from fusedrnn.records.scan import NO_CLIP, ScanOptions
 
 
 def forward_scan(

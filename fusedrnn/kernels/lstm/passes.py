@@ -11,7 +11,7 @@ from fusedrnn.kernels.lstm.launch import backward_scan, forward_scan
 from fusedrnn.kernels.lstm.records import Saved, Weights
 from fusedrnn.kernels.runtime.matmul import matmul
 from fusedrnn.records.calls import Layer, LayerInputs, ScanCall, zero_states
-from fusedrnn.scan import FROZEN, SKIP
+from fusedrnn.records.scan import FROZEN, SKIP
 
 
 def forward(call: ScanCall, keep: bool) -> list[Tensor]:

@@ -10,7 +10,7 @@ from fusedrnn.kernels.lstm.tiles import Tiles
 from fusedrnn.kernels.runtime.device import Card
 from fusedrnn.kernels.runtime.product_plan import for_residence, product_time
 from fusedrnn.kernels.runtime.tiling import RESIDENT, STEPWISE, STREAMING, Plan, ProductTiles, cdiv, round_up
-from fusedrnn.scan import NO_CLIP, SPLIT
+from fusedrnn.records.scan import NO_CLIP, SPLIT
 
 # With `product_time`, these model one program's step, in microseconds. The model is calculated, not fitted,
 # so it only picks the few plans that `auto` then times.

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from fusedrnn.kernels.runtime.tiling import RESIDENT, STEPWISE, Constants, ProductTiles, cdiv, round_up
-from fusedrnn.scan import JOINT, SPLIT
+from fusedrnn.records.scan import JOINT, SPLIT
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

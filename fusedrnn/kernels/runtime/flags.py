@@ -1,8 +1,8 @@
-"""The flags and clip modes of `fusedrnn.scan`, as constants that a Triton kernel may read."""
+"""The flags and clip modes of `fusedrnn.records.scan`, as constants that a Triton kernel may read."""
 
 import triton.language as tl
 
-from fusedrnn import scan
+from fusedrnn.records import scan
 
 SKIP, CLEAR = tl.constexpr(scan.SKIP), tl.constexpr(scan.CLEAR)
 FROZEN, BOUNDARY = tl.constexpr(scan.FROZEN), tl.constexpr(scan.BOUNDARY)

@@ -20,7 +20,7 @@ _LEAST_SPLIT_DEPTH = 256  # a shorter part of the depth would not repay the sum 
 def matmul(
     left: Tensor, right: Tensor, live_rows: Tensor | None = None, live_depth: Tensor | None = None
 ) -> Tensor:
-    """A `fusedrnn.scan.Matmul` that ignores its hints, since using them would wait for the GPU.
+    """A `fusedrnn.records.scan.Matmul` that ignores its hints, since using them would wait for the GPU.
 
     This is cuBLAS wherever that has the right precision. But cuBLAS follows PyTorch's TF32 setting for
     matrix products, which is off by default, and an LSTM follows the one for cuDNN, which is on. Both

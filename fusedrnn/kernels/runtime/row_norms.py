@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from fusedrnn import scan
 from fusedrnn.kernels.runtime.slices import columns_of
+from fusedrnn.records import scan
 
 _CLIPPED, _ZEROED = tl.constexpr(scan.CLIPPED), tl.constexpr(scan.ZEROED)
 _PROCESSED = tl.constexpr(scan.PROCESSED)

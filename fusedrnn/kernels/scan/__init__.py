@@ -1,4 +1,4 @@
-"""Triton kernels for any cell, generated from its `fusedrnn.loop_types.Loop`.
+"""Triton kernels for any cell, generated from its `fusedrnn.records.loops.Loop`.
 
 `schedule` divides a step among the programs, `plan` picks the tiles, `source` prints the kernel, and
 `launch` runs it. The barrier, the products and the launch modes are those of `kernels.runtime`.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fusedrnn.kernels.scan.spans import Span, loaded, stored, written_buffers
-from fusedrnn.loop_types import Load, Loop, Pass, Product, Stage, Store
+from fusedrnn.records.loops import Load, Loop, Pass, Product, Stage, Store
 
 _MOST_HEADS = 32  # each head needs an SM of its own
 

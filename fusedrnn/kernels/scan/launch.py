@@ -19,7 +19,7 @@ from fusedrnn.kernels.scan.plan import Shape
 from fusedrnn.kernels.scan.problem import Problem, kernel_of
 from fusedrnn.kernels.scan.schedule import Schedule
 from fusedrnn.kernels.scan.tiles import LOCAL
-from fusedrnn.loop_types import Loop
+from fusedrnn.records.loops import Loop
 
 _schedules: dict[tuple[Any, ...], Schedule] = {}
 

@@ -14,7 +14,7 @@ from fusedrnn.kernels.scan.primitives import SOURCE
 from fusedrnn.kernels.scan.schedule import Schedule
 from fusedrnn.kernels.scan.spans import Span, loaded, span_of, stored
 from fusedrnn.kernels.scan.tiles import LOCAL, Tiles
-from fusedrnn.loop_types import Apply, Load, Pass
+from fusedrnn.records.loops import Apply, Load, Pass
 
 # For each kind of buffer, the index of a row where it is read, and where it is written. Steps use an
 # operand's two slots in turn, because a slow program may still be reading the previous step's.

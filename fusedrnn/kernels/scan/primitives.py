@@ -1,4 +1,4 @@
-"""Each of `loop_types.PRIMITIVES` as Triton source, and the functions that Triton lacks.
+"""Each of `records.loops.PRIMITIVES` as Triton source, and the functions that Triton lacks.
 
 CUDA's own library has those functions, but the interpreter cannot call it, so no test would see them run.
 """

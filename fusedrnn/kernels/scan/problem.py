@@ -21,7 +21,7 @@ from fusedrnn.kernels.scan.source import KernelPrinter
 from fusedrnn.kernels.scan.source_files import kernel_from
 from fusedrnn.kernels.scan.spans import passes_of
 from fusedrnn.kernels.scan.tiles import LOCAL, Tiles
-from fusedrnn.loop_types import Apply
+from fusedrnn.records.loops import Apply
 
 _FEW = 3  # the plans that are timed
 _MOST_ATTEMPTS = 4  # each takes a few seconds

@@ -25,7 +25,7 @@ import torch
 from fusedrnn.kernels.runtime.tiling import round_up
 from fusedrnn.kernels.scan.heads import fold_heads
 from fusedrnn.kernels.scan.spans import Span, loaded, passes_of, products_of, span_of, stored, written_buffers
-from fusedrnn.loop_types import Load, Loop, Pass, Product, Stage, Store
+from fusedrnn.records.loops import Load, Loop, Pass, Product, Stage, Store
 
 DEEPEST_CHUNK = 128  # each operand is padded to a multiple of this, so that it suits any product's tiles
 _MOST_PIECES = 8  # a product with more gates than this would need too tall a tile of weights

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fusedrnn.cache_folder import cache_folder
+from fusedrnn.records.cache_folder import cache_folder
 
 
 @functools.cache

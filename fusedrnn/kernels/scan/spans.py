@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fusedrnn.loop_types import Load, Loop, Pass, Product, Store
+from fusedrnn.records.loops import Load, Loop, Pass, Product, Store
 
 
 class Span(NamedTuple):

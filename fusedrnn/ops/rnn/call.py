@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
-from fusedrnn.ops.buckets import Bucket, buckets_of
-from fusedrnn.ops.flags import window_bounds
-from fusedrnn.ops.layout import Layout, States
 from fusedrnn.ops.limits import autocast_dtype, threshold_scale
 from fusedrnn.ops.plain_tensors import subclass_obstacle
+from fusedrnn.ops.scan.buckets import Bucket, buckets_of
+from fusedrnn.ops.scan.flags import window_bounds
+from fusedrnn.ops.scan.layout import Layout, States
 from fusedrnn.records.calls import GATES, Parameters
-from fusedrnn.scan import CLIP_MODES, JOINT, NO_CLIP, SPLIT, ScanOptions
+from fusedrnn.records.scan import CLIP_MODES, JOINT, NO_CLIP, SPLIT, ScanOptions
 
 
 class StackCall(NamedTuple):

@@ -8,13 +8,13 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import autotune, backend, gpu
-from fusedrnn.ops.layout import layout_of
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.options import OPTIONS
 from fusedrnn.ops.rnn import layer, short
 from fusedrnn.ops.rnn.call import StackCall, layer_name, result_dtypes
 from fusedrnn.ops.rnn.rule import native_is_as_fast
 from fusedrnn.ops.rnn.stacking import run
+from fusedrnn.ops.scan.layout import layout_of
 from fusedrnn.records.calls import Parameters
 
 _MOST_TIMED_STEPS = 256  # by then the fixed cost of a call hardly counts

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from fusedrnn.dispatch.backend import with_products_in
-from fusedrnn.ops.layout import States
 from fusedrnn.ops.rnn import probes
 from fusedrnn.ops.rnn.call import StackCall, cast, check_parameters, differentiable, result_dtypes
 from fusedrnn.ops.scan import op
+from fusedrnn.ops.scan.layout import States
 from fusedrnn.records.calls import Layer, LayerInputs, Parameters, ScanCall
-from fusedrnn.scan import ScanOptions
+from fusedrnn.records.scan import ScanOptions
 
 
 def run_layer(

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import torch_compat
-from fusedrnn.ops.layout import States
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.rnn.call import StackCall, cast, result_dtypes
+from fusedrnn.ops.scan.layout import States
 from fusedrnn.records.calls import GATES, Parameters, State
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.records.calls import LayerInputs, Parameters
-from fusedrnn.scan import FROZEN, SKIP, ScanOptions
+from fusedrnn.records.scan import FROZEN, SKIP, ScanOptions
 
 
 class Rows(NamedTuple):

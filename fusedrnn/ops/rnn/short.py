@@ -18,10 +18,10 @@ from fusedrnn.compiler.schedule.forward import Variant, schedule_forward
 from fusedrnn.compiler.schedule.loops import NUMBERS, BoundLoop
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.dispatch.short_calls import Route
-from fusedrnn.ops.layout import States
 from fusedrnn.ops.options import OPTIONS
 from fusedrnn.ops.plain_tensors import is_readable
 from fusedrnn.ops.rnn.call import StackCall, check_parameters
+from fusedrnn.ops.scan.layout import States
 from fusedrnn.records.calls import Parameters
 from fusedrnn.reference import rnn as reference
 

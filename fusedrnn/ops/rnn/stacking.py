@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.ops import onnx_export, onnx_stack
-from fusedrnn.ops.buckets import Bucket, run_buckets
-from fusedrnn.ops.flags import step_flags
-from fusedrnn.ops.layout import Layout, States, run_stack
+from fusedrnn.ops.onnx import export as onnx_export
+from fusedrnn.ops.onnx import stack as onnx_stack
 from fusedrnn.ops.plain_tensors import is_plain
 from fusedrnn.ops.rnn import layer, native, short
 from fusedrnn.ops.rnn.call import StackCall, differentiable, result_dtypes
 from fusedrnn.ops.scan import as_loop
+from fusedrnn.ops.scan.buckets import Bucket, run_buckets
+from fusedrnn.ops.scan.flags import step_flags
+from fusedrnn.ops.scan.layout import Layout, States, run_stack
 from fusedrnn.records.calls import Parameters, zero_states
 
 _ONNX = "onnx"  # in place of a back end

@@ -9,7 +9,7 @@ from fusedrnn.ops.library import register_composite
 from fusedrnn.ops.limits import from_argument
 from fusedrnn.ops.scan import op
 from fusedrnn.records.calls import Layer, LayerInputs, Parameters, ScanCall
-from fusedrnn.scan import ScanOptions
+from fusedrnn.records.scan import ScanOptions
 
 
 def _lstm(input: Tensor, state: Tensor, cell: Tensor, *rest: Any) -> tuple[Tensor, ...]:

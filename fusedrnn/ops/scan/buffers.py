@@ -12,7 +12,7 @@ from fusedrnn.compiler.schedule.backward import Backward
 from fusedrnn.compiler.schedule.forward import Forward
 from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.records.calls import ScanCall
-from fusedrnn.scan import FROZEN, SKIP
+from fusedrnn.records.scan import FROZEN, SKIP
 
 
 class Buffers(dict[Source, Tensor]):

@@ -18,7 +18,7 @@ from fusedrnn.ops.scan import graphs, loops, pieces
 from fusedrnn.ops.scan.buffers import Buffers, dense, dtype_of
 from fusedrnn.ops.scan.gradients import input_gradients, matrix_gradients
 from fusedrnn.records.calls import ScanCall, joined
-from fusedrnn.scan import NO_CLIP, SKIP
+from fusedrnn.records.scan import NO_CLIP, SKIP
 
 
 def forward(call: ScanCall, keep: bool) -> list[Tensor]:

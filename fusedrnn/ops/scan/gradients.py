@@ -15,7 +15,7 @@ from fusedrnn.compiler.expressions import Source
 from fusedrnn.compiler.schedule.backward import Backward
 from fusedrnn.ops.scan import loops
 from fusedrnn.ops.scan.buffers import Buffers
-from fusedrnn.scan import Matmul
+from fusedrnn.records.scan import Matmul
 
 
 def input_gradients(

@@ -21,8 +21,8 @@ from fusedrnn.compiler.schedule.backward import Backward, BackwardVariant, sched
 from fusedrnn.compiler.schedule.forward import Forward, Variant, schedule_forward
 from fusedrnn.ops.clip import placed_clip_op
 from fusedrnn.records.calls import GATES, Layer, Parameters, ScanCall, layer_from
+from fusedrnn.records.scan import NO_CLIP, VALUE
 from fusedrnn.reference import rnn as reference
-from fusedrnn.scan import NO_CLIP, VALUE
 
 parse = functools.lru_cache(maxsize=256)(graph_text.from_text)
 

@@ -21,10 +21,10 @@ from fusedrnn.compiler.schedule.loops import NUMBERS, BoundLoop
 from fusedrnn.dispatch import gpu, plans, self_check
 from fusedrnn.dispatch.backend import launchers, requested
 from fusedrnn.dispatch.self_check import Draw
-from fusedrnn.loop_types import Load
 from fusedrnn.ops.scan import graphs
 from fusedrnn.ops.scan.buffers import dtype_of
 from fusedrnn.records.calls import ScanCall
+from fusedrnn.records.loops import Load
 from fusedrnn.reference import scan_loop as reference
 
 MOST_OPERATIONS = 1200  # in one kernel. Triton takes about a minute to compile that many

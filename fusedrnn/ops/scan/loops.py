@@ -11,11 +11,11 @@ from fusedrnn.compiler.expressions import Source
 from fusedrnn.compiler.masks import MASKS
 from fusedrnn.compiler.schedule.loops import NUMBERS, BoundLoop
 from fusedrnn.dispatch.backend import CPU_IN_BFLOAT16, launchers
-from fusedrnn.loop_types import Carry, Columns, Direction
 from fusedrnn.ops.scan import loop_trials
 from fusedrnn.ops.scan.buffers import Buffers, constants, dense
 from fusedrnn.records.calls import ScanCall
-from fusedrnn.scan import Matmul, Windows
+from fusedrnn.records.loops import Carry, Columns, Direction
+from fusedrnn.records.scan import Matmul, Windows
 
 _ENOUGH_ROWS = 64  # with this many, a CPU gains nothing from more windows side by side
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from fusedrnn import scan
 from fusedrnn.dispatch import gpu, plans, self_check
 from fusedrnn.dispatch.backend import BackendError, launchers, requested
 from fusedrnn.dispatch.self_check import Draw
-from fusedrnn.ops.flags import step_flags
 from fusedrnn.ops.scan import as_loop, pieces
+from fusedrnn.ops.scan.flags import step_flags
+from fusedrnn.records import scan
 from fusedrnn.records.calls import Layer, LayerInputs, Parameters, ScanCall
 
 

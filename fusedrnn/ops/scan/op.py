@@ -16,7 +16,7 @@ from fusedrnn.ops.limits import as_argument, from_argument
 from fusedrnn.ops.plain_tensors import is_plain, made_readable
 from fusedrnn.ops.scan import as_loop, generated, graphs, loop_trials, lstm_trials, pieces
 from fusedrnn.records.calls import ScanCall
-from fusedrnn.scan import ScanOptions
+from fusedrnn.records.scan import ScanOptions
 
 
 class Kernel(Protocol):

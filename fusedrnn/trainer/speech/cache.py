@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import filelock
 import numpy as np
 
-from fusedrnn.cache_folder import cache_folder
+from fusedrnn.records.cache_folder import cache_folder
 from fusedrnn.trainer.errors import UserError
 from fusedrnn.trainer.files import replacing
 

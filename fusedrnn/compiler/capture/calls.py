@@ -1,0 +1,44 @@
+"""The record of a step: its PyTorch calls, without the values of its tensors."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fusedrnn.compiler.capture.signatures import Signature, Spec
+from fusedrnn.compiler.errors import Line
+
+
+class Call(NamedTuple):
+    """The tensors of a step are numbered: first its state, then its inputs, then the rest as they appear."""
+
+    signature: Signature
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    grad_enabled: bool
+    line: Line
+
+
+class FunctionCall(NamedTuple):
+    """Gives a custom `autograd.Function`'s gradient to `outputs`, which earlier calls have computed."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    grad_outputs: tuple[int, ...]
+    backward: tuple[Call, ...]
+    grad_inputs: tuple[int, ...]
+    line: Line
+
+
+class Record(NamedTuple):
+    specs: tuple[Spec, ...]  # of each tensor
+    states: int
+    inputs: int
+    closed_over: tuple[int, ...]
+    requires_grad: tuple[int, ...]  # among the state, the inputs and the tensors closed over
+    calls: tuple[Call | FunctionCall, ...]
+    results: tuple[int, ...]  # the new state, and then the outputs
+
+
+def per_step_copy(tensor: Tensor) -> Tensor:
+    """The call that stands before a step changes, in place, a tensor that it made: `zeros(B, H)`, say."""
+    return tensor.clone()

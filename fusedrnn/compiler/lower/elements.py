@@ -1,0 +1,172 @@
+"""Follows each element of a step's tensors, to tell which piece of which row it is.
+
+Every dummy tensor has a twin of int64 *labels*, in a memory of the same layout. A view of the tensor is then
+the same view of its labels, and a write in place shows through all of them. So `chunk`, `view`, `permute`
+and the rest need no rule, and work that mixes rows shows as labels from two rows in one result.
+"""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedrnn.compiler.capture.signatures import memory_of
+from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.expressions import Detach, Row, broadcast, constant, elementwise, take, width_of
+
+MOST_PIECES = 256  # into which a step may cut one row
+
+# A label is column * COLUMN + (row + 1) * ROW + DETACHED if no gradient passes. The columns of all values
+# are numbered in one sequence. An element that belongs to no row has 0 in place of row + 1.
+DETACHED, ROW, COLUMN = 1, 2, 1 << 28
+
+
+class Layout(NamedTuple):
+    """Where the rows lie in a tensor: flattened, it is [outer, rows, inner]. With no rows, `rows` is 0."""
+
+    outer: int
+    rows: int
+    inner: int
+
+    def by_row(self, labels: Tensor) -> Tensor:
+        rows = max(self.rows, 1)
+        return labels.reshape(self.outer, rows, self.inner).transpose(0, 1).reshape(rows, -1)
+
+
+class Value(NamedTuple):
+    """A range of columns. `read(start, width, stride)` gives some, which move by `stride` from row to row."""
+
+    first: int
+    width: int
+    read: Callable[[int, int, int], Row]
+    tensor: int | None  # its number in the record, if it is a tensor that the step closes over
+
+
+def mixes_rows() -> Unsupported:
+    return Unsupported("mixes the rows of the batch")
+
+
+class Elements:
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self._values: list[Value] = []
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by address: a dummy, kept alive, and its labels
+
+    def twin(self, tensor: Tensor) -> Tensor:
+        """The labels of a tensor, as a view that can be written to."""
+        if memory_of(tensor) not in self._twins:
+            size = tensor.untyped_storage().nbytes() // tensor.element_size()
+            self._twins[memory_of(tensor)] = tensor, torch.full((size,), DETACHED)
+        return self._twins[memory_of(tensor)][1].as_strided(
+            tensor.shape, tensor.stride(), tensor.storage_offset()
+        )
+
+    def labels(self, tensor: Tensor) -> Tensor:
+        """The labels of a tensor that an op is about to read."""
+        if tensor.numel() and memory_of(tensor) not in self._twins:
+            if tensor.dim():
+                raise Unsupported("reads a tensor that cannot be followed, such as an op's second result")
+            return self.constant(tensor.item())  # PyTorch has wrapped a number
+        differentiable = tensor.requires_grad and torch.is_grad_enabled()
+        return self.twin(tensor) if differentiable else self.twin(tensor) | DETACHED
+
+    def constant(self, number: float) -> Tensor:
+        return self.label((constant(number),), Layout(1, 0, 1), ()) | DETACHED
+
+    def label(self, row: Row, layout: Layout, shape: tuple[int, ...]) -> Tensor:
+        """Labels for a new value."""
+
+        def read(start: int, width: int, stride: int) -> Row:
+            if stride:
+                raise mixes_rows()
+            return take(row, start, width)
+
+        if len(row) > MOST_PIECES:
+            raise Unsupported(f"cuts a row into more than {MOST_PIECES} pieces")
+        return self.label_reads(read, layout, shape)
+
+    def label_reads(
+        self,
+        read: Callable[[int, int, int], Row],
+        layout: Layout,
+        shape: tuple[int, ...],
+        tensor: int | None = None,
+    ) -> Tensor:
+        # A gap of one column keeps a run of neighbouring columns from passing into the next value.
+        first = self._values[-1].first + self._values[-1].width + 1 if self._values else 0
+        self._values.append(Value(first, layout.outer * layout.inner, read, tensor))
+        labels = (first + torch.arange(layout.outer * layout.inner)).view(
+            layout.outer, 1, layout.inner
+        ) * COLUMN
+        if layout.rows:
+            labels = labels + ROW * torch.arange(1, layout.rows + 1).unsqueeze(1)
+        return labels.view(shape)
+
+    def value_at(self, column: int) -> Value:
+        return self._values[bisect.bisect(self._values, column, key=lambda value: value.first) - 1]
+
+    def layout(self, *operands: Tensor) -> Layout:
+        """Where the rows lie in the result of element-wise work on labels of one shape."""
+        shape, size = operands[0].shape, operands[0].numel()
+        rows = torch.stack([row_numbers(labels) for labels in operands]).amax(0)
+        if not rows.any():
+            return Layout(1, 0, size)
+        expected = torch.arange(1, self.rows + 1).unsqueeze(1)
+        for axis, length in enumerate(shape or (1,)):
+            if length % self.rows == 0:  # the batch may have been merged with the axis after or before it
+                after = math.prod(shape[axis + 1 :])
+                for inner in (after * length // self.rows, after):
+                    found = rows.reshape(-1, self.rows, inner)
+                    if ((found == expected) | (found == 0)).all():
+                        return Layout(len(found), self.rows, inner)
+        raise mixes_rows()
+
+    def row(self, labels: Tensor, layout: Layout) -> Row:
+        """The expressions for one row's elements, having checked that every row is made in the same way."""
+        table = layout.by_row(labels)
+        first, own_row = table[0], row_numbers(table[0])
+        # From row to row, a label may move to the next row of its value, or along a tensor that has no rows.
+        step = table[1] - first if len(table) > 1 else own_row * ROW
+        regular = torch.equal(table, first + step * torch.arange(len(table)).unsqueeze(1))
+        if (
+            not regular
+            or not torch.where(own_row > 0, (own_row == 1) & (step == ROW), step % COLUMN == 0).all()
+        ):
+            raise mixes_rows()
+
+        pieces: Row = ()
+        for start, width, stride in runs(first, (0, COLUMN), breaks=step):
+            column, detached = int(first[start]) // COLUMN, int(first[start]) & DETACHED
+            value = self.value_at(column)
+            read = value.read(column - value.first, width if stride else 1, int(step[start]) // COLUMN)
+            read = tuple(elementwise(Detach, [piece], False) for piece in read) if detached else read
+            pieces += read if width_of(read) == width else (broadcast(read[0], width),)
+        return pieces
+
+
+def row_numbers(labels: Tensor) -> Tensor:
+    """Each element's row plus one, or 0 where it has none."""
+    return (labels & (COLUMN - 1)) >> 1
+
+
+def runs(
+    labels: Tensor, strides: tuple[int, ...] | None = None, breaks: Tensor | None = None
+) -> Iterator[tuple[int, int, int]]:
+    """Cut labels [n] into runs (start, length, stride) that have one of these strides, or any positive one.
+
+    A run also ends wherever `breaks` [n] changes.
+    """
+    differences = labels.diff() if breaks is None else torch.where(breaks.diff() == 0, labels.diff(), -1)
+    ends = [*(differences.diff().nonzero().view(-1) + 1).tolist(), len(differences)]
+    start = count = 0
+    while start < len(labels):
+        stride = int(differences[start]) if start < len(differences) else -1
+        allowed = stride > 0 and stride % COLUMN == 0 if strides is None else stride in strides
+        length = ends[bisect.bisect(ends, start)] - start + 1 if allowed else 1
+        yield start, length, stride if allowed else COLUMN
+        start, count = start + length, count + 1
+        if count > MOST_PIECES:
+            raise Unsupported(f"cuts a row into more than {MOST_PIECES} pieces")

@@ -1,0 +1,175 @@
+"""Picks the calls that run before the loop, for all steps at once, and runs them.
+
+A hoisted call is ordinary PyTorch under `vmap` and autograd, so it may be any op. Element-wise work on an
+input is better left in the loop, where it is fused. A product of an input is left too: `schedule` takes
+it out, even where it is part of a larger call such as `lstm_cell`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedrnn.compiler.capture.calls import Call, FunctionCall, Record, per_step_copy
+from fusedrnn.compiler.capture.signatures import PRODUCTS, Signature, on_cpu
+from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.lower.replay import Tensors, run_call
+
+# What leads up to one of these is hoisted, so that the product finds its operand ready for all steps.
+_JOINS_OR_MULTIPLIES = PRODUCTS | {"cat"}
+
+
+class Split(NamedTuple):
+    hoisted: tuple[Call, ...]
+    core: tuple[Call | FunctionCall, ...]  # the calls that stay in the loop
+    handed_over: tuple[int, ...]  # the results of hoisted calls that the loop reads
+    has_rows: frozenset[int]  # the tensors that come from the state or the inputs
+
+
+def split(record: Record, everything: bool) -> Split:
+    """With `everything`, hoist all that does not depend on the state, and not only what gains by it."""
+    base = list(range(len(record.specs)))  # for a view, the tensor whose memory it shares
+    has_rows = set(range(record.states + record.inputs))
+    inputs = range(record.states, record.states + record.inputs)
+    for call in record.calls:
+        if isinstance(call, Call):
+            for number, output in zip(call.outputs, call.signature.outputs, strict=True):
+                if output.aliases is not None:
+                    base[number] = base[call.inputs[output.aliases]]
+            if any(base[number] in inputs for number in _mutated(call)):
+                reason = f"{call.signature.name} changes an input in place, which is a side effect"
+                raise Unsupported(reason).at(call.line)
+        if any(base[number] in has_rows for number in call.inputs):
+            has_rows.update(base[number] for number in (*call.outputs, *_mutated(call)))
+    has_rows = {number for number, root in enumerate(base) if root in has_rows}
+
+    functions = [call for call in record.calls if isinstance(call, FunctionCall)]
+    custom = {number for call in functions for number in call.outputs}
+    in_core = _close(record, base, {k for k, call in enumerate(record.calls) if custom & {*call.outputs}})
+    if not everything:
+        in_core = _close(record, base, in_core | _fused(record, base, has_rows, in_core))
+
+    hoisted = tuple(c for k, c in enumerate(record.calls) if k not in in_core and isinstance(c, Call))
+    core = tuple(call for k, call in enumerate(record.calls) if k in in_core)
+    read = [*record.results, *(number for call in core for number in _reads(call))]
+    made = {number for call in hoisted for number in call.outputs if number not in call.inputs}
+    return Split(hoisted, core, tuple(sorted(made.intersection(read))), frozenset(has_rows))
+
+
+def _mutated(call: Call | FunctionCall) -> list[int]:
+    return [call.inputs[index] for index in call.signature.mutated] if isinstance(call, Call) else []
+
+
+def _reads(call: Call | FunctionCall) -> list[int]:
+    if isinstance(call, Call):
+        return list(call.inputs)
+    return [*call.inputs, *call.grad_inputs, *(number for each in call.backward for number in each.inputs)]
+
+
+def _close(record: Record, base: list[int], in_core: set[int]) -> set[int]:
+    """Add to the calls `in_core` all those that must then be in the loop too."""
+    ever_changed = {base[number] for k in in_core for number in _mutated(record.calls[k])}
+    made, read, changed, closed = set(range(record.states)), set[int](), set[int](), set()
+    for index, call in enumerate(record.calls):
+        views = [number for number in call.outputs if base[number] != number and number not in call.inputs]
+        if (
+            index in in_core
+            or any(number in made or base[number] in changed for number in call.inputs)
+            or any(base[number] in read for number in _mutated(call))  # the loop needs the old value
+            or any(base[number] in ever_changed for number in views)  # the view must show the change
+        ):
+            closed.add(index)
+            made.update(number for number in call.outputs if number not in call.inputs)
+            read.update(base[number] for number in call.inputs)
+            changed.update(base[number] for number in _mutated(call))
+    return closed if closed == in_core else _close(record, base, closed)
+
+
+def _fused(record: Record, base: list[int], has_rows: set[int], in_core: set[int]) -> set[int]:
+    """The calls that could be hoisted, but are better in the loop."""
+    needed, fused = set[int](), set()  # `needed` has the bases whose values must be ready before the loop
+    read_by_hoisted = set[int]()
+
+    def moves_rows(number: int) -> bool:
+        """Whether this is a view such as `x.T`. The loop takes only tensors whose first axis is the batch."""
+        view, whole = record.specs[number], record.specs[base[number]]
+        return (view.shape[:1], view.strides[:1]) != (whole.shape[:1], whole.strides[:1])
+
+    for index, call in reversed(list(enumerate(record.calls))):
+        if isinstance(call, FunctionCall):
+            continue
+        dtypes = [record.specs[number].dtype for number in call.inputs]
+        hoisted = index not in in_core and (
+            call.signature.random
+            or not has_rows.intersection(call.inputs)
+            or any(not dtype.is_floating_point and dtype != torch.bool for dtype in dtypes)
+            or any(base[number] in needed for number in _mutated(call))
+            or any(k in read_by_hoisted or (base[k] in needed and not moves_rows(k)) for k in call.outputs)
+        )
+        if hoisted:
+            read_by_hoisted.update(call.inputs)
+        if hoisted or call.signature.ops & _JOINS_OR_MULTIPLIES:
+            needed.update(base[number] for number in call.inputs)
+        if not hoisted:
+            fused.add(index)
+    return fused
+
+
+def run_hoisted(
+    record: Record, split: Split, inputs: Sequence[Tensor], closed_over: Sequence[Tensor], dummy: bool = False
+) -> list[Tensor]:
+    """The tensors that are handed over to the loop, each with a first axis for time."""
+
+    def one_step(false: Tensor, *step_inputs: Tensor) -> list[Tensor]:
+        tensors: Tensors = dict(enumerate(step_inputs, record.states))
+        tensors.update(zip(record.closed_over, closed_over, strict=True))
+        for call in split.hoisted:
+            run_call(call, tensors, on_cpu if dummy else Signature.run)
+            if call.signature.function is per_step_copy:  # adding to it gives it vmap's axis
+                tensors[call.outputs[0]] = tensors[call.outputs[0]] + false
+        return [tensors[number] for number in split.handed_over]
+
+    if not split.handed_over:
+        return []
+    falses = inputs[0].new_zeros(inputs[0].shape[0], dtype=torch.bool)
+    if any(call.signature.counts_ids for call in split.hoisted):  # under `vmap` it would count all steps' ids
+        steps = map(one_step, *(x.unbind() for x in (falses, *inputs)))
+        return [torch.stack(each) for each in zip(*steps, strict=True)]
+    return torch.vmap(one_step, randomness="different")(falses, *inputs)
+
+
+def check_hoisted(record: Record, split: Split) -> None:
+    """Try the hoisted calls on dummies: they must run under `vmap`, and keep the rows apart."""
+    if not split.handed_over:
+        return
+    generator = torch.Generator().manual_seed(0)
+
+    def varied(number: int) -> Tensor:
+        dummy = record.specs[number].dummy().contiguous()
+        return dummy.uniform_(0.1, 0.9, generator=generator) if dummy.is_floating_point() else dummy
+
+    def results(inputs: list[Tensor]) -> list[Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            return run_hoisted(record, split, inputs, closed_over, dummy=True)
+
+    numbers, line = range(record.states, record.states + record.inputs), split.hoisted[-1].line
+    closed_over, inputs = [varied(k) for k in record.closed_over], [varied(k)[None] for k in numbers]
+    rows = inputs[0].shape[1]
+    try:
+        before = results(inputs)
+    except Exception as error:  # vmap refuses a few ops
+        raise Unsupported(f"its work on the inputs cannot run for all steps at once ({error})").at(
+            line
+        ) from None
+    for row in {0, rows - 1}:
+        others = torch.arange(rows) != row
+        altered = [x.clone() for x in inputs]
+        for x, number in zip(altered, numbers, strict=True):
+            x[0, row] = varied(number)[row]
+        for number, old, new in zip(split.handed_over, before, results(altered), strict=True):
+            if number in split.has_rows and not (
+                old.shape[1:2] == (rows,) and torch.allclose(old[0, others], new[0, others], equal_nan=True)
+            ):
+                culprit = next(call for call in split.hoisted if number in call.outputs)
+                raise Unsupported(f"{culprit.signature.name} mixes the rows of the batch").at(culprit.line)

@@ -1,0 +1,79 @@
+"""The kernels hold integers in float32. This bounds each one, to tell whether float32 could round any."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor
+
+from fusedrnn.compiler.capture.signatures import leaves, memory_of
+
+TOO_LARGE = "computes integers that may pass 2^24, where the kernels' float32 would round them"
+
+_EXACT_BELOW = 2**24
+# A result of these is one of their arguments, up to its sign, or 0 or 1. So a large integer that is rounded
+# beforehand gives what PyTorch gives when it casts the result to float32.
+_CHOOSES = frozenset(
+    "where masked_fill index_put maximum minimum clamp clamp_min clamp_max relu abs neg sign sgn floor ceil "
+    "round trunc cat stack clone flip roll repeat _to_copy copy constant_pad_nd fill full full_like new_full "
+    "scalar_tensor zero zeros zeros_like new_zeros ones ones_like new_ones empty empty_like new_empty".split()
+)
+_COMPARES = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+
+
+class _Op(NamedTuple):
+    name: str
+    operands: list[int | float]  # the address of a dummy, as an int, or else a bound, as a float
+    result: int
+
+
+class IntegerWork:
+    """The ATen ops of a step that work on integers. Their tensors are known by their dummies' addresses."""
+
+    def __init__(self) -> None:
+        self.given: dict[int, int] = {}  # for those from outside the loop, their numbers in the record
+        self._ops: list[_Op] = []
+
+    def add(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+        arguments = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor | int | float)]
+        if result.is_floating_point() or (result.dtype == torch.bool and name not in _COMPARES):
+            return
+        if name == "sum":  # it is bounded as a product is
+            name, arguments = "add up", [args[0], args[0].numel() // result.numel()]
+        operands = [memory_of(x) if holds_integers(x) else _bound(x) for x in arguments]
+        self._ops.append(_Op(name, operands, memory_of(result)))
+
+    def is_exact(self, largest: Mapping[int, float]) -> bool:
+        """`largest` has the greatest magnitude in each of the tensors `given`, by its number."""
+        known = {address: largest[number] for address, number in self.given.items()}
+        for name, operands, result in self._ops:
+            bounds = [known.get(x, math.inf) if type(x) is int else x for x in operands]
+            if name in _COMPARES:
+                bound, exact = 1.0, min(bounds) < _EXACT_BELOW
+            elif name in _CHOOSES or (name == "mul" and min(bounds) <= 1):
+                bound, exact = max(bounds, default=1), True
+            else:
+                bound = _arithmetic(name, bounds)
+                exact = bound <= _EXACT_BELOW
+            if not exact:
+                return False
+            known[result] = max(bound, known.get(result, 1))  # it may have written only a part
+        return True
+
+
+def holds_integers(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not value.is_floating_point() and value.dtype != torch.bool
+
+
+def _bound(value: Tensor | float) -> float:
+    """Of a number or of bools. Floats have no say: PyTorch too compares with them in floating point."""
+    return 1.0 if isinstance(value, Tensor) else float(abs(value))
+
+
+def _arithmetic(name: str, bounds: list[float]) -> float:
+    if name in ("add", "sub", "rsub"):  # a third argument is `alpha`
+        return sum(bounds[:2]) * max([1, *bounds[2:]])
+    if name in ("mul", "add up"):
+        return math.prod(bounds)
+    return bounds[0] ** bounds[1] if name == "pow" and bounds[1] <= 4 else math.inf

@@ -1,0 +1,226 @@
+"""Lowers the calls that stay in the loop to expressions, by running them on dummies and watching ATen."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn import torch_compat
+from fusedrnn.compiler import expressions as ex
+from fusedrnn.compiler.capture.calls import Call, FunctionCall, Record
+from fusedrnn.compiler.capture.signatures import mapped, memory_of, on_cpu, tensors_in
+from fusedrnn.compiler.errors import Line, Unsupported
+from fusedrnn.compiler.expressions import Row
+from fusedrnn.compiler.graph import CustomFunction
+from fusedrnn.compiler.lower.elements import DETACHED, Elements, Layout, mixes_rows
+from fusedrnn.compiler.lower.elementwise import ELEMENTWISE, FILLS, ON_BOOLS
+from fusedrnn.compiler.lower.gradient_flow import Sources, sources_of
+from fusedrnn.compiler.lower.hoist import Split
+from fusedrnn.compiler.lower.inputs import Inputs
+from fusedrnn.compiler.lower.integers import IntegerWork, holds_integers
+from fusedrnn.compiler.lower.replay import Tensors, run_call
+from fusedrnn.compiler.lower.rules import RULES, Rules
+
+# These only copy elements, so they do to the labels what they do to the tensors.
+_COPIES = frozenset(["cat", "stack", "clone", "flip", "roll", "repeat"])
+_COMPILED = _COPIES.union(["_to_copy", "copy"], FILLS, ELEMENTWISE, RULES)
+
+
+class Lowering(torch_compat.DispatchMode):
+    """`results` has a row for each new state and each output. `kinds` is as for `Inputs`."""
+
+    def __init__(self, record: Record, split: Split, kinds: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.record, self.rows = record, record.specs[record.states].shape[0]
+        self.elements, self.tensors = Elements(self.rows), Tensors()
+        self.inputs = Inputs(record, self.rows, kinds)
+        self.rules = Rules(self.elements, self.inputs)
+        self.lines: dict[str, Line] = {}  # where each ATen op was first called
+        self.line: Line = None
+        self.integers, self.leaves = IntegerWork(), dict[Tensor, Sources]()
+        self.functions = self.rules.functions
+        self._backward_passes: list[Callable[[], None]] = []  # of the custom Functions, which run last
+        self.changes_in_place = any(isinstance(call, Call) and call.signature.mutated for call in split.core)
+
+        for number in range(record.states):
+            self._add_tensor(number, "state", has_rows=True)
+        for number in (*range(record.states, record.states + record.inputs), *split.handed_over):
+            self._add_tensor(number, "step", has_rows=number in split.has_rows)
+        for number in record.closed_over:
+            self._add_tensor(number, "shared", has_rows=False)
+        for call in split.core:
+            self._run(call)
+        self.results = [self._result(number) for number in record.results]
+        self.sources = tuple(sources_of(self.tensors[number], self.leaves) for number in record.results)
+        for lower_backward in self._backward_passes:
+            lower_backward()
+
+    def _add_tensor(self, number: int, kind: str, has_rows: bool) -> None:
+        """Give the step a dummy for a tensor that comes from outside the loop."""
+        shape, _, dtype = self.record.specs[number]
+        size = math.prod(shape)
+        if dtype.is_complex or (dtype == torch.float64 and shape):
+            raise Unsupported(f"the kernels take float32, float16 and bfloat16, not {dtype}")
+
+        read = functools.partial(self.inputs.read, number, kind, has_rows)
+        layout = Layout(1, self.rows, size // self.rows) if has_rows else Layout(1, 0, size)
+        labels = self.elements.label_reads(read, layout, shape, number if kind == "shared" else None)
+        self._bind(number, labels, self.inputs.requires_grad(number), Sources([number]))
+        if holds_integers(self.tensors[number]):
+            self.integers.given[memory_of(self.tensors[number])] = number
+
+    def _bind(self, number: int, labels: Tensor, requires_grad: bool, sources: Sources) -> None:
+        """Make a new dummy with these labels. It is not a leaf, so that the step may change it in place."""
+        dummy = torch.ones(labels.shape, dtype=self.record.specs[number].dtype, requires_grad=requires_grad)
+        self.tensors[number], self.leaves[dummy] = dummy.clone(), sources
+        self.elements.twin(self.tensors[number]).copy_(labels if requires_grad else labels | DETACHED)
+
+    def _row(self, labels: Tensor) -> Row:
+        """The row of a tensor whose first axis is the batch."""
+        if labels.shape[:1] != (self.rows,):
+            raise mixes_rows()
+        return self.elements.row(labels, Layout(1, self.rows, labels.numel() // self.rows))
+
+    def _result(self, number: int) -> Row:
+        tensor = self.tensors[number]
+        if not tensor.numel() or not (tensor.is_floating_point() or tensor.dtype == torch.bool):
+            raise Unsupported("it returns a tensor that is empty or holds integers").at(self.line)
+        try:
+            return self._row(self.elements.labels(tensor))
+        except Unsupported as failure:
+            raise Unsupported(f"a tensor that it returns {failure}").at(self.line) from None
+
+    def _run(self, call: Call | FunctionCall) -> None:
+        self.line = call.line
+        try:
+            if isinstance(call, FunctionCall):
+                self._custom_function(call)
+            else:
+                with self:
+                    run_call(call, self.tensors, on_cpu)
+                self._check_sharing(call)
+        except Unsupported as failure:
+            name = call.signature.name if isinstance(call, Call) else "a custom Function"
+            raise (failure if failure.line else Unsupported(f"{name} {failure}").at(call.line)) from None
+
+    def _check_sharing(self, call: Call) -> None:
+        """The dummies are contiguous, so `reshape` may give a view of one where the step gets a copy."""
+        if not self.changes_in_place:
+            return
+        given = {memory_of(self.tensors[number]) for number in call.inputs}
+        for number, output in zip(call.outputs, call.signature.outputs, strict=True):
+            tensor = self.tensors[number]
+            if tensor.numel() and (memory_of(tensor) in given) != (output.aliases is not None):
+                raise Unsupported(
+                    "gives a view or a copy, depending on strides, in a step that works in place"
+                )
+
+    def _custom_function(self, call: FunctionCall) -> None:
+        shapes = [self.record.specs[number].shape for number in call.grad_inputs]
+        inputs = [self.elements.labels(self.tensors[number]) for number in call.inputs]
+        # Autograd sums a gradient that is larger than its input, as if the input had been broadcast.
+        operands = [self._row(labels.expand(shape)) for labels, shape in zip(inputs, shapes, strict=True)]
+        outputs = [self._row(self.elements.labels(self.tensors[number])) for number in call.outputs]
+        widths = [ex.width_of(row) for row in outputs]
+        spans = list(zip(itertools.accumulate(widths, initial=0), widths, strict=False))
+        # The record leaves out an input to which the Function sends no gradient, so any tensor may be one.
+        each_input = [sources_of(self.tensors[number], self.leaves) for number in call.inputs]
+        sources = Sources().union(*(each_input or self.leaves.values()))
+
+        def bind(numbers: Sequence[int], row: Row, requires_grad: bool) -> None:
+            for number, (start, width) in zip(numbers, spans, strict=True):
+                layout, shape = Layout(1, self.rows, width), self.record.specs[number].shape
+                labels = self.elements.label(ex.take(row, start, width), layout, shape)
+                self._bind(number, labels, requires_grad, sources)
+
+        def lower_backward() -> None:
+            grad = ex.load(ex.Source("grad_function", place), 0, sum(widths))
+            bind(call.grad_outputs, (grad,), requires_grad=True)
+            for each in call.backward:
+                self._run(each._replace(grad_enabled=True))  # as it runs for a second derivative
+            grads = (self._row(self.elements.labels(self.tensors[k])) for k in call.grad_inputs)
+            self.functions[place] = self.functions[place]._replace(backward=sum(grads, ()))
+
+        place, function = len(self.functions), CustomFunction(sum(outputs, ()), backward=())
+        self._backward_passes.append(lower_backward)
+        bind(call.outputs, self.rules.custom(sum(operands, ()), function), requires_grad=True)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise Unsupported("draws random numbers that depend on the state")
+        result = op(*args, **kwargs)
+        written, outputs = torch_compat.written_arguments(op, args, kwargs), tensors_in(result)
+        if outputs and not outputs[0].numel():
+            return result
+        if outputs and (not written or torch.Tag.inplace_view in op.tags):
+            viewed = [x for x in tensors_in(args) if memory_of(x) == memory_of(outputs[0])]
+            if viewed and viewed[0].dtype == outputs[0].dtype:
+                return result
+
+        self.lines.setdefault(name.removesuffix("_"), self.line)
+        labels = self._lower(op, args, kwargs, outputs[0] if outputs else None)
+        target = self.elements.twin(outputs[0])
+        hidden_from_autograd = not (outputs[0].requires_grad and torch.is_grad_enabled())
+        if written and hidden_from_autograd and not (target & DETACHED).all():
+            raise Unsupported("changes a tensor in place where autograd does not see it")
+        differentiable = outputs[0].is_floating_point() and any(x.requires_grad for x in tensors_in(args))
+        target.copy_(labels | (0 if differentiable and torch.is_grad_enabled() else DETACHED))
+        return result
+
+    def _lower(self, op: Any, args: Any, kwargs: dict[str, Any], output: Tensor | None) -> Tensor:
+        """The labels of an op's first result."""
+        name = op.overloadpacket.__name__.removesuffix("_")
+        if output is not None and output.dtype == torch.bool:
+            name = ON_BOOLS.get(name, name)
+        by_mask = name == "index_put" and [getattr(x, "dtype", None) for x in args[1]] == [torch.bool]
+        if output is None or tensors_in(kwargs) or not (by_mask or name in _COMPILED):
+            raise Unsupported(f"uses aten.{name}, which is not among the ops that compile")
+        if output.dtype == torch.float64 and output.dim():
+            raise Unsupported("computes in float64")
+        if _rounds(name, args, output.dtype):
+            raise Unsupported(f"rounds a value to {output.dtype}")
+        self.integers.add(name, args, kwargs, output)
+        given = mapped(args, lambda x: self.elements.labels(x) if isinstance(x, Tensor) else x)
+        if name in FILLS:
+            value = FILLS[name](*given)
+            if isinstance(value, Tensor):
+                return value
+            return self.elements.constant(output.new_tensor(value).item())  # as the dtype holds it
+        if name in _COPIES:
+            return op(*given, **kwargs)
+        if name in ("_to_copy", "copy"):
+            source = 0 if name == "_to_copy" else 1
+            return self._cast(given[source], args[source].dtype, output.dtype)
+        if by_mask:
+            return self.rules.assign_by_mask(*given, **kwargs)
+        if output.dtype in (torch.uint8, torch.int8, torch.int16):
+            raise Unsupported(f"computes in {output.dtype}, which wraps around")
+        if name in ELEMENTWISE:
+            return self.rules.map(name, *given, **kwargs)
+        return RULES[name](self.rules, *given, **kwargs).reshape(output.shape)
+
+    def _cast(self, labels: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
+        """The kernels compute in float32, so a cast to one of the step's own float dtypes does nothing."""
+        own = [spec.dtype for spec in self.record.specs[: self.record.states + self.record.inputs]]
+        if target == torch.bool:
+            return self.rules.map("ne", labels, 0)
+        if source in (target, torch.bool) or (target.is_floating_point and target in (torch.float32, *own)):
+            return labels
+        raise Unsupported(f"casts to {target}")
+
+
+def _rounds(name: str, args: Any, dtype: torch.dtype) -> bool:
+    """Whether an op may force a value into integers or bools, which the kernels hold as floats."""
+    if dtype.is_floating_point:
+        return False
+    if name == "sum":
+        return dtype == torch.bool or args[0].is_floating_point()
+    if name not in ("fill", "masked_fill", "index_put", "constant_pad_nd"):
+        return False
+    value = args[1] if name == "fill" else args[2] if len(args) > 2 else 0
+    return value.dtype != dtype if isinstance(value, Tensor) else value not in (0, 1)

@@ -1,0 +1,242 @@
+"""The ATen ops that compile and are not element-wise: sums along a row, norms, and matrix products."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedrnn.compiler import clip, masks
+from fusedrnn.compiler import expressions as ex
+from fusedrnn.compiler.capture.signatures import tensors_in
+from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.expressions import AtenOp, Expr, Matrix, Row
+from fusedrnn.compiler.graph import CustomFunction, Tally, whole
+from fusedrnn.compiler.lower.elements import (
+    COLUMN,
+    DETACHED,
+    MOST_PIECES,
+    Elements,
+    Layout,
+    mixes_rows,
+    row_numbers,
+    runs,
+)
+from fusedrnn.compiler.lower.inputs import Inputs
+
+
+class Rules:
+    """Each method takes an op's own arguments, with labels for its tensors, and labels its result."""
+
+    def __init__(self, elements: Elements, inputs: Inputs) -> None:
+        self.elements, self.inputs, self.rows = elements, inputs, elements.rows
+        self.functions: list[CustomFunction] = []
+
+    def custom(self, operands: Row, function: CustomFunction) -> Row:
+        """The outputs of a function that has a gradient of its own. It is the last of `functions`."""
+        applied = ex.Function(operands, ex.width_of(function.outputs), len(self.functions))
+        self.functions.append(function)
+        # One slice for each piece of the outputs, since a slice must stand for a single expression.
+        return tuple(ex.Slice((applied,), piece.width, start) for start, piece in ex.placed(function.outputs))
+
+    def clip(
+        self, labels: Tensor, by_element: bool, threshold: float | None, clipper: int | None, zeroes: bool
+    ) -> Tensor:
+        """Limits the gradient along the last axis. One of our layers names a clipper, and no threshold.
+
+        Its counts then go to that clipper, and its thresholds are the call's.
+        """
+        limit = clip.CLIP_THRESHOLD if threshold is None else ex.constant(threshold)
+
+        def one_clip(row: Row) -> Row:
+            grad = whole(ex.Source("grad_function", len(self.functions)), row)
+            limited, tally = clip.clipped((grad,), limit, by_element, 1 - masks.INTERIOR if zeroes else None)
+            tallies = (Tally(clipper, tally),) if tally and clipper is not None else ()
+            return self.custom(row, CustomFunction(row, limited, True, tallies))
+
+        layout = self.elements.layout(labels)
+        row = self.elements.row(labels, layout)
+        size = ex.width_of(row) if by_element else labels.shape[-1]
+        if not by_element and (labels.dim() < 2 or layout.inner % size):
+            raise mixes_rows()
+        parts = (one_clip(ex.take(row, start, size)) for start in range(0, ex.width_of(row), size))
+        return self.elements.label(sum(parts, ()), layout, labels.shape)
+
+    def map(self, name: str, *args: Any, **kwargs: Any) -> Tensor:
+        """An element-wise ATen op, with labels in place of its tensors."""
+        op = AtenOp(name, tuple(Expr if isinstance(x, Tensor) else x for x in args), tuple(kwargs.items()))
+        operands = torch.broadcast_tensors(*tensors_in(args))
+        layout = self.elements.layout(*operands)
+        rows = [self.elements.row(labels, layout) for labels in operands]
+        row = ex.combine(lambda *pieces: ex.elementwise(ex.Aten, pieces, op), *rows)
+        return self.elements.label(row, layout, operands[0].shape)
+
+    def sum(self, labels: Tensor, axes: Any = None, keepdim: bool = True, dtype: Any = None) -> Tensor:
+        """The result keeps the summed axes, with size 1."""
+        axes = sorted(axis % max(labels.dim(), 1) for axis in axes or range(labels.dim()))
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(labels.shape))
+        count = labels.numel() // math.prod(shape)
+        labels = labels.movedim(axes, list(range(-len(axes), 0)))
+        layout = self.elements.layout(labels)
+        if layout.inner % count:
+            raise mixes_rows()
+        row, layout = self.elements.row(labels, layout), layout._replace(inner=layout.inner // count)
+        if layout.outer * layout.inner > MOST_PIECES:
+            raise Unsupported(f"takes more than {MOST_PIECES} sums along one row")
+        groups = (ex.take(row, start, count) for start in range(0, ex.width_of(row), count))
+        return self.elements.label(tuple(_added([*map(ex.total, group)]) for group in groups), layout, shape)
+
+    def mean(self, labels: Tensor, axes: Any = None, keepdim: bool = True, dtype: Any = None) -> Tensor:
+        sums = self.sum(labels, axes)
+        return self.map("div", sums, labels.numel() // sums.numel())
+
+    def variance(
+        self, labels: Tensor, axes: Any = None, correction: Any = None, keepdim: bool = True
+    ) -> Tensor:
+        # The deviations sum to zero, so the mean's gradient would be zero. Leaving it out saves a stage.
+        mean = self.mean(labels, axes)
+        layout = self.elements.layout(mean)
+        constants = (ex.elementwise(ex.Detach, [piece], True) for piece in self.elements.row(mean, layout))
+        deviations = self.map("sub", labels, self.elements.label(tuple(constants), layout, mean.shape))
+        sums = self.sum(self.map("mul", deviations, deviations), axes)
+        return self.map(
+            "div", sums, max(0, labels.numel() // sums.numel() - (1 if correction is None else correction))
+        )
+
+    def root(self, labels: Tensor) -> Tensor:
+        """A square root whose gradient at zero is zero, as that of PyTorch's `std` and `norm` is."""
+        zero = self.map("eq", labels | DETACHED, 0)
+        return self.map("masked_fill", self.map("sqrt", self.map("masked_fill", labels, zero, 1)), zero, 0)
+
+    def norm(
+        self, labels: Tensor, order: float = 2, axes: Any = None, keepdim: bool = True, dtype: Any = None
+    ) -> Tensor:
+        if order not in (1, 2):
+            raise Unsupported(f"takes a norm of order {order}, and only 1 and 2 compile")
+        if order == 1:
+            return self.sum(self.map("abs", labels), axes)
+        return self.root(self.sum(self.map("mul", labels, labels), axes))
+
+    def layer_norm(self, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Tensor:
+        axes = range(-len(shape), 0)
+        scale = self.map("rsqrt", self.map("add", self.variance(x, axes, correction=0), eps))
+        return self.affine(self.map("mul", self.map("sub", x, self.mean(x, axes)), scale), weight, bias)
+
+    def group_norm(
+        self, x: Tensor, weight: Any, bias: Any, rows: int, channels: int, size: int, groups: int, eps: float
+    ) -> Tensor:
+        normalized = self.layer_norm(x.reshape(rows, groups, -1), [-1], None, None, eps)
+        weight, bias = (None if each is None else each.unsqueeze(1) for each in (weight, bias))
+        return self.affine(normalized.view(rows, channels, size), weight, bias)
+
+    def affine(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        x = x if weight is None else self.map("mul", x, weight)
+        return x if bias is None else self.map("add", x, bias)
+
+    def add_product(
+        self, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
+    ) -> Tensor:
+        result = self.matmul(left, right)
+        result = result if alpha == 1 else self.map("mul", result, alpha)
+        return self.map("add", result, bias, alpha=beta) if beta else result
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        """[G, M, K] @ [G, K, N], or fewer axes. Each of a row's vectors, one for each head, is a product."""
+        if right.dim() == 1:
+            return self.matmul(left, right.unsqueeze(1)).squeeze(1)
+        if left.dim() == 2:
+            return self.matmul(left[None], right[None])[0]
+        if row_numbers(right).any():
+            if row_numbers(left).any():
+                raise Unsupported("multiplies two matrices that both depend on the step, or mixes its rows")
+            return self.matmul(right.mT, left.mT).mT
+        (G, M, K), N = left.shape, right.shape[2]
+        layout = self.elements.layout(left)
+        if not layout.rows and M == self.rows:  # the operand is a [B, K] that the step closes over
+            layout = Layout(G, M, K)
+        if not layout.rows or layout.inner % K:
+            raise mixes_rows()
+        operands, vectors = self.elements.row(left, layout), layout._replace(inner=layout.inner // K)
+        row: Row = ()
+        for index, matrices in enumerate(vectors.by_row(torch.arange(G).repeat_interleave(M)).T):
+            if not all(torch.equal(right[other], right[matrices[0]]) for other in matrices.unique()[1:]):
+                raise Unsupported("gives each row a matrix of its own")
+            row += self._product(ex.take(operands, index * K, K), right[matrices[0]])
+        return self.elements.label(row, vectors._replace(inner=vectors.inner * N), (G, M, N))
+
+    def pad(self, labels: Tensor, padding: Sequence[int], value: float = 0) -> Tensor:
+        padded = torch.constant_pad_nd(labels, padding, -1)
+        return torch.where(padded < 0, self.elements.constant(value), padded)
+
+    def assign_by_mask(
+        self, x: Tensor, indices: Sequence[Tensor], value: Tensor, add: bool = False
+    ) -> Tensor:
+        """`x[mask] = value`, where the mask has the leading axes of `x`."""
+        if add or value.dim():
+            raise Unsupported("assigns more than a single number through a mask")
+        return self.map("masked_fill", x, indices[0][(..., *[None] * (x.dim() - indices[0].dim()))], value)
+
+    def glu(self, labels: Tensor, axis: int = -1) -> Tensor:
+        value, gate = labels.chunk(2, axis)
+        return self.map("mul", value, self.map("sigmoid", gate))
+
+    def prelu(self, x: Tensor, slope: Tensor) -> Tensor:
+        return self.map("where", self.map("gt", x | DETACHED, 0), x, self.map("mul", x, slope))
+
+    def _product(self, operand: Row, labels: Tensor) -> Row:
+        """`operand @ labels`, as products with strided views of one tensor.
+
+        A piece of the operand that is an input gets its own product, which can then leave the loop.
+        """
+        value = self.elements.value_at(int(labels[0, 0]) // COLUMN)
+        if value.tensor is None:
+            raise Unsupported("multiplies by a matrix that is not the same at all steps")
+        labels = labels - value.first * COLUMN
+        shape, strides, _ = self.inputs.record.specs[value.tensor]
+        transposed = len(shape) == 2 and strides == (1, shape[0]) and min(shape) > 1
+        if transposed:  # the tensor is a `W.T`, and passing `W` spares a copy
+            row_of, column_of = labels // COLUMN // shape[1], labels // COLUMN % shape[1]
+            labels = labels % COLUMN + (column_of * shape[0] + row_of) * COLUMN
+
+        owners = [k if self.inputs.is_step_input(piece) else -1 for k, piece in enumerate(operand)]
+        parts = torch.tensor(owners).repeat_interleave(torch.tensor([piece.width for piece in operand]))
+        row = []
+        for left, width, width_stride in runs(labels[0]):
+            terms = []
+            for top, depth, depth_stride in runs(labels[:, left], breaks=parts):
+                block, corner = labels[top : top + depth, left : left + width], int(labels[top, left])
+                steps = torch.arange(depth).unsqueeze(1) * depth_stride + torch.arange(width) * width_stride
+                inside = 0 <= corner <= block[-1, -1] < value.width * COLUMN
+                if not inside or not torch.equal(block, corner + steps):
+                    raise Unsupported("multiplies by a matrix that is not a strided view of one tensor")
+                input = self.inputs.matrix(value.tensor, transposed, detached=bool(corner & DETACHED))
+                matrix = Matrix(
+                    input, corner // COLUMN, depth, width, depth_stride // COLUMN, width_stride // COLUMN
+                )
+                terms.append(ex.product(ex.take(operand, top, depth), matrix))
+            row.append(_added(terms))
+        return tuple(row)
+
+
+def _added(terms: Sequence[Expr]) -> Expr:
+    add = AtenOp("add", (Expr, Expr), ())
+    return functools.reduce(lambda x, y: ex.elementwise(ex.Aten, (x, y), add), terms)
+
+
+RULES: dict[str, Callable[..., Tensor]] = {
+    "sum": Rules.sum,
+    "mean": Rules.mean,
+    "var": Rules.variance,
+    "std": lambda self, *args, **kwargs: self.root(self.variance(*args, **kwargs)),
+    "linalg_vector_norm": Rules.norm,
+    "native_layer_norm": Rules.layer_norm,
+    "native_group_norm": Rules.group_norm,
+    **dict.fromkeys(["mm", "bmm", "mv"], Rules.matmul),
+    **dict.fromkeys(["addmm", "baddbmm", "addmv"], Rules.add_product),
+    "constant_pad_nd": Rules.pad,
+    "glu": Rules.glu,
+    "placed_clip": Rules.clip,
+    "_prelu_kernel": Rules.prelu,
+}

@@ -1,0 +1,1 @@
+"""What each op becomes while `torch.onnx.export` traces it."""

@@ -1,0 +1,162 @@
+"""`functional.scan`: checks its arguments, and runs the step on the back end that is chosen."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusedrnn import torch_compat
+from fusedrnn.ops import options
+from fusedrnn.ops.limits import GradScale, autocast_dtype, threshold_scale
+from fusedrnn.ops.onnx import export as onnx_export
+from fusedrnn.ops.onnx import scan as onnx_scan
+from fusedrnn.ops.options import DEFAULTS
+from fusedrnn.ops.scan import choice as scan_choice
+from fusedrnn.ops.scan import flags
+from fusedrnn.ops.scan.compiled import run_compiled
+from fusedrnn.ops.scan.step import NOTHING, Step, StepCall, flatten, widened
+from fusedrnn.records.scan import JOINT, NO_CLIP, SKIP, VALUE, ScanOptions
+from fusedrnn.reference import scan as reference
+
+State = TypeVar("State", bound=Tensor | Sequence[Tensor])
+
+
+@torch_compat.outside_dynamo
+def scan(
+    step: Callable[[State, Any], tuple[State, Any]],
+    state: State,
+    inputs: Tensor | Sequence[Tensor],
+    *,
+    reverse: bool = False,
+    lengths: flags.Lengths = None,
+    reset: Tensor | None = None,
+    grad_window: flags.GradWindow = None,
+    bptt_steps: int | None = DEFAULTS["bptt_steps"],
+    clip_threshold: float | None = DEFAULTS["clip_threshold"],
+    clip_mode: str = DEFAULTS["clip_mode"],
+    grad_scale: GradScale = DEFAULTS["grad_scale"],
+) -> tuple[State, Any]:
+    """Compile `step` and its derivative into a fused time loop, and return the last state and all outputs.
+
+        for t in range(T):
+            state, outputs[t] = step(state, inputs[t])
+
+    The state, the inputs and the outputs are each a tensor or a tuple of tensors, with inputs of [T, B, ...]
+    and states of [B, ...]. Tensors that `step` closes over get their gradients. A step that does not compile
+    runs as that loop, with a warning. The options are those of `Recurrent`.
+    """
+    limits = {
+        "bptt_steps": bptt_steps,
+        "clip_threshold": clip_threshold,
+        "clip_mode": clip_mode,
+        "grad_scale": grad_scale,
+    }
+    given = options.in_use(limits | {"lengths": lengths, "reset": reset, "grad_window": grad_window})
+    if not flatten("the state", state)[0]:
+        raise ValueError("scan needs at least one state tensor, got none")
+    return run(describe(step, state, inputs, reverse, given, owner=step))
+
+
+def describe(
+    step: Callable[..., Any], state: Any, inputs: Any, reverse: bool, given: dict[str, Any], owner: Any
+) -> StepCall:
+    """Check a call. `given` is from `options.in_use`. A cell's `state` may be None."""
+    states, state_form = ((), NOTHING) if state is None else flatten("the state", state)
+    sequences, input_form = flatten("the inputs", inputs)
+    T, B = _check_shapes(states, sequences)
+    first, lengths, reset = sequences[0], given.get("lengths"), given.get("reset")
+    leading = first.new_empty(0).expand(T, B, 0) if first.dim() != 3 else first
+    lengths = None if lengths is None else flags.checked_lengths(lengths, leading)
+    if reset is not None:
+        flags.check_reset(reset, (T, B))
+    step_flags = flags.step_flags(leading, lengths, reset, [bool(reverse)])
+    if lengths is not None and step_flags is not None and B:
+        sequences = [_without_padding(x, step_flags[0] & SKIP != 0, lengths) for x in sequences]
+
+    start, stop = flags.window_bounds(given.get("grad_window"), T)
+    if type(T) is int:  # a user may give NumPy's integers, and an export's sizes must stay symbolic
+        start, stop = int(start), int(stop)
+    check_clip_mode(mode := given.get("clip_mode", "joint"))
+    clip_mode = NO_CLIP if "clip_threshold" not in given else VALUE if mode == "value" else JOINT
+    threshold, bptt_steps = float(given.get("clip_threshold", math.inf)), int(given.get("bptt_steps", 0))
+    autocast = autocast_dtype(first.device) is not None
+    return StepCall(
+        step=Step(step, state_form, input_form, autocast),
+        states=[*map(widened, states)] if autocast else states,
+        inputs=sequences,
+        flags=None if step_flags is None else step_flags[0],
+        options=ScanOptions(
+            start, stop, bool(reverse), bptt_steps, clip_mode=clip_mode, clip_threshold=threshold
+        ),
+        grad_scale=given.get("grad_scale"),
+        owner=owner,
+    )
+
+
+def check_clip_mode(mode: str) -> None:
+    if mode == "split":
+        raise ValueError("clip_mode must be 'joint' or 'value' for a cell of your own, got 'split'")
+
+
+def _check_shapes(states: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[int, int]:
+    """T and B."""
+    if not inputs:
+        raise ValueError("scan needs at least one input tensor, got none")
+    first = inputs[0]
+    for tensor in inputs:
+        if tensor.dim() < 2 or tensor.shape[:2] != first.shape[:2]:
+            shapes = " and ".join(str(list(x.shape)) for x in inputs)
+            raise ValueError(f"the inputs must be [T, B, ...], with the same T and B, got {shapes}")
+    T, B = first.shape[:2]
+    if T == 0:
+        raise ValueError(f"scan needs at least one step, got an input of {list(first.shape)}")
+    for tensor in states:
+        if tensor.shape[:1] != (B,):
+            raise ValueError(
+                f"a state must be [{B}, ...] for an input of {list(first.shape)}, got {list(tensor.shape)}"
+            )
+    for tensor in (*states, *inputs):
+        if tensor.device != first.device:
+            raise RuntimeError(
+                f"the state and the inputs must be on one device, got {first.device} and {tensor.device}"
+            )
+    return T, B
+
+
+def _without_padding(input: Tensor, padding: Tensor, lengths: Tensor) -> Tensor:
+    """Padding may hold anything, and even zeros can give a cell NaN. So it is replaced by a real input."""
+    filler = input[0].detach().index_select(0, lengths.argmax().view(1)).nan_to_num(0, 0, 0)
+    return torch.where(padding.view(*padding.shape, *[1] * (input.dim() - 2)), filler, input)
+
+
+def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
+    """The last state and the outputs, in the step's own forms. `counts` [3] gains the clip's counts."""
+    if onnx_export.is_running():
+        onnx_export.refuse_torchscript("a cell's loop over time")
+        results = onnx_scan.scan(call.step, call.states, call.inputs, call.flags, call.options.reverse)
+    else:
+        results = _run_on_backend(call, counts)
+    count = call.step.state.size
+    return call.step.state.holding(results[:count]), call.step.outputs.holding(results[count:])
+
+
+def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:
+    choice, compiled, warns = scan_choice.choose(call)
+    scan_options = call.options
+    if scan_options.clip_mode != NO_CLIP:
+        scale = threshold_scale(
+            "clip_threshold", call.grad_scale, call.inputs[0].device, torch.is_grad_enabled()
+        )
+        scan_options = scan_options._replace(clip_threshold=scale * scan_options.clip_threshold)
+    results = None
+    if compiled is not None:
+        results = run_compiled(call._replace(options=scan_options), choice.name, compiled, counts)
+    if results is None:
+        counts = None if torch_compat.under_transform() else counts  # a transform may not write to them
+        arguments = call.step, call.states, call.inputs, call.flags, scan_options, counts
+        results = reference.scan(*arguments, state_count=lambda: call.step.state.size)
+        if warns:  # only now, since a step that has a mistake needs its exception and no warning
+            scan_choice.warn_of_loop(call.owner, choice.reason)
+    return results

@@ -1,0 +1,116 @@
+"""Compiles a call's step if it can, and describes the call to `dispatch.backend.choose`."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedrnn import torch_compat
+from fusedrnn.compiler.batch_size import does_the_same
+from fusedrnn.compiler.capture.calls import Record
+from fusedrnn.compiler.capture.record import record
+from fusedrnn.compiler.errors import TracingError, Unsupported
+from fusedrnn.compiler.step import CompiledStep, compile_step
+from fusedrnn.dispatch import backend, gpu
+from fusedrnn.ops.plain_tensors import PLAIN_TYPES
+from fusedrnn.ops.scan import loop_trials
+from fusedrnn.ops.scan.step import StepCall
+
+_NO_NATIVE = "PyTorch has no op for a custom cell"
+
+_FEWEST_STEPS = 4  # on a CPU, recording the step to see whether it has changed costs as much as a few steps
+
+_warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+
+class Compiled(NamedTuple):
+    record: Record
+    step: CompiledStep
+    closed_over: list[Tensor]
+
+
+class ScanChoice(NamedTuple):
+    choice: backend.Choice
+    compiled: Compiled | None = None  # unless the step runs as a loop
+    warns: bool = False  # `auto` has fallen back to the loop, for a reason that the user can act on
+
+
+def choose(call: StepCall) -> ScanChoice:
+    tensors = *call.states, *call.inputs
+    device, floats = tensors[0].device, [x.dtype for x in tensors if x.is_floating_point()]
+    dtype = torch.float64 if torch.float64 in floats else next(iter(floats), tensors[0].dtype)
+    choice = backend.choose(
+        device, dtype, native_obstacle=_NO_NATIVE, transformed=torch_compat.under_transform()
+    )
+    if choice.name == "reference":
+        return ScanChoice(choice, warns=dtype == torch.float64 and backend.requested() == "auto")
+    if not call.inputs[0].shape[1]:
+        return ScanChoice(backend.Choice("reference", "the batch is empty"))
+    if loop_is_faster(call.inputs[0]):
+        return ScanChoice(backend.Choice("reference", f"a loop is faster below {_FEWEST_STEPS} steps"))
+    try:
+        compiled = _compile(call)
+    except Unsupported as failure:
+        if isinstance(failure, TracingError) and backend.requested() != "auto":
+            # If the step has a mistake, the user needs its own exception and not ours.
+            call.step([x.clone() for x in call.states], [x[0] for x in call.inputs])
+        obstacle = f"the step does not compile: {failure}"
+        return ScanChoice(backend.choose(device, dtype, kernel_obstacle=obstacle), warns=True)
+    if reason := loop_trials.obstacle(compiled.step.graph, device):
+        return ScanChoice(backend.Choice("reference", reason))
+    return ScanChoice(backend.Choice(choice.name, "the step compiled"), compiled)
+
+
+def loop_is_faster(input: Tensor) -> bool:
+    automatic = backend.requested() == "auto" and not torch.compiler.is_compiling()
+    return automatic and input.device.type != gpu.DEVICE_TYPE and input.shape[0] < _FEWEST_STEPS
+
+
+def treats_rows_alike(calls: Iterable[StepCall]) -> bool:
+    """Whether a batch may be divided, given the step's calls on the whole and then on each size of part.
+
+    The step must keep rows apart, close over nothing that has rows, and do the same work in all the calls.
+    """
+    try:
+        whole, *parts = map(_compile, calls)
+    except Unsupported:
+        return False
+    return all(does_the_same(whole, part) for part in parts)
+
+
+def _compile(call: StepCall) -> Compiled:
+    if torch.jit.is_tracing():
+        raise Unsupported("torch.jit.trace is running, and will keep this number of steps; use torch.export")
+    flags = [] if call.flags is None else [call.flags]
+    _check_plain([*call.states, *call.inputs, *flags], call.inputs[0].device)
+    if not all(state.is_floating_point() for state in call.states):
+        raise Unsupported("a tensor of its state is not of floating point")
+    if isinstance(call.recorded, Unsupported):
+        raise call.recorded
+    traced, closed_over = call.recorded or record(call.step, call.states, call.inputs, call.step.autocast)
+    _check_plain(closed_over, call.inputs[0].device)
+    return Compiled(traced, compile_step(traced), closed_over)
+
+
+def _check_plain(tensors: list[Tensor], device: torch.device) -> None:
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TYPES and not torch.compiler.is_compiling():
+            raise Unsupported(f"it uses a {type(tensor).__name__}, and the kernels take only plain tensors")
+        if tensor.device != device and tensor.dim():
+            raise Unsupported(f"it uses tensors on both {device} and {tensor.device}")
+
+
+def warn_of_loop(owner: Any, reason: str) -> None:
+    """Warn once for each reason and each cell or step."""
+    said: set[str] = set()
+    with contextlib.suppress(TypeError):  # a callable that has no hash, or no weak reference
+        said = _warned.setdefault(getattr(owner, "__self__", owner), said)
+    if reason not in said:
+        said.add(reason)
+        warnings.warn(
+            f"fusedrnn is running this scan as a Python loop: {reason}", RuntimeWarning, stacklevel=2
+        )

@@ -1,0 +1,105 @@
+"""Runs a step that has compiled: its hoisted calls in PyTorch, and then its graph on the kernels."""
+
+import functools
+from collections.abc import Container
+
+import torch
+from torch import Tensor
+
+from fusedrnn.compiler.lower.gradient_flow import results_requiring_grad
+from fusedrnn.compiler.lower.hoist import run_hoisted
+from fusedrnn.compiler.lower.integers import TOO_LARGE, IntegerWork
+from fusedrnn.compiler.step import CompiledStep
+from fusedrnn.dispatch import backend, gpu
+from fusedrnn.ops.limits import autocast_dtype
+from fusedrnn.ops.scan import choice as scan_choice
+from fusedrnn.ops.scan import op
+from fusedrnn.ops.scan.graphs import parse
+from fusedrnn.ops.scan.step import StepCall, widened
+from fusedrnn.records.calls import ScanCall
+from fusedrnn.records.scan import ScanOptions
+
+
+def run_compiled(
+    call: StepCall, backend_name: str, compiled: scan_choice.Compiled, counts: Tensor | None
+) -> list[Tensor] | None:
+    """None if the loop must run after all, for a reason that shows only in the hoisted calls' results."""
+    record, step, closed_over = compiled
+    (T, B), device = call.inputs[0].shape[:2], call.inputs[0].device
+    tensors = dict(enumerate([*call.states, *call.inputs]))
+    tensors.update(zip(record.closed_over, closed_over, strict=True))
+    if step.split.handed_over:
+        tensors.update(zip(step.split.handed_over, _hoisted(call, compiled), strict=True))
+    if step.integers is not None and not _are_exact(step.integers, tensors):
+        choice = backend.choose(device, torch.float32, kernel_obstacle=f"the step {TOO_LARGE}")
+        scan_choice.warn_of_loop(call.owner, choice.reason)
+        return None
+
+    arguments = []
+    for number, form in step.bindings:
+        tensor = tensors[number] if tensors[number].device == device else tensors[number].to(device)
+        if form == "repeated for each row":
+            tensor = tensor.unsqueeze(1).expand(T, B, *tensor.shape[1:])
+        arguments.append(tensor.T if form == "transposed" else tensor)
+    dtype = autocast_dtype(device) or _product_dtype(step, arguments)
+    backend_name = backend.with_products_in(dtype, backend_name)
+    if backend_name != "triton":
+        dtype = torch.float32  # the CPU rounds the operands as it packs them
+    scan_call = ScanCall(step.graph, arguments, call.flags, T, B, call.options, dtype, backend_name)
+    backward = torch.is_grad_enabled() and any(x.requires_grad for x in arguments)
+    if backend_name == "triton" and not op.passes_check(scan_call, backward):
+        return None
+
+    results, attached = [], _requiring_grad(call, compiled, tensors)
+    for index, result in enumerate(op.run(scan_call, counts)):
+        shape, _, dtype = record.specs[record.results[index]]
+        shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])
+        result = result if index in attached else result.detach()
+        result = result if result.shape == shape else result.view(shape)
+        results.append(result if result.dtype == dtype else result.to(dtype))
+    return results
+
+
+def _are_exact(integers: IntegerWork, tensors: dict[int, Tensor]) -> bool:
+    if torch.compiler.is_compiling() or gpu.capturing(tensors[0].device):  # the values cannot be read
+        return False
+    return integers.is_exact({k: float(tensors[k].double().abs().max()) for k in integers.given.values()})
+
+
+def _requiring_grad(
+    call: StepCall, compiled: scan_choice.Compiled, tensors: dict[int, Tensor]
+) -> Container[int]:
+    """The places of the results that require a gradient in the loop. The op gives one to all or to none."""
+    sources, states = compiled.step.sources, len(call.states)
+    if torch.compiler.is_exporting():  # the program may get any tensors, and any number of steps
+        return results_requiring_grad(sources, states, {*tensors}, states + 1, ScanOptions(0, 0), masked=True)
+    if not torch.is_grad_enabled():
+        return range(len(sources))
+    given = {number for number, tensor in tensors.items() if tensor.requires_grad}
+    if not any(each.isdisjoint(given.difference(range(states))) for each in sources):
+        return range(len(sources))
+    steps, masked = len(call.inputs[0]), call.flags is not None
+    return results_requiring_grad(sources, states, given, steps, call.options, masked)
+
+
+def _hoisted(call: StepCall, compiled: scan_choice.Compiled) -> list[Tensor]:
+    """The results of the hoisted calls. Outside `grad_window` they too run as under `no_grad`."""
+    inputs = [*map(widened, call.inputs)] if call.step.autocast else call.inputs
+    run = functools.partial(
+        run_hoisted, compiled.record, compiled.step.split, closed_over=compiled.closed_over
+    )
+    T, start, stop = inputs[0].shape[0], call.options.start, call.options.stop
+    if torch.compiler.is_compiling() or stop - start in (0, T):
+        return run(inputs)
+    parts = []
+    for first, last in ((0, start), (start, stop), (stop, T)):
+        if first < last:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and first == start):
+                parts.append(run([input[first:last] for input in inputs]))
+    return [torch.cat(each) for each in zip(*parts, strict=True)]
+
+
+def _product_dtype(step: CompiledStep, arguments: list[Tensor]) -> torch.dtype:
+    inputs = zip(parse(step.graph).inputs, arguments, strict=True)
+    dtypes = {tensor.dtype for input, tensor in inputs if input.kind.endswith("matrix")}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32

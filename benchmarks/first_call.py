@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks.commits import ROOT, package_at
+from benchmarks.commits import ROOT, files_at
 
 CALL = """
 import time, torch, fusedrnn
@@ -27,7 +27,7 @@ def seconds(package_parent):
 
 if __name__ == "__main__":
     (commit,) = sys.argv[1:]
-    with package_at(commit) as other:
+    with files_at(commit, "fusedrnn") as other:
         (their_cold, their_warm), (cold, warm) = seconds(other), seconds(ROOT)
     print(
         f"After an install: {cold:.1f} s, which is {cold / their_cold:.2f} of {commit}'s {their_cold:.1f} s"

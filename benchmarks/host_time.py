@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.commits import ROOT, package_at
+from benchmarks.commits import ROOT, files_at
 
 LAYERS = {
     "plain": {},
@@ -67,7 +67,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("commit")
     commit, context = parser.parse_args().commit, multiprocessing.get_context("spawn")
-    with package_at(commit) as other:
+    with files_at(commit, "fusedrnn") as other:
         pipes = []
         for checkout in (str(ROOT), other):
             near, far = context.Pipe()

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.commits import ROOT, package_at
+from benchmarks.commits import ROOT, files_at
 
 
 def tokens_a_second(checkout, data, steps, flags):
@@ -33,7 +33,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     arguments, flags = parser.parse_known_args()
 
-    with package_at(arguments.commit) as earlier:
+    with files_at(arguments.commit) as earlier:
         _, *rounds = [
             [
                 tokens_a_second(checkout, arguments.data.resolve(), steps, flags)

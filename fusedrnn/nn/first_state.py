@@ -13,29 +13,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedrnn import cells, torch_compat
+from fusedrnn import torch_compat
 from fusedrnn.compiler.capture.history import History, first_state
 from fusedrnn.compiler.capture.record import record, run_with_history
 from fusedrnn.compiler.errors import TracingError, Unsupported
 from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.onnx import scan as onnx_scan
 from fusedrnn.ops.scan import choice as scan_choice
-from fusedrnn.ops.scan.step import ALONE, NOTHING, Form, Step, StepCall, flatten, widened
+from fusedrnn.ops.scan.step import (
+    ALONE,
+    NOTHING,
+    PAIR,
+    START_FROM_ZEROS,
+    Form,
+    Step,
+    StepCall,
+    flatten,
+    widened,
+)
 from fusedrnn.records.scan import CLEAR, SKIP
 
 Cell = Callable[[Any, Any], Any]  # takes the input and the state
 StepOf = Callable[[Cell], Callable[..., Any]]  # makes a step of `scan` from a cell
-
-_PAIR = Form(tuple, 2)
-# To these None means zeros of [B, hidden_size], which spares each call of them a second record.
-_START_FROM_ZEROS = {
-    nn.RNNCell.forward: ALONE,
-    nn.GRUCell.forward: ALONE,
-    nn.LSTMCell.forward: _PAIR,
-    cells.LayerNormGRUCell.forward: ALONE,
-    cells.LayerNormLSTMCell.forward: _PAIR,
-    cells.SLSTMCell.forward: Form(tuple, 4),
-}
 
 
 class _NeedsState(TypeError):
@@ -94,10 +93,10 @@ def _stock_state(cell: nn.Module, hooks_get_none: bool) -> tuple[Form, int] | No
     before, after = torch_compat.has_forward_hooks(cell)
     if before or (after and hooks_get_none) or type(cell).__call__ is not nn.Module.__call__:
         return None
-    forward, attributes = getattr(cell.forward, "__func__", None), vars(cell)
-    if forward is cells.Zoneout.forward:
-        return _stock_state(cell.get_submodule("cell"), hooks_get_none)
-    return (_START_FROM_ZEROS[forward], attributes["hidden_size"]) if forward in _START_FROM_ZEROS else None
+    form = START_FROM_ZEROS.get(getattr(cell.forward, "__func__", None))
+    if isinstance(form, str):
+        return _stock_state(cell.get_submodule(form), hooks_get_none)
+    return form and (form, vars(cell)["hidden_size"])
 
 
 def _from(call: StepCall, form: Form, states: Sequence[Tensor]) -> StepCall:
@@ -107,7 +106,7 @@ def _from(call: StepCall, form: Form, states: Sequence[Tensor]) -> StepCall:
 
 def _told_of_starts(call: StepCall, function: Callable[..., Any], has_hx: bool) -> StepCall:
     """The call with another step, whose second input is `_starts`."""
-    step = Step(function, call.step.state, _PAIR, call.step.autocast)
+    step = Step(function, call.step.state, PAIR, call.step.autocast)
     return call._replace(step=step, inputs=[call.inputs[0], _starts(call, has_hx)])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedrnn.records.scan import ScanOptions
 
@@ -34,7 +34,15 @@ class Form(NamedTuple):
         )
 
 
-ALONE, NOTHING = Form(Tensor, 1), Form(None, 0)
+ALONE, PAIR, NOTHING = Form(Tensor, 1), Form(tuple, 2), Form(None, 0)
+
+# Each `forward` that takes None for zeros of [B, hidden_size], and so need not be recorded with None, and
+# its state's form. For one that wraps a cell, this has that cell's name. `fusedrnn.cells` adds its own.
+START_FROM_ZEROS: dict[Any, Form | str] = {
+    nn.RNNCell.forward: ALONE,
+    nn.GRUCell.forward: ALONE,
+    nn.LSTMCell.forward: PAIR,
+}
 
 
 def flatten(name: str, value: Any) -> tuple[Sequence[Tensor], Form]:

@@ -85,6 +85,23 @@ def test_layer_norm_lstm(race, like, precision, name):
     )
 
 
+def test_stack_of_cells(race, device):
+    ours = fusedrnn.Recurrent.stack(nn.GRUCell, *SPEECH.widths, 2, bidirectional=True).to(device)
+    input = sequence(SPEECH, {"device": device})
+
+    def by_hand(input):
+        for forward, reverse in ((ours.l0, ours.l0_reverse), (ours.l1, ours.l1_reverse)):
+            input = torch.cat([forward(input)[0], reverse(input)[0]], -1)
+        return input
+
+    race(
+        f"Recurrent.stack(nn.GRUCell), 2 bidirectional layers, {SPEECH}",
+        training(ours, input, lambda input: ours(input)[0]),
+        {"the same layers wired by hand": training(ours, input, by_hand)},
+        agree=agree,
+    )
+
+
 def test_ode(race, device):
     cell, T, B = RungeKuttaCell(64).to(device), 200, 32
     ours, start = fusedrnn.Recurrent(cell), torch.randn(B, 3, device=device)

@@ -15,6 +15,7 @@ from fusedrnn.nn.lstm_cell import LSTMCell
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.max_change import MaxChange
 from fusedrnn.nn.recurrent import Recurrent
+from fusedrnn.nn.recurrent_stack import RecurrentStack as _RecurrentStack
 from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.nn.rnnt import RNNTLoss
 from fusedrnn.nn.saturation import saturation
@@ -52,5 +53,5 @@ __all__ = [
 _torch.serialization.add_safe_globals(
     [GRU, LSTM, LSTMP, RNN, ClipGradient, Embedding, EmbeddingBag, LSTMCell, MaxChange, RNNTLoss, Recurrent]
 )
-_torch.serialization.add_safe_globals([_kept_types.LSTM])
+_torch.serialization.add_safe_globals([_kept_types.LSTM, _RecurrentStack])
 _torch.serialization.add_safe_globals([getattr(cells, _name) for _name in cells.__all__])

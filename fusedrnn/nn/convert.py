@@ -36,8 +36,8 @@ def convert(model: Model, *, keep_type: bool = True, **lstm_options: Any) -> Mod
     `keep_type=False` they are not, and an LSTM stops being an `nn.LSTM`, which `torch.compile` refuses.
     `lstm_options` are the keyword-only arguments of our modules, and each module takes those that it has.
     If one that would take an option must be left alone, this raises and changes nothing. It warns of any
-    other recurrent layer that it leaves alone, and of an option for which the model has no module.
-    The logger "fusedrnn" says, at level INFO, what was swapped and what was left.
+    other recurrent layer that it leaves alone, of an option for which the model has no module, and of a
+    model with nothing to swap. The logger "fusedrnn" says, at level INFO, what was swapped and left.
     """
     if unknown := lstm_options.keys() - set(_OPTION_NAMES):
         raise TypeError(
@@ -62,6 +62,12 @@ def convert(model: Model, *, keep_type: bool = True, **lstm_options: Any) -> Mod
         else:
             swaps.append((name, module, kept_types.kept(kind) if keep_type else _OURS[kind]))
 
+    if not swaps and not any(isinstance(each, (*_STOCK, LSTMP, Recurrent)) for each in model.modules()):
+        warnings.warn(
+            "fusedrnn.convert found nothing to swap. If the model loops over a cell, replace that loop with "
+            "fusedrnn.Recurrent(cell)",
+            stacklevel=2,
+        )
     for name, module, ours in swaps:
         _swap(name, module, ours, lstm_options)
     if unused := asked.difference(*(ours._option_names for _, _, ours in swaps)):
@@ -79,7 +85,8 @@ def convert(model: Model, *, keep_type: bool = True, **lstm_options: Any) -> Mod
 def _obstacle(module: nn.Module, kind: type, keep_type: bool) -> str | None:
     """Why a module that derives from one of PyTorch's must stay as it is, if it must."""
     if (stock := kept_types.stock_base(kind)) is None:
-        return f"fusedrnn has no twin of {kind.__name__}"
+        advice = ", but fusedrnn.Recurrent can run it" if isinstance(module, nn.RNNCellBase) else ""
+        return f"fusedrnn has no twin of {kind.__name__}{advice}"
     if "forward" in vars(module):
         return "its forward method has been replaced"
     if kind is stock:

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fusedrnn import torch_compat
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.first_state import with_first_state
+from fusedrnn.nn.recurrent_stack import RecurrentStack
 from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.ops import options
 from fusedrnn.ops.clip import ClipCounts
@@ -174,6 +175,35 @@ class Recurrent(CountsClipping):
 
         call = scan_call.describe(step_of(self.cell), hx, sequence, self.reverse, given, owner=self)
         return with_first_state(call, self.cell, step_of, resets=reset is not None)
+
+    @classmethod
+    def stack(
+        cls,
+        make_cell: Callable[[int, int], nn.Module],
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        **options: Any,
+    ) -> RecurrentStack:
+        """Layers of a cell, which are arranged and called as those of `nn.LSTM` are.
+
+        `make_cell(input_size, hidden_size)` is called for each layer and direction, so a cell's class will
+        do. `options` are those of `Recurrent`, for every layer.
+        """
+        if isinstance(make_cell, nn.Module):
+            raise TypeError(
+                "make_cell must make a new cell for each layer: pass the cell's class, or a function"
+            )
+        if (reverse := options.pop("reverse", False)) and bidirectional:
+            raise ValueError("reverse=True cannot go with bidirectional=True")
+
+        def make_layer(width: int, second_direction: bool) -> nn.Module:
+            return cls(make_cell(width, hidden_size), reverse=reverse or second_direction, **options)
+
+        return RecurrentStack(make_layer, input_size, hidden_size, num_layers, bidirectional, dropout)
 
     def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
         """The clip's counts since the last reset, under the key "state"."""

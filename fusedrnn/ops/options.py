@@ -14,7 +14,7 @@ from fusedrnn.ops.scan.flags import is_integer
 from fusedrnn.records.scan import CLIP_MODES
 
 
-def _check_probability(name: str, value: float) -> None:
+def check_probability(name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be a probability from 0 to 1, got {value!r}")
 
@@ -43,9 +43,9 @@ OPTIONS = {
     "grad_scale": Option(None, lambda _, value: check_grad_scale(value), native=True),  # so does this
     "zeroing_threshold": Option(None, check_limit),
     "bptt_steps": Option(None, _check_steps),
-    "weight_dropout": Option(0.0, _check_probability, "in training", native=True),
-    "recurrent_dropout": Option(0.0, _check_probability, "in training"),
-    "row_dropout": Option(0.0, _check_probability, "in training"),
+    "weight_dropout": Option(0.0, check_probability, "in training", native=True),
+    "recurrent_dropout": Option(0.0, check_probability, "in training"),
+    "row_dropout": Option(0.0, check_probability, "in training"),
     "natural_gradient": Option(),
     # These belong to a call, and `ops.flags` checks them against its input.
     "lengths": Option(changes_output="always"),

@@ -136,7 +136,7 @@ def test_explain():
     assert "cpu" in fusedrnn.explain(LSTM(3, 1024, device="cpu"), INPUT)
     assert re.search("reference.*float64", fusedrnn.explain(LSTMP(3, 5).double(), INPUT.double()))
     with pytest.raises(TypeError, match="explain takes"):
-        fusedrnn.explain(torch.nn.LSTM(3, 5), INPUT)
+        fusedrnn.explain(torch.lstm, INPUT)
 
 
 @pytest.mark.parametrize(

@@ -115,11 +115,15 @@ def check_state(hx: States, shapes: Sequence[tuple[int, ...]]) -> None:
 def run_stack(
     run_layer: Callable[..., Any], layers: int, input: Tensor, state: States, dropout: float
 ) -> tuple[Tensor, States]:
-    """Chain `run_layer(layer, input [T, B, I], state) -> output, state`, with dropout between the layers."""
+    """Chain `run_layer(layer, input [T, B, I], state) -> output, state`, with dropout between the layers.
+
+    With an empty `state`, every layer gets an empty one.
+    """
     if layers == 1:  # splitting and joining the state would cost launches
         return run_layer(0, input, state)
-    finals = []
-    for layer, initial in enumerate(zip(*(tensor.chunk(layers) for tensor in state), strict=True)):
+    finals, by_layer = [], [tensor.chunk(layers) for tensor in state]
+    for layer in range(layers):
+        initial = tuple([chunks[layer] for chunks in by_layer])
         input, final = run_layer(layer, torch.dropout(input, dropout, True) if layer else input, initial)
         finals.append(final)
     return input, tuple(torch.cat(parts) for parts in zip(*finals, strict=True))

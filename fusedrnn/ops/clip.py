@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.capture.recorder import Placeholder
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose, launchers
 from fusedrnn.ops.library import register, run_directly, storing_program, with_signature
@@ -52,12 +53,15 @@ def clip_gradient(
     place, or is used after `input` was.
     """
     check_clip_arguments(threshold, mode, grad_scale)
-    differentiable = torch.is_grad_enabled() and input.requires_grad
+    in_step = type(input) is Placeholder  # `scan` is recording its step
+    differentiable = torch.is_grad_enabled() and (in_step or input.requires_grad)
     if threshold is None or not (differentiable or storing_program()) or onnx_export.is_running():
         return input
     scaled = threshold * threshold_scale("threshold", grad_scale, input.device, differentiable)
     if scaled == math.inf and torch.compiler.is_exporting():  # AOTInductor cannot store this number
         return input.clone()
+    if in_step:
+        return placed_clip_op(input, mode == "value", scaled, None, False)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return clip_gradient_op(input, scaled, mode == "value")  # a registered op may not return a view
     function = ClipGradientFunction if copy or not _allows_view(input) else _ClipViewFunction
@@ -154,5 +158,5 @@ def _place(
     return input.clone()
 
 
-# This op only shows the compiler where a step places a clip: see `compiler.rules`. No backward pass meets it.
+# This op only shows the compiler where a step places a clip: see `Rules.clip`. No backward pass meets it.
 placed_clip_op = register("placed_clip", _place, _place)

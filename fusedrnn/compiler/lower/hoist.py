@@ -44,7 +44,8 @@ def split(record: Record, everything: bool) -> Split:
             has_rows.update(base[number] for number in (*call.outputs, *_mutated(call)))
     has_rows = {number for number, root in enumerate(base) if root in has_rows}
 
-    functions = [call for call in record.calls if isinstance(call, FunctionCall)]
+    # A gradient that is not the call's own derivative exists only in the loop.
+    functions = [c for c in record.calls if isinstance(c, FunctionCall) or "placed_clip" in c.signature.ops]
     custom = {number for call in functions for number in call.outputs}
     in_core = _close(record, base, {k for k, call in enumerate(record.calls) if custom & {*call.outputs}})
     if not everything:

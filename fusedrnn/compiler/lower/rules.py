@@ -59,7 +59,7 @@ class Rules:
         layout = self.elements.layout(labels)
         row = self.elements.row(labels, layout)
         size = ex.width_of(row) if by_element else labels.shape[-1]
-        if not by_element and (labels.dim() < 2 or layout.inner % size):
+        if not layout.rows or (not by_element and (labels.dim() < 2 or layout.inner % size)):
             raise mixes_rows()
         parts = (one_clip(ex.take(row, start, size)) for start in range(0, ex.width_of(row), size))
         return self.elements.label(sum(parts, ()), layout, labels.shape)

@@ -65,6 +65,10 @@ foreach_add_ = _find("torch:_foreach_add_", _add_each)
 flatten_replaced_weights = _find("torch.nn:RNNBase._update_flat_weights", lambda module: None)
 _flatten_cudnn_weights = _find("torch:_cudnn_rnn_flatten_weight", lambda *_: None)
 
+# The `__module__` of PyTorch's functions. A step that calls one from a module of another name runs as a loop.
+MODULE_OF_OPS = "torch._ops."
+MODULES_IN_C = "torch._C torch._C._nn torch._C._linalg torch._C._special torch._C._fft torch._C._functorch"
+
 # These have none.
 
 transforms_active = _find("torch:_C._are_functorch_transforms_active")

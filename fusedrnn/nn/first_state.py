@@ -6,7 +6,7 @@ Any other is called both with None and with the state, and each row takes the re
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +17,13 @@ from fusedrnn import torch_compat
 from fusedrnn.compiler.capture.history import History, first_state
 from fusedrnn.compiler.capture.record import record, run_with_history
 from fusedrnn.compiler.errors import TracingError, Unsupported
+from fusedrnn.dispatch import gpu
 from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.onnx import scan as onnx_scan
 from fusedrnn.ops.scan import choice as scan_choice
 from fusedrnn.ops.scan.step import (
     ALONE,
     NOTHING,
-    PAIR,
     START_FROM_ZEROS,
     Form,
     Step,
@@ -35,6 +35,7 @@ from fusedrnn.records.scan import CLEAR, SKIP
 
 Cell = Callable[[Any, Any], Any]  # takes the input and the state
 StepOf = Callable[[Cell], Callable[..., Any]]  # makes a step of `scan` from a cell
+Inputs = tuple[Tensor, Tensor, Tensor]  # a step's input, the rows that start, and the rows that go on
 
 
 class _NeedsState(TypeError):
@@ -69,23 +70,26 @@ def with_first_state(call: StepCall, cell: nn.Module, step_of: StepOf, resets: b
         if has_hx and not with_none.results:  # the trace did not show whether it can take None
             if isinstance(failure, TracingError) or not _defaults_to_none(cell):
                 return call
-        if not starts_late:
+        if call.flags is None:
             return from_none._replace(recorded=failure)
-        restarting = step_of(_Restarting(cell, _plan(call, has_hx), has_hx))
-        return _told_of_starts(call, restarting, has_hx)._replace(recorded=failure)
+        starts = _Starts(call, has_hx, starts_late)
+        return starts.told(call, step_of(_Restarting(cell, starts)))._replace(recorded=failure)
 
     found = first_state(with_none, with_state)
     with_none.release()
     with_state.release()
     if found is None:
-        return _told_of_starts(plain, step_of(functools.partial(_either, cell)), has_hx)
+        return _with_both_branches(plain, cell, step_of, _Starts(call, has_hx, starts_late))
     if all(each is None for each in found):
         return plain._replace(recorded=recorded)
     pairs = zip(found, plain.states, strict=True)
     first = [torch.zeros_like(like) if each is None else each.to(like).contiguous() for each, like in pairs]
-    if call.flags is None:
-        return plain._replace(states=first)
-    return _told_of_starts(plain, step_of(functools.partial(_from_first, cell, first)), has_hx)
+    plain = plain if has_hx else plain._replace(states=first)
+    if not resets:
+        return plain._replace(recorded=recorded and (recorded[0].with_states(first), recorded[1]))
+    return _Starts(call, has_hx, starts_late).told(
+        plain, step_of(functools.partial(_from_first, cell, first))
+    )
 
 
 def _stock_state(cell: nn.Module, hooks_get_none: bool) -> tuple[Form, int] | None:
@@ -104,12 +108,6 @@ def _from(call: StepCall, form: Form, states: Sequence[Tensor]) -> StepCall:
     return call._replace(step=step, states=[*map(widened, states)] if step.autocast else states)
 
 
-def _told_of_starts(call: StepCall, function: Callable[..., Any], has_hx: bool) -> StepCall:
-    """The call with another step, whose second input is `_starts`."""
-    step = Step(function, call.step.state, PAIR, call.step.autocast)
-    return call._replace(step=step, inputs=[call.inputs[0], _starts(call, has_hx)])
-
-
 def _trace(call: StepCall, history: History) -> Any:
     """Fill `history` with no side effect. Returns the step's record, if there is to be one."""
     if not onnx_export.is_running():
@@ -117,7 +115,7 @@ def _trace(call: StepCall, history: History) -> Any:
             raise Unsupported("it is under a transform or a trace")
         return record(call.step, call.states, call.inputs, call.step.autocast, history)
     onnx_export.refuse_torchscript("a cell's loop over time")
-    # Placeholders would fix the exported batch size.
+    history.varying = set()  # placeholders would fix the exported batch size
     step = functools.partial(onnx_scan.run_once, call.step)
     run_with_history(step, [x.clone() for x in call.states], [call.inputs[0][0].clone()], history)
     return None
@@ -131,37 +129,66 @@ def _defaults_to_none(cell: nn.Module) -> bool:
     return len(parameters) > 1 and parameters[1].default is None
 
 
-def _starts(call: StepCall, has_hx: bool) -> Tensor:
-    """bool [T, B]: the steps that get None, and the padding, whose results are dropped."""
-    x = call.inputs[0]
-    flags = x.new_zeros(x.shape[:2], dtype=torch.uint8) if call.flags is None else call.flags
-    starts, live = flags & (CLEAR | SKIP) != 0, flags & SKIP == 0
-    if has_hx:
-        return starts
-    return starts | ~(
-        F.pad(live, (0, 0, 0, 1))[1:] if call.options.reverse else F.pad(live, (0, 0, 1, 0))[:-1]
-    )
+class _Starts:
+    """Which rows of each step get None, and which go on from their state. Padding does neither."""
+
+    def __init__(self, call: StepCall, has_hx: bool, starts_late: bool) -> None:
+        (self.input,), self.reverse = call.inputs, call.options.reverse
+        self.has_hx, self.starts_late, self.has_flags = has_hx, starts_late, call.flags is not None
+        zeros = self.input.new_zeros(self.input.shape[:2], dtype=torch.uint8)
+        flags = zeros if call.flags is None else call.flags
+        live, self.start = flags & SKIP == 0, flags & CLEAR != 0
+        if not has_hx:
+            before = F.pad(live, (0, 0, 0, 1))[1:] if self.reverse else F.pad(live, (0, 0, 1, 0))[:-1]
+            self.start = self.start | (live & ~before)
+        self.go_on = live & ~self.start
+        self.readable = torch_compat.runs_eagerly() and not (
+            torch.compiler.is_compiling() or gpu.capturing(self.input.device)
+        )
+
+    def told(self, call: StepCall, function: Callable[..., Any]) -> StepCall:
+        """The call with another step, which gets `Inputs`."""
+        step = Step(function, call.step.state, Form(tuple, 3), call.step.autocast)
+        return call._replace(step=step, inputs=[self.input, self.start, self.go_on])
+
+    def plan(self) -> list[tuple[bool, bool]]:
+        """For each step, in the loop's order: whether any row starts, and whether any goes on."""
+        if not self.starts_late:
+            return [(True, False), *[(False, True)] * (len(self.start) - 1)]
+        if not self.readable:
+            return [(True, True)] * len(self.start)
+        plan = list(zip(self.start.any(1).tolist(), self.go_on.any(1).tolist(), strict=True))
+        return plan[::-1] if self.reverse else plan
+
+    def refuse_empty_rows(self) -> None:
+        if self.has_flags and not self.has_hx:
+            message = "pass hx: a row of length 0 has no last state, since this cell makes its own first one"
+            if not self.readable:
+                torch_compat.assert_async(self.start.any(0).all(), message)
+            elif not self.start.any(0).all():
+                raise ValueError(message)
 
 
-def _where(rows: Tensor, chosen: Sequence[Tensor], state: Any) -> Any:
-    tensors, form = flatten("the state", state)
-    pairs = zip(chosen, tensors, strict=True)
+def _with_both_branches(call: StepCall, cell: Cell, step_of: StepOf, starts: _Starts) -> StepCall:
+    """A branch that no row takes is left out, so that its parameters get no gradient."""
+    starts.refuse_empty_rows()
+    if starts.readable and starts.has_hx and not starts.start.any():
+        return call
+    if starts.readable and (not starts.go_on.any() if starts.has_flags else len(starts.go_on) == 1):
+        return starts.told(call, step_of(lambda inputs, _: cell(inputs[0], None)))
+    return starts.told(call, step_of(_Branches(cell, starts)))
+
+
+def _where(rows: Tensor, chosen: Any, otherwise: Sequence[Tensor]) -> Any:
+    """The result is held as `chosen` is."""
+    tensors, form = flatten("the state", chosen)
+    pairs = zip(tensors, otherwise, strict=True)
     return form.holding([torch.where(rows[(..., *[None] * (x.dim() - 1))], x, y) for x, y in pairs])
 
 
-def _from_first(cell: Cell, first: Sequence[Tensor], inputs: tuple[Tensor, Tensor], state: Any) -> Any:
-    x, starts = inputs
-    return cell(x, _where(starts, first, state))
-
-
-def _either(cell: Cell, inputs: tuple[Tensor, Tensor], state: Any) -> Any:
-    started = cell(inputs[0], None)
-    return _where(inputs[1], _tensors(started), _go_on(cell, inputs, state, started))
-
-
-def _go_on(cell: Cell, inputs: tuple[Tensor, Tensor], state: Any, started: Any) -> Any:
-    """The other rows may hold zeros, where the cell's slope may be infinite. They get `started` instead."""
-    return _from_first(cell, [each.detach() for each in _tensors(started)], inputs, state)
+def _from_first(cell: Cell, first: Sequence[Tensor], inputs: Inputs, state: Any) -> Any:
+    x, _, go_on = inputs
+    return cell(x, _where(go_on, state, first))
 
 
 def _tensors(state: Any) -> Sequence[Tensor]:
@@ -179,53 +206,79 @@ def _called(cell: Cell, x: Tensor, state: Any) -> Any:
         ) from error
 
 
-def _plan(call: StepCall, has_hx: bool) -> Iterator[tuple[bool, bool]]:
-    """For each step of the loop in turn: whether any row starts a sequence, and whether all do."""
-    starts = _starts(call, has_hx)
-    if call.flags is None or torch.compiler.is_compiling() or not torch_compat.runs_eagerly():
-        plan = [(True, False)] * len(starts)  # the flags cannot be read
-    else:
-        some = (starts & (call.flags & SKIP == 0)).any(1)
-        plan = list(zip(some.tolist(), (some & starts.all(1)).tolist(), strict=True))
-    yield from reversed(plan) if call.options.reverse else plan
+class _Branches:
+    """Calls the cell with None and with the state, and gives each row the result that is its own.
+
+    A NaN in a result that is dropped would still reach the gradients. So the rows that do not take a branch
+    give it an input that it really gets at some step, and a state that the cell has really made.
+    """
+
+    def __init__(self, cell: Cell, starts: _Starts) -> None:
+        self.cell, self.starts, tokens = cell, starts, starts.input.detach()
+        places = [rows.flatten().int().argsort(descending=True)[:1] for rows in (starts.start, starts.go_on)]
+        self.first_input, self.later_input = (tokens.flatten(0, 1).index_select(0, k) for k in places)
+
+    def __call__(self, inputs: Inputs, state: Any) -> Any:
+        started = _tensors(self.cell(self.starting(inputs), None))
+        return _where(inputs[2], self.cell(*self.going_on(inputs, state, started)), started)
+
+    def starting(self, inputs: Inputs) -> Tensor:
+        x, start, _ = inputs
+        return _where(start, x, [self.first_input])
+
+    def going_on(self, inputs: Inputs, state: Any, started: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        x, _, go_on = inputs
+        return _where(go_on, x, [self.later_input]), _where(go_on, state, [y.detach() for y in started])
 
 
-class _Restarting:
+class _Restarting(_Branches):
     """The cell for a Python loop, which may have side effects, and so is called as seldom as can be."""
 
-    def __init__(self, cell: Cell, plan: Iterator[tuple[bool, bool]], has_hx: bool) -> None:
-        self.cell, self.plan, self.has_hx = cell, plan, has_hx
-        self.started: Any = None  # what the cell last returned for None
+    def __init__(self, cell: Cell, starts: _Starts) -> None:
+        super().__init__(cell, starts)
+        self.plan = starts.plan()[::-1]
+        self.started: Sequence[Tensor] = ()  # what the cell last returned for None
         self.with_none = History()
         self.takes_zeros: bool | None = None  # whether None means zeros, once that is known
 
-    def __call__(self, inputs: tuple[Tensor, Tensor], state: Any) -> Any:
+    def __call__(self, inputs: Inputs, state: Any) -> Any:
         """The loop has cleared the state of the rows that start."""
-        (x, _), (some_start, all_start) = inputs, next(self.plan)
-        if state is None or (not self.takes_zeros and some_start and (all_start or self.started is None)):
+        new = self._step(inputs, state, *self.plan.pop())
+        if not (self.plan or self.takes_zeros):
+            self.starts.refuse_empty_rows()
+        return new
+
+    def _step(self, inputs: Inputs, state: Any, some_start: bool, some_go_on: bool) -> Any:
+        x, _, go_on = inputs
+        all_start = some_start and not some_go_on and self.started  # None then costs no second call
+        if (self.takes_zeros and not all_start) or not (state is None or some_start or self.started):
+            return self.cell(x, state)
+        if some_start and some_go_on and self.started and self.takes_zeros is None:
+            new = self._comparing(x, state)  # this may spare the call with None
+            if self.takes_zeros:
+                return new
+        if some_start or state is None:
             try:
-                self.started, self.with_none = self._with_history(x, None)
+                started, self.with_none = self._with_history(self.starting(inputs), None)
             except _NeedsState:
-                if not self.has_hx:
+                if not self.starts.has_hx:
                     raise
                 self.takes_zeros = True
                 return self.cell(x, state)
+            self.started = _tensors(started)
             if not self.with_none.makes_zeros():
                 self.takes_zeros = False
-            if state is None or all_start:
-                return self.started
-        if some_start and self.takes_zeros is None:
-            new, with_state = self._with_history(x, state)
-            self.takes_zeros = first_state(self.with_none, with_state) is not None
-            if self.takes_zeros:
-                return new
-        if self.takes_zeros or self.started is None:
-            return self.cell(x, state)
-        return (
-            _either(self.cell, inputs, state)
-            if some_start
-            else _go_on(self.cell, inputs, state, self.started)
-        )
+            if state is None or not some_go_on:
+                return started
+        run = self._comparing if self.takes_zeros is None else self.cell
+        new = run(*self.going_on(inputs, state, self.started))
+        return _where(go_on, new, self.started) if some_start else new
+
+    def _comparing(self, x: Tensor, state: Any) -> Any:
+        """Call the cell, and see whether it does just what it did with the zeros that it made for None."""
+        new, with_state = self._with_history(x, state)
+        self.takes_zeros = first_state(self.with_none, with_state) is not None
+        return new
 
     def _with_history(self, x: Tensor, state: Any) -> tuple[Any, History]:
         new, history = [], History()

@@ -96,12 +96,81 @@ def test_packed_input(divided, kind):
     assert_matches(got, results(*row_by_row(cell, x, None, True, [5, 1, 1]), cell, x))
 
 
-@pytest.mark.parametrize("kind", ["learned", "another step"])
-def test_row_with_no_steps_has_a_state_of_zeros(kind):
-    cell, x = Starts(kind), torch.randn(T, B, 2, requires_grad=True)
+@pytest.mark.parametrize("options", [{}, {"reset": RESET}])
+def test_row_with_no_steps_ends_in_the_learned_state(options):
+    cell, x = Starts("learned"), torch.randn(T, B, 2, requires_grad=True)
     with running_on("cpu"):
-        got = results(*fusedrnn.Recurrent(cell)(x, lengths=[5, 0, 2]), cell, x)
-    assert not got["state"][1].any() and all(each.isfinite().all() for each in got.values())
+        output, state = fusedrnn.Recurrent(cell, reverse=True)(x, lengths=[5, 0, 2], **options)
+    assert_matches(state[1], cell.start.tanh())
+    assert_matches(torch.autograd.grad(state[1].sum(), cell.start, retain_graph=True)[0], 1 - state[1] ** 2)
+    assert all(each.isfinite().all() for each in results(output, state, cell, x).values())
+
+
+@pytest.mark.parametrize(("kind", "hooked"), [("another step", False), ("filled", True), ("zeros", True)])
+def test_row_with_no_steps_raises_if_its_state_is_unknown(kind, hooked):
+    layer, x, seen = fusedrnn.Recurrent(Starts(kind)), torch.randn(T, B, 2), []
+    if hooked:
+        layer.cell.register_forward_hook(lambda *_: seen.append(0))
+    if kind == "zeros":
+        with falling_back():
+            assert not layer(x, lengths=[5, 0, 2])[1][1].any() and len(seen) == T
+    else:
+        with pytest.raises(ValueError, match="pass hx: a row of length 0"):
+            layer(x, lengths=[5, 0, 2])
+
+
+@pytest.mark.parametrize("options", [{"grad_window": (0, 4)}, {"bptt_steps": 2}])
+def test_learned_state_gets_its_gradient_through_the_padding(options):
+    def run(cell):
+        layer = fusedrnn.Recurrent(cell, reverse=True, bptt_steps=options.get("bptt_steps"))
+        return results(*layer(x, lengths=[5, 2, 3], grad_window=options.get("grad_window")), cell, x)
+
+    cell, x, seen = Starts("learned"), torch.randn(T, B, 2, requires_grad=True), []
+    with running_on("cpu"):
+        got = run(cell)
+    cell.register_forward_hook(lambda *_: seen.append(0))
+    with falling_back():
+        assert_matches(got, run(cell))
+    assert got["gradient of start"].any()
+
+
+class Signed(nn.Module):
+    """Only a sequence's first input is positive, and each branch gives NaN for the other's inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.later = nn.Parameter(torch.rand(H)), nn.Parameter(torch.rand(H))
+
+    def forward(self, x, h=None):
+        return (x * self.first).sqrt() if h is None else h.sin() * (-x * self.later).sqrt()
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("call", CALLS)
+def test_branch_that_a_row_does_not_take_sends_no_nan_back(call, hooked):
+    cell, x, (reverse, has_hx, options), seen = Signed(), -0.1 - torch.rand(T, B, H), CALLS[call], []
+    hx, reset = torch.randn(B, H) if has_hx else None, options.get("reset", RESET & False)
+    for row, length in enumerate(options.get("lengths", [T] * B)):
+        for t in range(length):
+            is_first = t == (length - 1) * reverse and not has_hx
+            x[t, row] *= -1 if is_first or (t + reverse < length and reset[t + reverse, row]) else 1
+    expected = results(*row_by_row(cell, x.requires_grad_(), hx, reverse, **options), cell, x)
+    assert all(each.isfinite().all() for each in expected.values())
+    if hooked:
+        cell.register_forward_hook(lambda *_: seen.append(0))
+    with falling_back() if hooked else running_on("cpu"):
+        got = fusedrnn.Recurrent(cell, reverse=reverse)(x, hx, **options)
+    assert_matches(results(*got, cell, x), expected)
+    assert len(seen) <= 2 * T
+
+
+@pytest.mark.parametrize("unused", ["first", "later"])
+def test_branch_that_no_row_takes_gets_no_gradient(unused):
+    cell, x = Signed(), torch.rand(T, B, H) * (-1 if unused == "first" else 1)
+    with running_on("cpu"):
+        output, _ = fusedrnn.Recurrent(cell)(x, torch.ones(B, H), reset=torch.full((T, B), unused == "later"))
+    output.sum().backward()
+    assert [name for name, each in cell.named_parameters() if each.grad is None] == [unused]
 
 
 def test_zeros_that_two_tensors_of_the_state_share():
@@ -140,7 +209,7 @@ def test_state_that_none_stands_for_spares_the_second_branch(start):
     cell, x = fusedrnn.cells.Zoneout(Wraps(2, H), 0.0).eval(), torch.randn(T, B, 2)
     cell.cell.start = STARTS[start]
     cell = cell if start == "left to PyTorch" else cell.cell
-    with running_on("cpu"), mock.patch("fusedrnn.nn.first_state._either", side_effect=AssertionError):
+    with running_on("cpu"), mock.patch("fusedrnn.nn.first_state._Branches", side_effect=AssertionError):
         _, got = fusedrnn.Recurrent(cell)(x)
     assert_matches(got[1], oracle.plain_loop(lambda state, x: (cell(x, state), x), None, x)[0][1])
 
@@ -194,3 +263,26 @@ def test_exported_program(kind):
     x = torch.randn(T, B, 2, requires_grad=True)
     expected = results(*row_by_row(layer.cell, x, None, False), layer.cell, x)
     assert_matches(results(*program(x), program.cell, x), expected)
+
+
+def test_change_to_what_the_cell_does_only_with_a_state_acts_at_the_next_call():
+    class Decays(nn.GRUCell):
+        def forward(self, x, h=None):
+            return super().forward(x, x.new_zeros(len(x), H) if h is None else h + 1 if self.training else h)
+
+    layer, x = fusedrnn.Recurrent(Decays(2, H)), torch.randn(T, B, 2)
+    for training in (False, True):
+        with running_on("cpu"):
+            assert_matches(layer.train(training)(x)[0], row_by_row(layer.cell, x, None, False)[0])
+
+
+def test_empty_batch():
+    assert fusedrnn.Recurrent(Starts("another step"))(torch.randn(T, 0, 2))[0].shape == (T, 0, H)
+
+
+def test_cell_with_a_side_effect_gets_none_wherever_all_rows_start():
+    layer, seen = fusedrnn.Recurrent(Starts("zeros")), []
+    layer.cell.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[1] is None))
+    with falling_back():
+        layer(torch.randn(T, B, 2), reset=RESET)
+    assert seen == [True, False, False, False, True]

@@ -101,3 +101,48 @@ def test_a_last_state_that_is_nan_and_unused(backend, options):
     assert all(x.isfinite().all() for x in expected.values())
     with running_on(backend) as device:
         assert_matches(run(device, each_row=False), expected)
+
+
+class Delays(torch.nn.Module):
+    """The work on the input runs before the loop. It feeds a state that only the next step reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.rand(4))
+
+    def forward(self, x, state):
+        return (state[0] + state[1]).tanh(), (x * self.gain).sqrt().cumsum(1)
+
+
+@pytest.mark.parametrize(
+    ("idle", "options"), [([5], {}), ([0], {"reverse": True}), ([2, 5], {"bptt_steps": 3})], ids=str
+)
+def test_hoisted_work_that_feeds_only_an_unused_state(idle, options):
+    layer, x = fusedrnn.Recurrent(Delays(), **options), torch.rand(6, 2, 4)
+    x[idle] = 0  # the root's slope is infinite here
+    leaves, hx = {"x": x.requires_grad_(), "gain": layer.cell.gain}, (torch.ones(2, 4),) * 2
+    with running_on("reference"):
+        expected = gradients(layer(x, hx)[0].sum(), leaves)
+    assert all(x.isfinite().all() for x in expected.values())
+    with running_on("cpu"):
+        assert_matches(gradients(layer(x, hx)[0].sum(), leaves), expected)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_exported_program_has_no_gradient_outside_the_window(dynamic):
+    class Model(Delays):
+        def forward(self, x):
+            def step(h, x):
+                return (h + (x * self.gain).sqrt().cumsum(1)).sin(), h
+
+            return scan(step, x[0], x, grad_window=(2, 4))[1]
+
+    model, x = Model(), torch.rand(6, 2, 4)
+    shapes = ({0: torch.export.Dim("T", min=5)},) if dynamic else None
+    with fusedrnn.use_backend("cpu"):
+        program = torch.export.export(model, (torch.rand(6 + dynamic, 2, 4),), dynamic_shapes=shapes).module()
+    x[[1, 4]] = 0
+    with running_on("reference"):
+        expected = oracle.with_gradients({"y": model(x)}, {"gain": model.gain})
+    assert all(x.isfinite().all() for x in expected.values())
+    assert_matches(oracle.with_gradients({"y": program(x)}, {"gain": program.gain}), expected)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusedrnn
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import oracle
@@ -263,7 +264,20 @@ def test_gradient_that_is_scaled_by_the_ids_of_each_step(look_up, options):
 
     table = torch.randn(3, 5, requires_grad=True)
     problem = problem_of(step, {"table": table})._replace(inputs=torch.randint(3, (4, 3, 1)))
-    oracle.assert_matches_loop(scan, problem, **options)
+    oracle.assert_matches_loop(scan, problem, lengths=[4, 4, 4], **options)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "auto"])
+def test_gradient_that_is_scaled_by_the_ids_refuses_padding(backend):
+    class Cell(fusedrnn.Embedding):
+        def forward(self, ids, h):
+            if backend == "auto":
+                seen.append(0)
+            return torch.tanh(h + super().forward(ids[:, 0]))
+
+    layer, seen = fusedrnn.Recurrent(Cell(3, 5, scale_grad_by_freq=True)), []
+    with fusedrnn.use_backend(backend), pytest.raises(ValueError, match="would count the padding"):
+        layer(torch.randint(3, (4, 3, 1)), torch.zeros(3, 5), lengths=[4, 1, 2])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

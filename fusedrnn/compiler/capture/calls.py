@@ -1,7 +1,9 @@
 """The record of a step: its PyTorch calls, without the values of its tensors."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fusedrnn.compiler.capture.signatures import Signature, Spec
@@ -37,6 +39,11 @@ class Record(NamedTuple):
     requires_grad: tuple[int, ...]  # among the state, the inputs and the tensors closed over
     calls: tuple[Call | FunctionCall, ...]
     results: tuple[int, ...]  # the new state, and then the outputs
+
+    def with_states(self, states: Sequence[Tensor]) -> "Record":
+        """A record of zeros, as it would have been for these states of the same shapes."""
+        wanting = (k for k, x in enumerate(states) if x.requires_grad and torch.is_grad_enabled())
+        return self._replace(requires_grad=tuple(sorted({*wanting, *self.requires_grad})))
 
 
 def per_step_copy(tensor: Tensor) -> Tensor:

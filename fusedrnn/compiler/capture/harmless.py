@@ -26,6 +26,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedrnn import torch_compat
+
 # Apart from the calls of PyTorch that they make, these change only state of their own, and put it back.
 _TRUSTED = re.compile(
     r"(fusedrnn|einops|sympy|inspect|typing|typing_extensions|torch\.(_\w+|nn\.functional|nn\.parameter"
@@ -59,7 +61,7 @@ def trust_in(module: str | None, function: str) -> Literal["whole", "itself", "a
 def is_extension(function: Any) -> bool:
     """Whether a function that a `TorchFunctionMode` is given is neither PyTorch's own nor ours."""
     module = getattr(function, "__module__", None) or "torch"
-    if module.startswith("torch._ops."):
+    if module.startswith(torch_compat.MODULE_OF_OPS):
         return module.split(".")[2] not in ("aten", "prims", "profiler", "fusedrnn")
     return module.partition(".")[0] not in ("torch", "fusedrnn")
 
@@ -71,7 +73,7 @@ _CONSTANTS = (*VALUES, torch.dtype, torch.device, np.dtype, re.Pattern, re.Match
 
 _MODULES = frozenset(
     "builtins math cmath operator _operator itertools functools _functools collections types weakref _abc "
-    "torch torch._C torch._C._nn torch._C._linalg torch._C._special torch._C._fft torch._C._functorch".split()
+    f"torch {torch_compat.MODULES_IN_C}".split()
 )
 _NUMPY = re.compile(r"numpy($|\.(?!random))")
 _NEVER = frozenset(

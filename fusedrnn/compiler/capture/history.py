@@ -97,7 +97,7 @@ class _Match:
             self.spare.update(
                 id(x) for x, y in zip(results, signature.outputs, strict=False) if y.aliases is None
             )
-            return self.varying is not None  # without that, `mutated` is not known either
+            return self.varying is not None  # in a Python loop, the call may be part of a side effect
         if signature.name != "zero_":
             self.zeros.clear()
         is_unused = first in self.spare and first not in map(id, self.twins.values())

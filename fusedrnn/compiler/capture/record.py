@@ -67,8 +67,10 @@ def run_with_history(
     inputs: Sequence[Tensor],
     history: History,
 ) -> None:
-    """Run the step for real, and fill `history`."""
+    """Run the step for real, and fill `history`. If it has a set for `varying`, that is filled too."""
     history.states, history.inputs = tuple(states), inputs
+    if history.varying is not None:
+        history.varying.update(map(id, (*states, *inputs)))
     with Listener(history):
         history.results = step(states, inputs)
 

@@ -6,6 +6,7 @@ returns placeholders.
 """
 
 import operator
+import re
 import sys
 import weakref
 from collections.abc import Callable, Hashable
@@ -54,6 +55,7 @@ _LIKE_ARGUMENT = {
     **dict.fromkeys(_attributes("to type_as expand_as view_as reshape_as"), 1),
 }
 _DROPOUTS = frozenset([F.dropout, torch.dropout])
+_DRAWS = re.compile("rand|dropout|normal_?$|uniform|bernoulli|multinomial")
 # These reach into autograd or into memory, so a record of the calls would not show their effect.
 _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backward grad_fn data_ptr") | {
     *_attributes("untyped_storage as_strided apply_ map_ map2_"),
@@ -367,11 +369,22 @@ class Listener(TorchFunctionMode):
         self.history = history
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = args, kwargs or {}
-        result = function(*args, **arguments[1])
-        if function not in _METADATA:
-            # An array's `==` gives no bool.
-            plain = mapped(template_of(arguments), lambda x: id(x) if isinstance(x, np.ndarray) else x)
-            event = Signature(function, plain, []), tensors_in(arguments), result, torch.is_grad_enabled()
-            self.history.events.append(Event(*event, is_constant=False))
+        arguments, varying = (args, kwargs or {}), self.history.varying
+        if function in _METADATA:
+            return function(*args, **arguments[1])
+        # An array's `==` gives no bool.
+        plain = mapped(template_of(arguments), lambda x: id(x) if isinstance(x, np.ndarray) else x)
+        signature, tensors = Signature(function, plain, []), tensors_in(arguments)
+        with torch_compat.without_torch_function():
+            versions = [*map(torch_compat.version_of, tensors)]
+        result, is_constant = function(*args, **arguments[1]), False
+        with torch_compat.without_torch_function():
+            signature.mutated = [
+                k for k, x in enumerate(tensors) if torch_compat.version_of(x) != versions[k]
+            ]
+        if varying is not None:
+            read = (x for k, x in enumerate(tensors) if k != _LIKE_ARGUMENT.get(function))
+            is_constant = varying.isdisjoint(map(id, read)) and not _DRAWS.search(signature.name)
+            varying.update(() if is_constant else map(id, tensors_in(result)))
+        self.history.events.append(Event(signature, tensors, result, torch.is_grad_enabled(), is_constant))
         return result

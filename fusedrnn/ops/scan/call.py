@@ -137,7 +137,7 @@ def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
         onnx_export.refuse_torchscript("a cell's loop over time")
         results = onnx_scan.scan(call.step, call.states, call.inputs, call.flags, call.options.reverse)
     else:
-        results = _run_on_backend(call, counts)
+        results = _run_on_backend(scan_choice.refuse_counted_padding(call), counts)
     count = call.step.state.size
     return call.step.state.holding(results[:count]), call.step.outputs.holding(results[count:])
 

@@ -7,18 +7,20 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.batch_size import does_the_same
-from fusedrnn.compiler.capture.calls import Record
+from fusedrnn.compiler.capture.calls import Call, Record
 from fusedrnn.compiler.capture.record import record
 from fusedrnn.compiler.errors import TracingError, Unsupported
+from fusedrnn.compiler.lower.integers import holds_integers
 from fusedrnn.compiler.step import CompiledStep, compile_step
 from fusedrnn.dispatch import backend, gpu
 from fusedrnn.ops.plain_tensors import PLAIN_TYPES
 from fusedrnn.ops.scan import loop_trials
 from fusedrnn.ops.scan.step import StepCall
+from fusedrnn.records.scan import SKIP
 
 _NO_NATIVE = "PyTorch has no op for a custom cell"
 
@@ -63,6 +65,23 @@ def choose(call: StepCall) -> ScanChoice:
     if reason := loop_trials.obstacle(compiled.step.graph, device):
         return ScanChoice(backend.Choice("reference", reason))
     return ScanChoice(backend.Choice(choice.name, "the step compiled"), compiled)
+
+
+def refuse_counted_padding(call: StepCall) -> StepCall:
+    """Raise if `scale_grad_by_freq` would count the ids in the padding. It may record the call."""
+    if call.flags is None or not torch.is_grad_enabled() or not any(map(holds_integers, call.inputs)):
+        return call
+    if call.recorded is None and not (torch_compat.under_transform() or torch.jit.is_tracing()):
+        with contextlib.suppress(Unsupported):
+            call = call._replace(recorded=record(call.step, call.states, call.inputs, call.step.autocast))
+    if isinstance(call.recorded, tuple):
+        counts = any(isinstance(each, Call) and each.signature.counts_ids for each in call.recorded[0].calls)
+    else:
+        modules = call.owner.modules() if isinstance(call.owner, nn.Module) else ()
+        counts = any(getattr(module, "scale_grad_by_freq", False) for module in modules)
+    if counts and (torch.compiler.is_compiling() or (call.flags & SKIP != 0).any()):
+        raise ValueError("scale_grad_by_freq would count the padding: look the ids up before the scan")
+    return call
 
 
 def loop_is_faster(input: Tensor) -> bool:

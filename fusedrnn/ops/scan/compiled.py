@@ -1,7 +1,9 @@
 """Runs a step that has compiled: its hoisted calls in PyTorch, and then its graph on the kernels."""
 
 import functools
-from collections.abc import Container
+import itertools
+from collections.abc import Callable, Container, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from fusedrnn.compiler.lower.integers import TOO_LARGE, IntegerWork
 from fusedrnn.compiler.step import CompiledStep
 from fusedrnn.dispatch import backend, gpu
 from fusedrnn.ops.limits import autocast_dtype
+from fusedrnn.ops.plain_tensors import backward_needs_reference
 from fusedrnn.ops.scan import choice as scan_choice
 from fusedrnn.ops.scan import op
 from fusedrnn.ops.scan.graphs import parse
@@ -89,14 +92,69 @@ def _hoisted(call: StepCall, compiled: scan_choice.Compiled) -> list[Tensor]:
         run_hoisted, compiled.record, compiled.step.split, closed_over=compiled.closed_over
     )
     T, start, stop = inputs[0].shape[0], call.options.start, call.options.stop
-    if torch.compiler.is_compiling() or stop - start in (0, T):
-        return run(inputs)
+    if torch.compiler.is_compiling():
+        return _for_any_length(run, inputs, start, stop)
+    start, stop = (start, stop) if start < stop else (0, T)
+    idle = _steps_that_may_be_idle(call, compiled) if torch.is_grad_enabled() else set()
     parts = []
-    for first, last in ((0, start), (start, stop), (stop, T)):
-        if first < last:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and first == start):
-                parts.append(run([input[first:last] for input in inputs]))
-    return [torch.cat(each) for each in zip(*parts, strict=True)]
+    for first, last in itertools.pairwise(sorted({0, start, stop, T, *idle, *(t + 1 for t in idle)})):
+        if last - first == T:
+            return run(inputs)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and start <= first < stop):
+            parts.append(run([input[first:last] for input in inputs]))
+    return [_Joined.apply(*each) if idle else torch.cat(each) for each in zip(*parts, strict=True)]
+
+
+def _for_any_length(
+    run: Callable[[Sequence[Tensor]], list[Tensor]], inputs: Sequence[Tensor], start: int, stop: int
+) -> list[Tensor]:
+    """A symbolic T cannot be cut into parts. So a second run, for the gradients, sees only the window."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # it is slow to import
+
+    results, T = run(inputs), inputs[0].shape[0]
+    if statically_known_true(stop - start == T):
+        return results
+    steps = torch.arange(T, device=inputs[0].device)
+    nearest = steps.clamp(start, stop - 1).clamp(min=0)
+    inside = (steps >= start) & (steps < stop)
+    pairs = zip(run([x.index_select(0, nearest) for x in inputs]), results, strict=True)
+    return [torch.where(inside[(..., *[None] * (x.dim() - 1))], x, y.detach()) for x, y in pairs]
+
+
+def _steps_that_may_be_idle(call: StepCall, compiled: scan_choice.Compiled) -> set[int]:
+    """The steps before each end or cut, if the loss could reach other steps' hoisted work and not theirs."""
+    record, step, _ = compiled
+    wanting, (start, stop, reverse, bptt_steps, *_) = {*record.requires_grad}, call.options
+    for each in step.split.hoisted:
+        if each.grad_enabled and not wanting.isdisjoint(each.inputs):
+            wanting.update(each.outputs)
+    wanting &= {*step.split.handed_over} & frozenset().union(*step.sources)
+    if not wanting or (not bptt_steps and all(wanting <= each for each in step.sources if each)):
+        return set()
+    T = len(call.inputs[0])
+    ends = {start if reverse else stop, *range(0, T, bptt_steps or T)}
+    distances = range(record.states) if reverse else range(-record.states, 0)
+    return {end + distance for end in ends for distance in distances}.intersection(range(start, stop))
+
+
+class _Joined(torch.autograd.Function):
+    """`torch.cat`. A part that the loss does not reach gets no gradient, where zeros could make 0 * inf."""
+
+    @staticmethod
+    def forward(ctx: Any, *parts: Tensor) -> Tensor:
+        ctx.sizes = [len(part) for part in parts]
+        ctx.set_materialize_grads(False)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.sizes)
+        parts = grad.split(ctx.sizes)
+        if backward_needs_reference(grad) or gpu.capturing(grad.device):
+            return parts
+        reached = torch.stack([part.any() for part in parts]).tolist()
+        return tuple(x if each or not any(reached) else None for x, each in zip(parts, reached, strict=True))
 
 
 def _product_dtype(step: CompiledStep, arguments: list[Tensor]) -> torch.dtype:

@@ -59,6 +59,30 @@ def test_cuts_and_windows_stop_what_is_reached(options, reverse, used):
     assert used or [expected[name] for name in "abc"] == [None] * 3
 
 
+@pytest.mark.parametrize("options", [{"bptt_steps": 4}, {"grad_window": (0, 4)}])
+@pytest.mark.parametrize("used", [0, 3])
+def test_a_short_row_in_reverse_meets_no_cut_on_its_way_to_the_first_state(options, used):
+    options = options | {"reverse": True, "lengths": [5, 3]}
+    with running_on("reference"):
+        expected = rotating(scan, 5, used, **options)
+    assert any(expected[name][1].any() for name in "abc")
+    with running_on("cpu"):
+        assert_matches(rotating(scan, 5, used, **options), expected)
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_the_first_state_of_a_short_row_that_runs_back_inside_the_window(backend):
+    torch.manual_seed(0)
+    module, input = fusedrnn.GRU(3, 4, bidirectional=True), torch.randn(5, 2, 3)
+    hx = torch.randn(2, 2, 4, requires_grad=True)
+    with running_on("reference"):
+        (alone,) = torch.autograd.grad(module(input[:3, 1:], hx[:, 1:])[0][1:].sum(), hx)
+    expected = torch.stack([torch.zeros(2, 4), alone[1]])
+    with running_on(backend) as device:
+        output, _ = module.to(device)(input.to(device), hx.to(device), lengths=[5, 3], grad_window=(1, 4))
+        assert_matches(gradients(output.sum(), {"hx": hx}), {"hx": expected})
+
+
 @pytest.mark.parametrize("backend", OURS)
 def test_a_projection_that_the_cell_does_not_reach(backend):
     with running_on(backend) as device:

@@ -52,7 +52,7 @@ def reach(graph: Graph, given: Results, stretches: Iterable[int], skips: bool) -
     states, ever, is_cut = last, frozenset[int](), False
     for index, steps in enumerate(stretches):
         if index:
-            states, is_cut = last if skips else frozenset(), True
+            states, is_cut = states if skips else frozenset(), True
         for _ in range(steps):
             ever |= states | outputs
             earlier = frozenset(k for k in range(count) if passes_to[k] & (states | outputs))

@@ -11,7 +11,7 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose
 from fusedrnn.ops.cross_entropy_passes import losses_and_gradients, new_results
-from fusedrnn.ops.library import register, with_signature, without_autograd
+from fusedrnn.ops.library import register, register_forward
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.plain_tensors import backward_needs_reference, subclass_obstacle
@@ -92,9 +92,7 @@ def linear_cross_entropy(
         # Float16 must wait for that factor, since it holds the loss scale that keeps them from underflowing.
         early = summed and torch.is_grad_enabled() and rows.dtype != torch.float16
         wanted = [early and x is not None and x.requires_grad for x in (rows, weight, bias)]
-        in_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        run = _forward_op if in_graph else LinearCrossEntropyFunction.apply
-        loss = run(
+        loss = _losses(
             rows, weight, bias, labels, ignore_index, summed, wanted, backend, class_weight, label_smoothing
         )[0]
     if reduction == "mean":
@@ -190,11 +188,6 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
     """The kernels behind `linear_cross_entropy`. It takes checked arguments, and returns as `_forward`."""
 
     @staticmethod
-    @with_signature
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return without_autograd(_forward_op, *arguments)
-
-    @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         *tensors, ctx.ignore_index, _, ctx.found, ctx.backend, class_weight, ctx.label_smoothing = inputs
         ctx.save_for_backward(*tensors, class_weight, *output[1:])
@@ -224,13 +217,7 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
         return *grads, *[None] * 7
 
 
-_forward_op = register(
-    "linear_cross_entropy",
-    _forward,
-    _fake_forward,
-    setup_context=LinearCrossEntropyFunction.setup_context,
-    backward=LinearCrossEntropyFunction.backward,
-)
+_losses = register_forward(LinearCrossEntropyFunction, "linear_cross_entropy", _forward, _fake_forward)
 _backward_op = register(
     "linear_cross_entropy_backward",
     losses_and_gradients,

@@ -13,7 +13,7 @@ from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose
 from fusedrnn.ops.embedding import check_range, embedding, padding_row, renormalize
-from fusedrnn.ops.embedding_bag_passes import EmbeddingBagFunction, bag_op
+from fusedrnn.ops.embedding_bag_passes import reduce_bags
 from fusedrnn.ops.library import register, storing_program
 from fusedrnn.ops.onnx import bags as onnx_bags
 from fusedrnn.ops.onnx import export as onnx_export
@@ -99,9 +99,9 @@ def embedding_bag(
     if backend == "reference":
         rows = embedding(ids, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
         return reference.reduce_bags(rows, ids == padding, bounds, sample_weights, mode)
-    # Dynamo refuses a Function with a sparse gradient, export would drop it, and a trace cannot save it.
-    run = bag_op if compiling or torch.jit.is_tracing() else EmbeddingBagFunction.apply
-    return run(ids, weight, bounds, sample_weights, mode, padding, scale_grad_by_freq, sparse, backend)[0]
+    return reduce_bags(
+        ids, weight, bounds, sample_weights, mode, padding, scale_grad_by_freq, sparse, backend
+    )[0]
 
 
 def _native(

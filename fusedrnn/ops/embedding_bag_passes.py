@@ -16,14 +16,14 @@ from torch.nn import functional as F
 
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.ops.embedding import assert_range, check_range, fake_gradient, sum_by_id
-from fusedrnn.ops.library import register, with_signature, without_autograd
+from fusedrnn.ops.library import register, register_forward
 from fusedrnn.ops.plain_tensors import backward_needs_reference
 from fusedrnn.reference import embedding as table_reference
 from fusedrnn.reference import embedding_bag as reference
 
 
 def _new_results(
-    ids: Tensor, weight: Tensor, bounds: Tensor, mode: str
+    ids: Tensor, weight: Tensor, bounds: Tensor, sample_weights: Tensor | None, mode: str, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     num_bags, width = bounds.shape[0] - 1, weight.shape[1]
     winners = ids.new_empty(num_bags if mode == "max" else 0, width)
@@ -42,7 +42,7 @@ def _forward(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     (check_range if ids.is_cpu else assert_range)(ids, len(weight))
-    results = _new_results(ids, weight, bounds, mode)
+    results = _new_results(ids, weight, bounds, sample_weights, mode)
     launchers(backend, "embedding_bag").reduce_bags(
         weight, ids.contiguous(), bounds.contiguous(), _as_scales(sample_weights), mode, padding_idx, *results
     )
@@ -83,11 +83,6 @@ class EmbeddingBagFunction(torch.autograd.Function):
     """The kernels behind `embedding_bag`. It takes checked arguments, and its first result is the output."""
 
     @staticmethod
-    @with_signature
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return without_autograd(bag_op, *arguments)
-
-    @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ids, weight, _, sample_weights, ctx.mode, *options, ctx.backend = inputs
         ctx.table = weight.shape[0], *options
@@ -124,13 +119,7 @@ class EmbeddingBagFunction(torch.autograd.Function):
         return None, grad_weight, None, grad_samples, None, None, None, None, None
 
 
-bag_op = register(
-    "embedding_bag",
-    _forward,
-    lambda ids, weight, bounds, sample_weights, mode, *_: _new_results(ids, weight, bounds, mode),
-    setup_context=EmbeddingBagFunction.setup_context,
-    backward=EmbeddingBagFunction.backward,
-)
+reduce_bags = register_forward(EmbeddingBagFunction, "embedding_bag", _forward, _new_results)
 _gradient_op = register("embedding_bag_backward", _table_gradient, fake_gradient)
 # The size of a sparse gradient depends on the ids, so the host must wait for it.
 _sparse_gradient_op = register(

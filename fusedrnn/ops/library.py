@@ -42,6 +42,25 @@ def register(
     return getattr(torch.ops.fusedrnn, name).default
 
 
+def register_forward(
+    function: Any, name: str, run: Callable[..., Any], fake: Callable[..., Any], **options: Any
+) -> Callable[..., Any]:
+    """Define an op with the gradient of an `autograd.Function`, and make it that Function's `forward`.
+
+    The result applies the Function, or in a graph calls the op: Dynamo refuses a Function with a sparse
+    gradient, export would drop it, and a trace cannot save it.
+    """
+    op = register(
+        name, run, fake, setup_context=function.setup_context, backward=function.backward, **options
+    )
+    function.forward = staticmethod(with_signature(lambda *arguments: without_autograd(op, *arguments)))
+
+    def call(*arguments: Any) -> Any:
+        return (op if torch.compiler.is_compiling() or torch.jit.is_tracing() else function.apply)(*arguments)
+
+    return call
+
+
 def storing_program() -> bool:
     """Whether the call is being exported or traced, and so may be trained later, even if `no_grad` is on."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()

@@ -1,16 +1,18 @@
 """The transducer losses: argument checks, registered ops and `autograd.Function`s."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose
 from fusedrnn.ops import rnnt_passes
-from fusedrnn.ops.library import register
+from fusedrnn.ops.library import register, register_forward
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.plain_tensors import subclass_obstacle
 from fusedrnn.reference import rnnt as reference
@@ -49,11 +51,7 @@ def rnnt_loss(
     check = self_check.check_of(
         "transducer loss", logits, _loss_trial, logits.shape[3], bool(fused_log_softmax)
     )
-    obstacle = subclass_obstacle(logits, labels)
-    backend = choose(logits.device, logits.dtype, kernel_obstacle=obstacle, passes_check=check).name
-    if backend == "reference":
-        return _reduce(reference.rnnt_loss(*inputs), reduction, logits.dtype)
-    return _reduce(RNNTLossFunction.apply(*inputs, backend)[0], reduction, logits.dtype)
+    return _reduce(_losses(_on_logits, reference.rnnt_loss, check, inputs), reduction, logits.dtype)
 
 
 def rnnt_joint_loss(
@@ -106,13 +104,26 @@ def rnnt_joint_loss(
     blank = _blank_index(blank, vocabulary)
     shape = batch_size, num_frames, width, vocabulary
     labels = _labels(targets, encoder_lengths, target_lengths, shape, blank, encoder.device)
-    inputs: tuple[Any, ...] = *tensors, labels, blank, activation
+    inputs = *tensors, labels, blank, activation
     check = self_check.check_of("joiner", tensors[0], _joint_trial, vocabulary, size, activation)
-    obstacle = subclass_obstacle(*tensors, labels)
-    backend = choose(encoder.device, tensors[0].dtype, kernel_obstacle=obstacle, passes_check=check).name
-    if backend == "reference":
-        return _reduce(reference.rnnt_joint_loss(*inputs), reduction, encoder.dtype)
-    return _reduce(RNNTJointLossFunction.apply(*inputs, backend)[0], reduction, encoder.dtype)
+    return _reduce(_losses(_on_joiner, reference.rnnt_joint_loss, check, inputs), reduction, encoder.dtype)
+
+
+def _losses(
+    kernels: Callable[..., Any],
+    plain: Callable[..., Tensor],
+    check: Callable[[], bool],
+    inputs: tuple[Any, ...],
+) -> Tensor:
+    """Each utterance's loss, from whichever of the two functions the back end calls for."""
+    backend = choose(
+        inputs[0].device,
+        inputs[0].dtype,
+        kernel_obstacle=subclass_obstacle(*[x for x in inputs if isinstance(x, Tensor)]),
+        transformed=torch.compiler.is_compiling() and torch_compat.transforms_active(),
+        passes_check=check,
+    ).name
+    return plain(*inputs) if backend == "reference" else kernels(*inputs, backend)[0]
 
 
 def _trial_lattices(draw: self_check.Draw, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -222,30 +233,27 @@ def _fake_labels(targets: Tensor, _: Tensor, __: Tensor, num_frames: int, width:
     return targets.new_empty(targets.shape[0], num_frames, width)
 
 
-def _fake_forward(labels: Tensor) -> tuple[Tensor, Tensor]:
+def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, labels = (value for value in arguments if isinstance(value, Tensor))
     saved = labels.new_empty((*labels.shape, 4), dtype=torch.float32)
     return saved.new_empty(labels.shape[0]), saved
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors = [value for value in inputs if isinstance(value, Tensor)]
-    ctx.save_for_backward(output[1], *tensors)
-    ctx.mark_non_differentiable(output[1])
-    *ctx.options, ctx.backend = inputs[len(tensors) :]
-
-
-# Each `forward` names all its arguments, because Dynamo counts them to tell whether it takes a `ctx`.
-class RNNTLossFunction(torch.autograd.Function):
-    """The kernels behind `rnnt_loss`. It takes checked arguments, and returns (losses, saved)."""
+class _LossFunction(torch.autograd.Function):
+    """It takes checked floats, then the labels, options and back end, and returns (losses, saved)."""
 
     generate_vmap_rule = True
-    setup_context = staticmethod(_setup_context)
 
     @staticmethod
-    def forward(
-        logits: Tensor, labels: Tensor, blank: int, clamp: float, normalize: bool, backend: str
-    ) -> tuple[Tensor, Tensor]:
-        return _loss_op(logits, labels, blank, clamp, normalize, backend)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        ctx.save_for_backward(output[1], *tensors)
+        ctx.mark_non_differentiable(output[1])
+        *ctx.options, ctx.backend = inputs[len(tensors) :]
+
+
+class RNNTLossFunction(_LossFunction):
+    """The kernels behind `rnnt_loss`."""
 
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -257,24 +265,8 @@ class RNNTLossFunction(torch.autograd.Function):
         return grad, None, None, None, None, None
 
 
-class RNNTJointLossFunction(torch.autograd.Function):
-    """The kernels behind `rnnt_joint_loss`. It takes checked arguments, and returns (losses, saved)."""
-
-    generate_vmap_rule = True
-    setup_context = staticmethod(_setup_context)
-
-    @staticmethod
-    def forward(
-        encoder: Tensor,
-        predictor: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        labels: Tensor,
-        blank: int,
-        activation: str,
-        backend: str,
-    ) -> tuple[Tensor, Tensor]:
-        return _joint_op(encoder, predictor, weight, bias, labels, blank, activation, backend)
+class RNNTJointLossFunction(_LossFunction):
+    """The kernels behind `rnnt_joint_loss`."""
 
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -291,25 +283,14 @@ class RNNTJointLossFunction(torch.autograd.Function):
 # The host reads the verdict on the labels, and the list of the nodes that the joiner must compute.
 _labels_op = register("rnnt_labels", _checked_labels, _fake_labels, waits_for_device=True)
 torch.library.register_vmap("fusedrnn::rnnt_labels", _vmap_labels)
-_loss_op = register(
-    "rnnt_loss",
-    rnnt_passes.loss_forward,
-    lambda logits, labels, *_: _fake_forward(labels),
-    setup_context=_setup_context,
-    backward=RNNTLossFunction.backward,
-)
+_on_logits = register_forward(RNNTLossFunction, "rnnt_loss", rnnt_passes.loss_forward, _fake_forward)
 _loss_backward_op = register(
     "rnnt_loss_backward",
     rnnt_passes.loss_backward,
     lambda grad_losses, saved, logits, *_: logits.new_empty(logits.shape),
 )
-_joint_op = register(
-    "rnnt_joint_loss",
-    rnnt_passes.joint_forward,
-    lambda encoder, predictor, weight, bias, labels, *_: _fake_forward(labels),
-    setup_context=_setup_context,
-    backward=RNNTJointLossFunction.backward,
-    waits_for_device=True,
+_on_joiner = register_forward(
+    RNNTJointLossFunction, "rnnt_joint_loss", rnnt_passes.joint_forward, _fake_forward, waits_for_device=True
 )
 _joint_backward_op = register(
     "rnnt_joint_loss_backward",

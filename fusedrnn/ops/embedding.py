@@ -112,14 +112,6 @@ def _lookup(ids: Tensor, weight: Tensor, padding_idx: int, mean: bool, sparse: b
     return torch.embedding(weight, ids)
 
 
-def _gradient(
-    grad: Tensor, ids: Tensor, num_rows: int, padding_idx: int, mean: bool, sparse: bool, backend: str
-) -> Tensor:
-    if backend == "reference":
-        return reference.gradient(grad, ids, num_rows, padding_idx, mean, sparse)
-    return sum_by_id(grad, ids, num_rows, padding_idx, mean, sparse, backend)
-
-
 def sum_by_id(
     grad: Tensor,
     ids: Tensor,
@@ -128,9 +120,13 @@ def sum_by_id(
     mean: bool,
     sparse: bool,
     backend: str,
-    *uses: Tensor | None,
+    bags: Tensor | None = None,
+    scales: Tensor | None = None,
+    winners: Tensor | None = None,
 ) -> Tensor:
-    """The sorted scatter, on the kernels. For bags, `uses` is the last three arguments of `sum_runs`."""
+    """The table's gradient, as a sorted scatter. The last three arguments are for bags, as in `sum_runs`."""
+    if backend == "reference":
+        return reference.gradient(grad, ids, num_rows, padding_idx, mean, sparse)
     if ids.is_cpu:
         check_range(ids, num_rows)
     run = backends.launchers(backend, "embedding")
@@ -144,6 +140,7 @@ def sum_by_id(
         sums = grad.new_empty(len(rows), width)
     else:
         sums = on_huge_pages(grad.new_empty(num_rows, width)).zero_()
+    uses = [None if x is None else x.contiguous() for x in (bags, scales, winners)]
     run.sum_runs(sums, grad.contiguous(), slots, order, skip, mean, *uses)
     return reference.sparse_rows(rows, sums, num_rows) if sparse else sums
 
@@ -184,9 +181,9 @@ class EmbeddingFunction(torch.autograd.Function):
         return torch.embedding(tangent, ctx.saved_tensors[0])
 
 
-_gradient_op = register("embedding_backward", _gradient, fake_gradient)
+_gradient_op = register("embedding_backward", sum_by_id, fake_gradient)
 # The size of a sparse gradient depends on the ids, so the host must wait for it.
-_sparse_gradient_op = register("embedding_sparse_backward", _gradient, fake_gradient, waits_for_device=True)
+_sparse_gradient_op = register("embedding_sparse_backward", sum_by_id, fake_gradient, waits_for_device=True)
 _lookup_op = register(
     "embedding",
     _lookup,

@@ -53,22 +53,6 @@ def _as_scales(sample_weights: Tensor | None) -> Tensor | None:
     return None if sample_weights is None else sample_weights.float().contiguous()
 
 
-def _table_gradient(
-    grad: Tensor,
-    ids: Tensor,
-    num_rows: int,
-    padding_idx: int,
-    mean: bool,
-    sparse: bool,
-    backend: str,
-    bags: Tensor,
-    sample_weights: Tensor | None,
-    winners: Tensor | None,
-) -> Tensor:
-    uses = bags.contiguous(), _as_scales(sample_weights), None if winners is None else winners.contiguous()
-    return sum_by_id(grad, ids, num_rows, padding_idx, mean, sparse, backend, *uses)
-
-
 def _sample_weight_gradient(grad: Tensor, ids: Tensor, weight: Tensor, bags: Tensor, backend: str) -> Tensor:
     if ids.is_cpu:
         check_range(ids, len(weight))
@@ -113,17 +97,19 @@ class EmbeddingBagFunction(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 *_, sparse = ctx.table
                 op = _sparse_gradient_op if sparse else _gradient_op
-                grad_weight = op(grad, ids, *ctx.table, ctx.backend, bags, sample_weights, winners)
+                grad_weight = op(
+                    grad, ids, *ctx.table, ctx.backend, bags, _as_scales(sample_weights), winners
+                )
             if weight is not None:
                 grad_samples = _sample_weight_op(grad, ids, weight, bags, ctx.backend)
         return None, grad_weight, None, grad_samples, None, None, None, None, None
 
 
 reduce_bags = register_forward(EmbeddingBagFunction, "embedding_bag", _forward, _new_results)
-_gradient_op = register("embedding_bag_backward", _table_gradient, fake_gradient)
+_gradient_op = register("embedding_bag_backward", sum_by_id, fake_gradient)
 # The size of a sparse gradient depends on the ids, so the host must wait for it.
 _sparse_gradient_op = register(
-    "embedding_bag_sparse_backward", _table_gradient, fake_gradient, waits_for_device=True
+    "embedding_bag_sparse_backward", sum_by_id, fake_gradient, waits_for_device=True
 )
 _sample_weight_op = register(
     "embedding_bag_sample_backward", _sample_weight_gradient, lambda grad, ids, *_: grad.new_empty(ids.shape)

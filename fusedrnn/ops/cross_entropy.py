@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from fusedrnn import torch_compat
 from fusedrnn.dispatch import self_check
 from fusedrnn.dispatch.backend import choose
-from fusedrnn.ops.cross_entropy_passes import losses_and_gradients, new_results
+from fusedrnn.ops.cross_entropy_passes import Results, losses_and_gradients, new_results
 from fusedrnn.ops.library import register, register_forward
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.onnx import export as onnx_export
@@ -169,7 +169,7 @@ def _forward(
     backend: str,
     class_weight: Tensor | None = None,
     label_smoothing: float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> Results:
     """The losses or their sum, and the sum's `wanted` gradients for the first three arguments."""
     ones = target.new_ones(target.shape, dtype=torch.float32)
     results = losses_and_gradients(

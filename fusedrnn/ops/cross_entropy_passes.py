@@ -12,7 +12,7 @@ The first term only scales a row. The second is linear in the logits, so it can 
 """
 
 from types import ModuleType
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,18 @@ from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.dispatch.backend import launchers
 from fusedrnn.ops.logit_blocks import BlockedLinear, as_rows
 
+Results = tuple[Tensor, Tensor, Tensor, Tensor]  # the losses, and the gradients of input, weight and bias
 
-def new_results(input: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+
+class _Problem(NamedTuple):
+    input: Tensor  # [N, H]
+    weight: Tensor  # [V, H]
+    bias: Tensor | None
+    labels: Tensor  # [N], with -1 for an ignored row
+    grad_losses: Tensor  # [N] float32
+
+
+def new_results(input: Tensor, weight: Tensor, wanted: list[bool]) -> Results:
     """Unwritten float32 tensors for the losses and the three gradients. One that is not wanted is empty."""
     grad_input, grad_weight, grad_bias = (
         on_huge_pages(input.new_empty(shape if want else (0,), dtype=torch.float32))
@@ -43,39 +53,32 @@ def losses_and_gradients(
     backend: str,
     class_weight: Tensor | None = None,
     label_smoothing: float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> Results:
     """The losses [N], and those gradients of the first three arguments that are `wanted`."""
     labels = _checked_labels(target, len(weight), ignore_index)
+    problem = _Problem(input, weight, bias, labels, grad_losses.float().contiguous())
     if class_weight is None and not label_smoothing:
-        return _plain(input, weight, bias, labels, grad_losses, wanted, backend)
+        return _plain(problem, wanted, backend)
     shares = (
         weight.new_ones(len(weight), dtype=torch.float32) if class_weight is None else class_weight.float()
     )
     spread = shares * (label_smoothing / len(weight))  # u
     scales = (1 - label_smoothing) * shares[labels] + spread.sum()
-    results = _plain(input, weight, bias, labels, grad_losses * scales, wanted, backend)
+    results = _plain(problem._replace(grad_losses=problem.grad_losses * scales), wanted, backend)
     results[0].mul_(scales)
     if label_smoothing:
         with torch.autocast(input.device.type, enabled=False):
-            _add_smoothing(input, weight, bias, labels, grad_losses, wanted, spread, results)
+            _add_smoothing(problem, wanted, spread, results)
     return results
 
 
-def _add_smoothing(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    grad_losses: Tensor,
-    wanted: list[bool],
-    spread: Tensor,
-    results: tuple[Tensor, Tensor, Tensor, Tensor],
-) -> None:
+def _add_smoothing(problem: _Problem, wanted: list[bool], spread: Tensor, results: Results) -> None:
     """Add the term that is linear in the logits to the losses and the gradients. `spread` is u."""
+    input, weight, bias, labels, grad_losses = problem
     losses, grad_input, grad_weight, grad_bias = results
     ignored, labels, total = labels < 0, labels.clamp(min=0), spread.sum()
     input = input.float().masked_fill(ignored[:, None], 0)
-    grad_losses = grad_losses.float().masked_fill(ignored, 0)
+    grad_losses = grad_losses.masked_fill(ignored, 0)
     slopes = weight[labels].float().mul_(total).sub_(spread @ weight.float())  # [N, H]
     losses += torch.linalg.vecdot(input, slopes)
     if bias is not None:
@@ -99,40 +102,23 @@ def _add_to_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
         table.index_put_((rows,), values, accumulate=True)
 
 
-def _plain(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    grad_losses: Tensor,
-    wanted: list[bool],
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`losses_and_gradients` with no class weights and no smoothing, for checked labels."""
+def _plain(problem: _Problem, wanted: list[bool], backend: str) -> Results:
+    """`losses_and_gradients` with no class weights and no smoothing."""
+    input, weight, bias, labels, grad_losses = problem
     if backend == "cpu" and len(kept := (labels >= 0).nonzero()[:, 0]) < len(labels):
         # A CPU need not wait to learn which rows count, so it does no product for the others.
-        losses, grad_input, grad_weight, grad_bias = _plain(
-            input[kept], weight, bias, labels[kept], grad_losses[kept], wanted, backend
-        )
+        counted = _Problem(input[kept], weight, bias, labels[kept], grad_losses[kept])
+        losses, grad_input, grad_weight, grad_bias = _plain(counted, wanted, backend)
         if wanted[0]:
             grad_input = grad_input.new_zeros(input.shape).index_copy_(0, kept, grad_input)
         return losses.new_zeros(len(labels)).index_copy_(0, kept, losses), grad_input, grad_weight, grad_bias
 
     results = new_results(input, weight, wanted)
     grads = [grad if want else None for grad, want in zip(results[1:], wanted, strict=True)]
-    arguments: tuple[Any, ...] = (
-        input,
-        weight,
-        bias,
-        labels,
-        grad_losses.float().contiguous(),
-        results[0],
-        *grads,
-    )
     if backend == "cpu" and launchers("cpu", "cross_entropy").suits(len(labels), len(weight)):
-        launchers("cpu", "cross_entropy").losses_and_gradients(*arguments)
+        launchers("cpu", "cross_entropy").losses_and_gradients(*problem, results[0], *grads)
     else:
-        _by_blocks(launchers(backend, "rnnt"), *arguments)
+        _by_blocks(launchers(backend, "rnnt"), problem, results[0], grads)
     return results
 
 
@@ -147,19 +133,9 @@ def _checked_labels(target: Tensor, vocabulary: int, ignore_index: int) -> Tenso
     return target.masked_fill(ignored | outside, -1)
 
 
-def _by_blocks(
-    kernels: ModuleType,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    grad_losses: Tensor,
-    losses: Tensor,
-    grad_input: Tensor | None,
-    grad_weight: Tensor | None,
-    grad_bias: Tensor | None,
-) -> None:
-    """Fill the last four arguments. Class 0 stands in for the blank, and no flow leaves by it."""
+def _by_blocks(kernels: ModuleType, problem: _Problem, losses: Tensor, grads: list[Tensor | None]) -> None:
+    """Fill the last two arguments. Class 0 stands in for the blank, and no flow leaves by it."""
+    (input, weight, bias, labels, grad_losses), (grad_input, grad_weight, grad_bias) = problem, grads
     layer, hidden = BlockedLinear(kernels, weight, bias, len(labels)), as_rows(kernels, input)
     scores = losses.new_empty(len(labels), 4)
     label_scores, peaks_and_log_sums = scores[:, 1], scores[:, 2:]
@@ -172,7 +148,7 @@ def _by_blocks(
     for block in layer.blocks():
         logits = layer.logits(hidden[block])
         kernels.score_rows(logits, labels[block], 0, True, scores[block])
-        if any(grad is not None for grad in (grad_input, grad_weight, grad_bias)):
+        if any(grad is not None for grad in grads):
             grad_inputs = torch.column_stack([flows[block], peaks_and_log_sums[block], grad_losses[block]])
             kernels.differentiate_rows(logits, labels[block], grad_inputs, 0, 0.0, True, logits)
             own_rows = None if grad_hidden is None else grad_hidden[block]

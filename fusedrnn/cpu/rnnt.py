@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numba
 import torch
-from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 
 from fusedrnn.cpu.runtime import vectors
@@ -16,7 +13,7 @@ from fusedrnn.cpu.runtime.compilation import device_function
 from fusedrnn.cpu.runtime.kernel import Kernel
 from fusedrnn.cpu.runtime.matmul import multiply_into as multiply_into
 from fusedrnn.cpu.runtime.memory import LINE
-from fusedrnn.cpu.runtime.pointers import Floats, Longs, at
+from fusedrnn.cpu.runtime.pointers import Doubles, Floats, Longs, at
 from fusedrnn.cpu.runtime.threads import ThreadGroup, own_range
 from fusedrnn.cpu.runtime.vectors import LANES, load, store
 from fusedrnn.reference.rnnt import LEAKY_SLOPE
@@ -56,8 +53,7 @@ def differentiate_rows(
 
 def sum_paths(scores: Tensor, frame_lengths: Tensor, target_lengths: Tensor, paths: Tensor) -> None:
     threads = min(2 * len(scores), _threads(scores))
-    words = paths.view(torch.int64)  # kernels have no float64 pointer
-    _sum_paths(scores, frame_lengths, target_lengths, words, *scores.shape[:3], threads=threads)
+    _sum_paths(scores, frame_lengths, target_lengths, paths, *scores.shape[:3], threads=threads)
 
 
 def join(encoder: Tensor, predictor: Tensor, pairs: Tensor, activation: str, hidden: Tensor) -> None:
@@ -80,12 +76,6 @@ def join_backward(
 
 def _threads(tensor: Tensor) -> int:
     return 1 + tensor.numel() // _ELEMENTS_PER_THREAD
-
-
-@intrinsic
-def _as_doubles(_: Any, pointer: Any) -> Any:
-    doubles = types.CPointer(types.float64)
-    return doubles(pointer), lambda c, b, s, args: b.bitcast(args[0], c.get_value_type(doubles))
 
 
 @device_function
@@ -187,7 +177,7 @@ def _sum_paths(
     scores: Floats,  # [B, T, U+1, 4]
     frame_lengths: Longs,  # [B]
     target_lengths: Longs,  # [B]
-    paths: Longs,  # [2, B, T, U+1], holding float64
+    paths: Doubles,  # [2, B, T, U+1]
     batch_size: int,
     num_frames: int,
     width: int,
@@ -195,7 +185,7 @@ def _sum_paths(
     """A task is one utterance's alpha, from its first node, or its beta, from its last."""
     for task in range(*own_range(group, 2 * batch_size)):
         backward, b = divmod(task, batch_size)
-        sums = at(_as_doubles(paths), task * num_frames * width)
+        sums = at(paths, task * num_frames * width)
         score = at(scores, _SCORE_COLUMNS * b * num_frames * width)
         corner, step = 0, 1
         if backward:

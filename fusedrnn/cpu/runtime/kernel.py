@@ -31,6 +31,7 @@ class _ArgumentType(NamedTuple):
 
 _BY_ANNOTATION = {
     "Floats": _ArgumentType(types.CPointer(types.float32), "P", torch.float32),
+    "Doubles": _ArgumentType(types.CPointer(types.float64), "P", torch.float64),
     "Longs": _ArgumentType(types.CPointer(types.int64), "P", torch.int64),
     "Bools": _ArgumentType(types.CPointer(types.uint8), "P", torch.bool),
     "int": _ArgumentType(types.int64, "q"),
@@ -59,7 +60,7 @@ def _thread_main(calls: Any) -> None:
     group_size = num_threads // num_groups
     group_index, rank = divmod(thread, group_size)
     for call in range(group_index, num_calls, num_groups):
-        group = ThreadGroup(rank, group_size, call, at(counters, call * COUNTERS), sched_yield)
+        group = ThreadGroup(rank, group_size, at(counters, call * COUNTERS), sched_yield)
         _, arguments = calls[call]
         _body(group, *arguments)  # type: ignore[name-defined]  # noqa: F821
 
@@ -67,7 +68,7 @@ def _thread_main(calls: Any) -> None:
 class Kernel:
     """Decorates `def kernel(group: ThreadGroup, ...) -> None`, which every thread of a group then runs.
 
-    Each further argument is annotated `Floats`, `Longs`, `Bools`, `int`, `float`, or a NamedTuple
+    Each further argument is annotated `Floats`, `Doubles`, `Longs`, `Bools`, `int`, `float`, or a NamedTuple
     of those, in a module that has `from __future__ import annotations`. Call the result with those
     arguments and `threads`, the most threads that the work can use. It compiles on the first call.
     """

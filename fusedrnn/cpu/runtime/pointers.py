@@ -8,6 +8,7 @@ from numba.extending import intrinsic
 # Annotations for a kernel's pointer arguments. The caller passes a tensor, or None for a null pointer.
 # For `Floats` it may also pass an integer, to get an uninitialised scratch buffer of that many floats.
 Floats: TypeAlias = Any
+Doubles: TypeAlias = Any
 Longs: TypeAlias = Any
 Bools: TypeAlias = Any
 

@@ -24,8 +24,6 @@ from fusedrnn.cpu.runtime.vectors import I64
 
 DEPTH = 256  # rows of a panel that fit the first-level cache
 
-_SIZE, _FLOATS = types.int64, types.CPointer(types.float32)
-
 # Kernels read the microkernels' addresses from this table, since those for bfloat16 are loaded on demand.
 _ENTRIES = [("tile", False), ("tile", True), ("strip", False), ("strip", True), ("dots", False)]
 _TABLE_SYMBOL, _table = "fusedrnn_microkernels", (ctypes.c_void_p * len(_ENTRIES))()
@@ -50,63 +48,35 @@ def multiplies_bfloat16() -> bool:
     return TILE.bfloat16
 
 
-def _emit_microkernel(b: Any, name: str, kind: Any, paired: Any = cgutils.false_bit) -> Any:
-    table = b.module.globals.get(_TABLE_SYMBOL) or ir.GlobalVariable(b.module, I64, _TABLE_SYMBOL)
-    index = b.add(I64(_ENTRIES.index((name, False))), b.zext(paired, I64))
-    return b.inttoptr(b.load(b.gep(table, [index])), kind.as_pointer())
+def _microkernel(name: str, kind: ir.FunctionType) -> Any:
+    """A function for kernels to call. If it has a twin for bfloat16, a first argument chooses that."""
+    parameters = [types.boolean] if (name, True) in _ENTRIES else []
+    parameters += [types.int64 if each == I64 else types.CPointer(types.float32) for each in kind.args]
 
-
-def _tile(name: str) -> Any:
     @intrinsic
-    def tile(
-        _: Any,
-        paired: Any,
-        rows: Any,
-        columns: Any,
-        left: Any,
-        left_stride: Any,
-        panel: Any,
-        depth: Any,
-        out: Any,
-        out_stride: Any,
-        add: Any,
-        upcoming: Any,
-        prefetch_stride: Any,
-    ) -> Any:
+    def call(_: Any, *given: Any) -> Any:
         def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-            b.call(_emit_microkernel(b, name, TILE_TYPE, paired=args[0]), args[1:])
+            casts = zip(cgutils.unpack_tuple(b, args[0]), given, parameters, strict=True)
+            values, index = [context.cast(b, *each) for each in casts], I64(_ENTRIES.index((name, False)))
+            if (name, True) in _ENTRIES:
+                index = b.add(index, b.zext(values.pop(0), I64))
+            table = b.module.globals.get(_TABLE_SYMBOL) or ir.GlobalVariable(b.module, I64, _TABLE_SYMBOL)
+            b.call(b.inttoptr(b.load(b.gep(table, [index])), kind.as_pointer()), values)
 
-        operands = _SIZE, _SIZE, _FLOATS, _SIZE, _FLOATS, _SIZE
-        return types.void(types.boolean, *operands, _FLOATS, _SIZE, _SIZE, _FLOATS, _SIZE), emit
+        return types.void(types.StarArgTuple.from_types(given)), emit
 
-    return tile
+    return call
 
 
+# (paired, rows, columns, left, left_stride, panel, depth, out, out_stride, add, upcoming, prefetch_stride)
 # `multiply_tile` sets out[:rows, :columns] = left[:rows, :depth] @ panel[:depth], plus what was there if
 # `add`, for up to ROWS rows and the first PANEL of the columns. Meanwhile it prefetches
 # `upcoming[k * prefetch_stride]` for k < depth, so that a later tile need not wait for memory.
 # If `paired`, both operands hold pairs of bfloat16, and `depth` counts those.
-multiply_tile = _tile("tile")
+multiply_tile = _microkernel("tile", TILE_TYPE)
 # `multiply_strip` is the same with `left` inside a strip of [depth, STRIP]. It ignores `left_stride`.
-multiply_strip = _tile("strip")
+multiply_strip = _microkernel("strip", TILE_TYPE)
 
-
-@intrinsic
-def dot_products(
-    _: Any,
-    rows: Any,
-    columns: Any,
-    left: Any,
-    left_stride: Any,
-    weights: Any,
-    weight_stride: Any,
-    depth: Any,
-    out: Any,
-    out_stride: Any,
-) -> Any:
-    """out[:rows, :columns] = left[:rows, :depth] @ weights[:columns, :depth].T, with nothing packed."""
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        b.call(_emit_microkernel(b, "dots", DOTS_TYPE), args)
-
-    return types.void(_SIZE, _SIZE, _FLOATS, _SIZE, _FLOATS, _SIZE, _SIZE, _FLOATS, _SIZE), emit
+# (rows, columns, left, left_stride, weights, weight_stride, depth, out, out_stride)
+# out[:rows, :columns] = left[:rows, :depth] @ weights[:columns, :depth].T, with nothing packed.
+dot_products = _microkernel("dots", DOTS_TYPE)

@@ -27,7 +27,6 @@ class ThreadGroup(NamedTuple):
 
     rank: int  # this thread's number, from 0 to size - 1
     size: int
-    batch_index: int  # which call of a `Kernel.launch_batch` the group is working on
     counters: Longs  # [COUNTERS]  shared by the group, and zero at the start
     sched_yield: int  # the address of that C function
 

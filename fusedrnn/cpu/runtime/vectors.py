@@ -151,11 +151,20 @@ def emit_even_and_odd(b: Any, first: Any, second: Any) -> list[Any]:
     return [b.shuffle_vector(first, second, INDICES([*range(k, 2 * LANES, 2)])) for k in (0, 1)]
 
 
-def emit_sum_lanes(b: Any, value: Any) -> Any:
+def _emit_across_lanes(b: Any, value: Any, combine: Callable[..., Any]) -> Any:
+    """Combine all the lanes into a scalar, in a fixed order."""
     step = LANES
     while step := step // 2:
-        value = b.fadd(value, b.shuffle_vector(value, value, INDICES([i ^ step for i in range(LANES)])))
+        value = combine(b, value, b.shuffle_vector(value, value, INDICES([i ^ step for i in range(LANES)])))
     return b.extract_element(value, I32(0))
+
+
+def emit_sum_lanes(b: Any, value: Any) -> Any:
+    return _emit_across_lanes(b, value, ir.IRBuilder.fadd)
+
+
+def _emit_maximum(b: Any, x: Any, y: Any) -> Any:
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
 def _emit_clamp(b: Any, x: Any, limit: Any) -> Any:
@@ -181,8 +190,8 @@ def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     return lambda context, b, signature, args: emit(b, *_as_vectors(context, b, signature, args))
 
 
-def _unary(emit: Callable[..., Any]) -> Any:
-    return intrinsic(lambda _, x: (_vector(x), _lowering(emit)))
+def _unary(emit: Callable[..., Any], result: Any = _vector) -> Any:
+    return intrinsic(lambda _, x: (result(x), _lowering(emit)))
 
 
 def binary(emit: Callable[..., Any]) -> Any:
@@ -207,8 +216,10 @@ sqrt = _unary(lambda b, x: emit_call(b, "sqrt", x))
 exp = _unary(emit_exp)  # zero below -87.7, where it would be a denormal, and infinite above 88.3
 tanh = _unary(emit_tanh)
 flush_tiny = _unary(_emit_flush)  # zeroes values that are close to denormals, which are slow on many CPUs
-maximum = binary(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))  # gives y if either is NaN
+maximum = binary(_emit_maximum)  # gives y if either is NaN
 clamp = binary(_emit_clamp)  # clamp(x, limit) is within [-limit, limit], unless x is not finite
+sum_lanes = _unary(emit_sum_lanes, types.float32)
+max_lanes = _unary(lambda b, x: _emit_across_lanes(b, x, _emit_maximum), types.float32)  # may miss a NaN
 
 
 @intrinsic
@@ -235,30 +246,6 @@ def store(_: Any, pointer: Any, offset: Any, count: Any, value: Any) -> Any:
 def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
     """Start to fetch `pointer[offset]` into the cache. Any address is safe."""
     return types.void(pointer, types.int64), lambda c, b, s, args: emit_prefetch(b, b.gep(args[0], [args[1]]))
-
-
-@intrinsic
-def sum_lanes(_: Any, x: Any) -> Any:
-    """The sum of the lanes, in a fixed order."""
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        return emit_sum_lanes(b, args[0])
-
-    return types.float32(_vector), emit
-
-
-@intrinsic
-def max_lanes(_: Any, x: Any) -> Any:
-    """The largest of the lanes. It may miss a NaN."""
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        value, step = args[0], LANES
-        while step := step // 2:
-            other = b.shuffle_vector(value, value, INDICES([i ^ step for i in range(LANES)]))
-            value = b.select(b.fcmp_ordered(">", value, other), value, other)
-        return b.extract_element(value, I32(0))
-
-    return types.float32(_vector), emit
 
 
 @intrinsic

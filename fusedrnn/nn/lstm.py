@@ -10,7 +10,6 @@ from torch.types import Device
 from fusedrnn.nn.lstm_cell import reset_like_stock
 from fusedrnn.nn.stack import Input, Stack
 from fusedrnn.nn.tracers import refuse_script
-from fusedrnn.ops import options
 from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
@@ -33,15 +32,8 @@ class LSTM(Stack):
         grad_scale: the loss scale, or a callable that gives it, by which the threshold is multiplied.
     """
 
-    _option_names = (
-        "peephole",
-        "clip_threshold",
-        "clip_mode",
-        "bptt_steps",
-        "weight_dropout",
-        "recurrent_dropout",
-        "grad_scale",
-    )
+    peephole: bool
+    _option_names = ("peephole", *Stack._option_names)
     _short_call_settings = operator.attrgetter(*nn.RNNBase.__constants__, "training", *_option_names)
 
     # nn.LSTM's public helpers, for programs that call them.
@@ -74,11 +66,7 @@ class LSTM(Stack):
     ) -> None:
         stock = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size
         nn.RNNBase.__init__(self, "LSTM", *stock, device, dtype)  # `super()` may be an nn.LSTM
-        self.peephole, self.bptt_steps = peephole, bptt_steps
-        self.clip_threshold, self.clip_mode, self.grad_scale = clip_threshold, clip_mode, grad_scale
-        self.weight_dropout, self.recurrent_dropout = weight_dropout, recurrent_dropout
-        options.of(self)  # this raises for a bad value
-        self._add_extras()
+        self._take_options(locals())
 
     def _add_extras(self) -> None:
         super()._add_extras()

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import operator
 import warnings
 from typing import Any
 
@@ -20,16 +19,6 @@ from fusedrnn.ops.scan.flags import GradWindow, Lengths
 class _OneStateStack(Stack):
     """All that `GRU` and `RNN` add to their twins. PyTorch's attribute `mode` names the cell."""
 
-    _option_names = (
-        "clip_threshold",
-        "clip_mode",
-        "bptt_steps",
-        "weight_dropout",
-        "recurrent_dropout",
-        "grad_scale",
-    )
-    _short_call_settings = operator.attrgetter(*nn.RNNBase.__constants__, "training", *_option_names)
-
     def __init__(
         self,
         *args: Any,
@@ -42,11 +31,7 @@ class _OneStateStack(Stack):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.clip_threshold, self.clip_mode, self.grad_scale = clip_threshold, clip_mode, grad_scale
-        self.weight_dropout, self.recurrent_dropout = weight_dropout, recurrent_dropout
-        self.bptt_steps = bptt_steps
-        options.of(self)  # this raises for a bad value
-        self._add_extras()
+        self._take_options(locals())
 
     def forward(
         self,

@@ -29,10 +29,24 @@ Input = TypeVar("Input", Tensor, PackedSequence)
 class Stack(CountsClipping, nn.RNNBase):
     """A stack of layers with PyTorch's parameters. Its state is a tuple here, even if it is one tensor."""
 
-    _option_names: ClassVar[tuple[str, ...]]
+    _option_names: ClassVar[tuple[str, ...]] = (
+        "clip_threshold",
+        "clip_mode",
+        "bptt_steps",
+        "weight_dropout",
+        "recurrent_dropout",
+        "grad_scale",
+    )
     # Gets all that `short_calls` must compare between two calls: the stock arguments, the mode, the options.
-    _short_call_settings: "ClassVar[operator.attrgetter[Any]]"
+    _short_call_settings = operator.attrgetter(*nn.RNNBase.__constants__, "training", *_option_names)
     _rules: list[GradientRule] | None = None  # NaturalGradient sets one for each layer of an LSTM
+
+    def _take_options(self, arguments: dict[str, Any]) -> None:
+        """Set and check the options, from a constructor's `locals()`."""
+        for name in self._option_names:
+            setattr(self, name, arguments[name])
+        options.of(self)  # this raises for a bad value
+        self._add_extras()
 
     def _add_extras(self) -> None:
         """Create what the options need and the stock module lacks. `convert` calls this too."""

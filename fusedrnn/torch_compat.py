@@ -35,11 +35,6 @@ def _find(path: str, fallback: Callable[..., Any] | None = None) -> Any:
         return fallback or missing
 
 
-def _zero_each(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        tensor.zero_()
-
-
 def _add_each(tensors: Iterable[Tensor], others: Iterable[Tensor], alpha: float) -> None:
     for tensor, other in zip(tensors, others, strict=True):
         tensor.add_(other, alpha=alpha)
@@ -59,7 +54,6 @@ disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)
 # Without either of these two, calls take the longer path through the registered ops.
 dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 1)
 saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True)
-foreach_zero_ = _find("torch:_foreach_zero_", _zero_each)
 foreach_add_ = _find("torch:_foreach_add_", _add_each)
 # Without these two, cuDNN packs the weights at every call.
 flatten_replaced_weights = _find("torch.nn:RNNBase._update_flat_weights", lambda module: None)

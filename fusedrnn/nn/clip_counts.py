@@ -1,5 +1,6 @@
 """The counters of the layers that clip inside their recurrence."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -70,8 +71,8 @@ class CountsClipping(nn.Module):
         The clippers have an LSTM's names, unless others are given.
         """
         counts = torch.stack([torch.cat(each).cpu() for each in self._all_counts()]).sum(0).tolist()
-        for each in self._all_counts() if reset else ():
-            torch_compat.foreach_zero_(each)
+        for each in itertools.chain(*self._all_counts()) if reset else ():
+            each.zero_()
         if self.clip_threshold is None and getattr(self, "zeroing_threshold", None) is None:
             return {}
         clippers = clippers or (["cr"] if self.clip_mode == "joint" else ["c", "r"])

@@ -70,10 +70,6 @@ class LimitedOptimizer(torch.optim.Optimizer):
         """The keys in `state` of an `Update`'s average, square and peak, with None for one that it lacks."""
         raise NotImplementedError
 
-    def _initial_value(self, group: Group) -> float:
-        """What a new state tensor holds."""
-        return 0.0
-
     def _check_settings(self, group: Group) -> None:
         for name, reason in _UNSUPPORTED.items():
             if group.get(name):
@@ -212,9 +208,10 @@ class LimitedOptimizer(torch.optim.Optimizer):
         state["step"] = torch.as_tensor(steps, dtype=torch.float32, device=param.device)
         if state["step"].dim():
             raise ValueError(f"its step must be a scalar, got {_describe(state['step'])}")
+        initial = float(group.get("initial_accumulator_value", 0))  # only Adagrad has this setting
         for name in filter(None, names):
             if (value := state.get(name)) is None:
-                value = state[name] = on_huge_pages(torch.empty_like(param)).fill_(self._initial_value(group))
+                value = state[name] = on_huge_pages(torch.empty_like(param)).fill_(initial)
             elif value.is_sparse:  # torch's SGD keeps sparse momentum for a sparse gradient
                 value = state[name] = value.to_dense()
             if not _fits(value, param.shape, param.dtype, param.device):

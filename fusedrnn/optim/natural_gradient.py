@@ -14,6 +14,7 @@ from fusedrnn import torch_compat
 from fusedrnn.nn.recurrent import Recurrent
 from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, loss_scale
+from fusedrnn.ops.max_change import check_rate
 from fusedrnn.optim.groups import join
 from fusedrnn.optim.natural_rules import Affine, LinearFunction, RecurrentLayer, SharedOptions
 from fusedrnn.optim.preconditioner import Estimate, Preconditioner
@@ -107,9 +108,7 @@ class NaturalGradient:
             device = next(module.parameters()).device
             options.loss_scale = loss_scale("max_change_per_sample", self.grad_scale, device)
         if limit is not None:
-            lr = float(self.lr() if callable(self.lr) else self.lr)  # type: ignore[arg-type]
-            if not 0 <= lr < math.inf:
-                raise ValueError(f"lr must be finite and not negative, got {lr!r}")
+            lr = check_rate(self.lr() if callable(self.lr) else self.lr)  # type: ignore[arg-type]
             options.row_limit = limit / lr if lr else None
 
     def remove(self) -> None:

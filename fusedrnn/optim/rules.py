@@ -187,9 +187,6 @@ class Adagrad(LimitedOptimizer):
     def _state_names(self, group: Group) -> StateNames:
         return None, "sum"
 
-    def _initial_value(self, group: Group) -> float:
-        return float(group["initial_accumulator_value"])
-
     def share_memory(self) -> None:
         """Move the sums of squares to shared memory, for several processes that train one model."""
         for state in self.state.values():

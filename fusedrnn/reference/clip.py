@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedrnn import torch_compat
 from fusedrnn.reference.no_derivative import NoDerivative
 
 _NO_DERIVATIVE = (
@@ -48,7 +49,8 @@ class Clipper(NamedTuple):
             zeroed = torch.zeros_like(over) if self.boundary is None else self.boundary & zeroed
             factor = torch.where(zeroed, 0, torch.where(over, self.threshold / norm, 1))
             clipped = (gradient * factor).to(gradient.dtype)
-            if self.counts is not None and self.counted is not None:
+            batched = torch_compat.transforms_active() or torch_compat.is_legacy_batched(gradient)
+            if self.counts is not None and self.counted is not None and not batched:
                 self.counts.add_(
                     torch.stack([(x & self.counted).sum() for x in (over, zeroed, self.counted)])
                 )
@@ -80,7 +82,8 @@ class JointClipFunction(torch.autograd.Function):
         filled = [
             torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, grads, strict=True)
         ]
-        rows = [x.unsqueeze(-1).flatten(1) for x in filled]
+        # `flatten` would raise under `is_grads_batched`.
+        rows = [x.reshape(len(x), math.prod(x.shape[1:])) for x in filled]
         joined = Clipper._make([*ctx.limits, boundary, counted, ctx.counts]).limited(
             torch.cat(rows, 1), *inputs
         )

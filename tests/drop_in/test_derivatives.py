@@ -83,6 +83,18 @@ def test_a_vectorised_jacobian(kind, backend):
     assert_matches(got, jacobian(lambda x: stock(x)[0], input.double()))
 
 
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("mode", ["joint", "split", "value"])
+def test_a_vectorised_jacobian_is_clipped_row_by_row(mode, backend):
+    input, jacobian = torch.randn(3, 2, 2), torch.autograd.functional.jacobian
+    with running_on(backend, also=["reference"]) as device:
+        module = fusedrnn.LSTM(2, 3, clip_threshold=0.1, clip_mode=mode, device=device)
+        got, expected = (
+            jacobian(lambda x: module(x)[0], input.to(device), vectorize=each) for each in (True, False)
+        )
+    assert_matches(got, expected)
+
+
 def test_the_reference_passes_gradcheck():
     module = fusedrnn.LSTMP(2, 3, 2, 1, delay=2, decay_time=5, clip_threshold=None, dtype=torch.float64)
     input = nn.Parameter(torch.randn(5, 2, 2, dtype=torch.float64))

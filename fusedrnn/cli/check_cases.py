@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import fusedrnn
 
 Step = Callable[[], list[Tensor]]  # does a case's work once, and returns the tensors to compare
+_STOCK_OPTIONS = {"bidirectional", "proj_size"}  # those in the cases that PyTorch's layers take too
 
 
 class Setting(NamedTuple):
@@ -32,7 +33,7 @@ class Setting(NamedTuple):
 class Case(NamedTuple):
     build: Callable[[Setting], Step]
     peer: str  # what the stock version is, for the table's note
-    gpu_precisions: tuple[str, ...]
+    gpu_precisions: tuple[str, ...] = ("float32",)
 
 
 def _with_gradients(forward: Callable[[], Tensor], leaves: list[Tensor], upstream: Tensor | None) -> Step:
@@ -43,38 +44,29 @@ def _with_gradients(forward: Callable[[], Tensor], leaves: list[Tensor], upstrea
     return step
 
 
-def _lstm(setting: Setting, steps: int, rows: int, cells: int, stock: dict[str, Any], **options: Any) -> Step:
-    """`stock` has the arguments that `nn.LSTM` takes too, and `options` those that only ours does."""
-    steps, rows, cells = setting.size(steps), setting.size(rows), setting.size(cells)
-    stock = {name: setting.size(value) if name == "proj_size" else value for name, value in stock.items()}
-    lengths = torch.linspace(steps, steps // 2, rows).long()
-    call = {"lengths": lengths} if options.pop("ragged", False) and not setting.stock else {}
-    layer: Any = (
-        nn.LSTM(80, cells, **stock) if setting.stock else fusedrnn.LSTM(80, cells, **stock, **options)
-    )
+def _layer(
+    setting: Setting, kind: str, shape: tuple[int, int, int], ragged: bool = False, **options: Any
+) -> Step:
+    """`kind` is "LSTM", "GRU", "RNN", or "Recurrent" for an `nn.LSTMCell` compiled as any user's cell is."""
+    steps, rows, cells = map(setting.size, shape)
+    if "proj_size" in options:
+        options["proj_size"] = setting.size(options["proj_size"])
+    layer: nn.Module
+    if setting.stock:
+        shared = {name: value for name, value in options.items() if name in _STOCK_OPTIONS}
+        layer = getattr(nn, kind.replace("Recurrent", "LSTM"))(80, cells, **shared)
+    elif kind == "Recurrent":
+        layer = fusedrnn.Recurrent(nn.LSTMCell(80, cells))
+    else:
+        layer = getattr(fusedrnn, kind)(80, cells, **options)
     for name, parameter in layer.named_parameters():
         if name.startswith("peephole"):
             nn.init.uniform_(parameter, -0.5, 0.5)
     layer.to(setting.device, setting.dtype)
-    input = setting.normal(steps, rows, 80)
-    directions = 2 if layer.bidirectional else 1
-    upstream = setting.normal(steps, rows, directions * (layer.proj_size or cells))
+    call = {"lengths": torch.linspace(steps, steps // 2, rows).long()} if ragged and not setting.stock else {}
+    width = (2 if options.get("bidirectional") else 1) * options.get("proj_size", cells)
+    input, upstream = setting.normal(steps, rows, 80), setting.normal(steps, rows, width)
     return _with_gradients(lambda: layer(input, **call)[0], [input, *layer.parameters()], upstream)
-
-
-def _compiled_cell(setting: Setting, kind: str, both_ways: bool = False, **options: Any) -> Step:
-    """`kind` is "GRU", "RNN", or "Recurrent" for an `nn.LSTMCell` that is compiled as any user's cell is."""
-    steps, rows, cells = setting.size(50), setting.size(8), setting.size(250)
-    layer: nn.Module
-    if kind == "Recurrent":
-        layer = nn.LSTM(80, cells) if setting.stock else fusedrnn.Recurrent(nn.LSTMCell(80, cells))
-    elif setting.stock:
-        layer = getattr(nn, kind)(80, cells, bidirectional=both_ways)
-    else:
-        layer = getattr(fusedrnn, kind)(80, cells, bidirectional=both_ways, **options)
-    layer.to(setting.device, setting.dtype)
-    input, upstream = setting.normal(steps, rows, 80), setting.normal(steps, rows, (1 + both_ways) * cells)
-    return _with_gradients(lambda: layer(input)[0], [input, *layer.parameters()], upstream)
 
 
 class RungeKuttaCell(nn.Module):
@@ -145,11 +137,12 @@ def _embedding(setting: Setting) -> Step:
     return _with_gradients(lambda: lookup(ids, weight), [weight], setting.normal(len(ids), weight.shape[1]))
 
 
-def _sparse_step(setting: Setting, ours: Any, stock: Any) -> Step:
+def _sparse_step(setting: Setting, ours: str, stock: str) -> Step:
     weight = setting.normal(setting.size(50_000), setting.size(128), deviation=1e-3)
     ids = _skewed_ids(setting, len(weight))
     lookup = F.embedding if setting.stock else fusedrnn.functional.embedding
-    optimizer = (stock if setting.stock else ours)([weight], eps=1e-2)
+    kind = getattr(torch.optim, stock) if setting.stock else getattr(fusedrnn.optim, ours)
+    optimizer = kind([weight], eps=1e-2)
     upstream = setting.normal(len(ids), weight.shape[1])
 
     def step() -> list[Tensor]:
@@ -269,50 +262,38 @@ def _transducer(setting: Setting, joint: bool) -> Step:
     return _with_gradients(forward, [encoder, predictor, weight, bias], None)
 
 
-def _lstm_case(shape: tuple[int, int, int], precisions: str, stock: dict[str, Any], **options: Any) -> Case:
-    peer = "plain nn.LSTM" if options else "nn.LSTM"
-    return Case(lambda setting: _lstm(setting, *shape, stock, **options), peer, tuple(precisions.split()))
+def _layer_case(kind: str, shape: tuple[int, int, int], precisions: str, **options: Any) -> Case:
+    peer = ("plain nn." if options.keys() - _STOCK_OPTIONS else "nn.") + kind.replace("Recurrent", "LSTM")
+    return Case(lambda setting: _layer(setting, kind, shape, **options), peer, tuple(precisions.split()))
 
 
 CASES = {  # the most valuable first
-    "LSTM": _lstm_case((50, 16, 250), "float16 bfloat16 tf32 float32", {}),
-    "GRU": Case(functools.partial(_compiled_cell, kind="GRU"), "nn.GRU", ("float16", "bfloat16", "tf32")),
-    "layer-norm LSTM": Case(functools.partial(_own_step, ode=False), "its loop", ("float32",)),
-    "small ODE": Case(functools.partial(_own_step, ode=True), "its loop", ("float32",)),
-    "LSTM, wide": _lstm_case((10, 80, 1150), "float16", {}),
-    "LSTM, two ways, lengths": _lstm_case((50, 8, 250), "float16", {"bidirectional": True}, ragged=True),
-    "LSTM, projected, joint clip": _lstm_case(
-        (20, 32, 512), "float16 tf32", {"proj_size": 128}, peephole=True, clip_threshold=3.0
+    "LSTM": _layer_case("LSTM", (50, 16, 250), "float16 bfloat16 tf32 float32"),
+    "GRU": _layer_case("GRU", (50, 8, 250), "float16 bfloat16 tf32"),
+    "layer-norm LSTM": Case(functools.partial(_own_step, ode=False), "its loop"),
+    "small ODE": Case(functools.partial(_own_step, ode=True), "its loop"),
+    "LSTM, wide": _layer_case("LSTM", (10, 80, 1150), "float16"),
+    "LSTM, two ways, lengths": _layer_case("LSTM", (50, 8, 250), "float16", bidirectional=True, ragged=True),
+    "LSTM, projected, joint clip": _layer_case(
+        "LSTM", (20, 32, 512), "float16 tf32", proj_size=128, peephole=True, clip_threshold=3.0
     ),
-    "LSTM, split clip, truncated": _lstm_case(
-        (50, 8, 250), "float16", {}, clip_threshold=3.0, clip_mode="split", bptt_steps=4
+    "LSTM, split clip, truncated": _layer_case(
+        "LSTM", (50, 8, 250), "float16", clip_threshold=3.0, clip_mode="split", bptt_steps=4
     ),
-    "RNN, two ways, clip": Case(
-        functools.partial(_compiled_cell, kind="RNN", both_ways=True, clip_threshold=3.0),
-        "plain nn.RNN",
-        ("float16", "tf32"),
+    "RNN, two ways, clip": _layer_case(
+        "RNN", (50, 8, 250), "float16 tf32", bidirectional=True, clip_threshold=3.0
     ),
-    "Recurrent, LSTM cell": Case(
-        functools.partial(_compiled_cell, kind="Recurrent"), "nn.LSTM", ("float32",)
-    ),
-    "embedding": Case(_embedding, "nn.Embedding", ("float32",)),
-    "embedding bag, weighted": Case(functools.partial(_bags, mode="sum"), "nn.EmbeddingBag", ("float32",)),
-    "embedding bag, max": Case(functools.partial(_bags, mode="max"), "nn.EmbeddingBag", ("float32",)),
-    "sparse Adam step": Case(
-        functools.partial(_sparse_step, ours=fusedrnn.optim.Adam, stock=torch.optim.SparseAdam),
-        "SparseAdam",
-        ("float32",),
-    ),
-    "sparse Adagrad step": Case(
-        functools.partial(_sparse_step, ours=fusedrnn.optim.Adagrad, stock=torch.optim.Adagrad),
-        "Adagrad",
-        ("float32",),
-    ),
-    "gradient clip by norm": Case(functools.partial(_gradient_clip, mode="norm"), "a hook", ("float32",)),
-    "gradient clip by value": Case(functools.partial(_gradient_clip, mode="value"), "a hook", ("float32",)),
-    "max-change in the graph": Case(_max_change, "a norm and a product", ("float32",)),
+    "Recurrent, LSTM cell": _layer_case("Recurrent", (50, 8, 250), "float32"),
+    "embedding": Case(_embedding, "nn.Embedding"),
+    "embedding bag, weighted": Case(functools.partial(_bags, mode="sum"), "nn.EmbeddingBag"),
+    "embedding bag, max": Case(functools.partial(_bags, mode="max"), "nn.EmbeddingBag"),
+    "sparse Adam step": Case(functools.partial(_sparse_step, ours="Adam", stock="SparseAdam"), "SparseAdam"),
+    "sparse Adagrad step": Case(functools.partial(_sparse_step, ours="Adagrad", stock="Adagrad"), "Adagrad"),
+    "gradient clip by norm": Case(functools.partial(_gradient_clip, mode="norm"), "a hook"),
+    "gradient clip by value": Case(functools.partial(_gradient_clip, mode="value"), "a hook"),
+    "max-change in the graph": Case(_max_change, "a norm and a product"),
     "decoder and cross-entropy": Case(_decoder, "cross_entropy", ("float16", "float32")),
-    "momentum step, max-change": Case(_limited_step, "clipped SGD", ("float32",)),
-    "transducer loss": Case(functools.partial(_transducer, joint=False), "torchaudio", ("float32",)),
+    "momentum step, max-change": Case(_limited_step, "clipped SGD"),
+    "transducer loss": Case(functools.partial(_transducer, joint=False), "torchaudio"),
     "joiner and loss": Case(functools.partial(_transducer, joint=True), "torchaudio", ("float16", "float32")),
 }

@@ -7,6 +7,7 @@ Any other is called both with None and with the state, and each row takes the re
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.capture.calls import Call
+from fusedrnn.compiler.capture.frames import default_of_state
 from fusedrnn.compiler.capture.history import History, first_state
 from fusedrnn.compiler.capture.record import record, run_with_history
 from fusedrnn.compiler.errors import TracingError, Unsupported
@@ -56,6 +59,8 @@ def with_first_state(call: StepCall, cell: nn.Module, step_of: StepOf, resets: b
     from_none, with_none, with_state = call._replace(step=step, states=()), History(), History()
     if call.flags is None and scan_choice.loop_is_faster(x):
         return from_none._replace(recorded=Unsupported("it has too few steps"))
+    if not (resets or onnx_export.is_running()) and (from_default := _from_default(call, cell)):
+        return from_default
     try:
         _trace(from_none, with_none)
         new = with_none.results[: step.state.size]
@@ -103,14 +108,45 @@ def _stock_state(cell: nn.Module, hooks_get_none: bool) -> tuple[Form, int] | No
     return form and (form, vars(cell)["hidden_size"])
 
 
+def _from_default(call: StepCall, cell: nn.Module) -> StepCall | None:
+    """Most cells begin `if h is None: h = ...`. Running only that spares a whole record with None."""
+    bound: Any = cell.forward
+    forward = getattr(bound, "__func__", None)
+    if type(forward) is not FunctionType or (code := default_of_state(forward.__code__)) is None:
+        return None
+    if any(torch_compat.has_forward_hooks(cell)) or type(cell).__call__ is not nn.Module.__call__:
+        return None
+    default = FunctionType(code, forward.__globals__, None, forward.__defaults__, forward.__closure__)
+    default.__kwdefaults__, owner, (x,) = forward.__kwdefaults__, bound.__self__, call.inputs
+    # This step has a state only so that the recorder will make zeros for real.
+    step = Step(lambda state, x: (state, default(owner, x, None)), ALONE, ALONE, call.step.autocast)
+    try:
+        traced, constants = _trace(call._replace(step=step, states=[x[0]]))
+        first: list[Any] = [
+            *map(dict(zip(traced.closed_over, constants, strict=True)).get, traced.results[1:])
+        ]
+        fits = (
+            each is not None and each.shape[:1] == x.shape[1:2] and each.device == x.device for each in first
+        )
+        if traced.calls or not first or not all(fits):
+            return None
+        plain = _from(call, step.outputs, [each.contiguous() for each in first])
+        recorded = _trace(plain)
+    except Unsupported:
+        return None
+    # Work in place could tell the default's tensors from our copies, since they may share their memory.
+    in_place = any(isinstance(each, Call) and each.signature.mutated for each in recorded[0].calls)
+    return None if in_place or plain.step.returned != step.outputs else plain._replace(recorded=recorded)
+
+
 def _from(call: StepCall, form: Form, states: Sequence[Tensor]) -> StepCall:
     step = Step(call.step.function, form, ALONE, call.step.autocast)
     return call._replace(step=step, states=[*map(widened, states)] if step.autocast else states)
 
 
-def _trace(call: StepCall, history: History) -> Any:
+def _trace(call: StepCall, history: History | None = None) -> Any:
     """Fill `history` with no side effect. Returns the step's record, if there is to be one."""
-    if not onnx_export.is_running():
+    if history is None or not onnx_export.is_running():
         if torch_compat.under_transform() or torch.jit.is_tracing():
             raise Unsupported("it is under a transform or a trace")
         return record(call.step, call.states, call.inputs, call.step.autocast, history)

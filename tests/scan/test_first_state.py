@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fusedrnn
+from fusedrnn.nn import first_state
 from tests.call_sizes.test_ragged import small_buckets
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
@@ -286,3 +287,80 @@ def test_cell_with_a_side_effect_gets_none_wherever_all_rows_start():
     with falling_back():
         layer(torch.randn(T, B, 2), reset=RESET)
     assert seen == [True, False, False, False, True]
+
+
+class Defaults(nn.Module):
+    """Each method can be `forward`, and begins by testing for None."""
+
+    def __init__(self):
+        super().__init__()
+        self.start, self.gain = nn.Parameter(torch.randn(H)), 2.0
+
+    def zeros(self, x, h=None):
+        """A docstring is no statement."""
+        if h is None:
+            h = x.new_zeros(len(x), H)
+        return (h + x * self.start).tanh()
+
+    def learned(self, x, state=None, *, rate=0.5):
+        if state is None:
+            start = self.start.sin()
+            state = tuple(start.expand(len(x), H) * k for k in (1, 2))
+        return (state[0] * x).tanh(), state[1] * rate + x
+
+    def with_else(self, x, h=None):
+        if h is None:
+            h = torch.zeros_like(x)
+        else:
+            h = h + 1
+        return (h + x).tanh()
+
+    def sets_an_argument(self, x, h=None, rate=0.5):
+        if h is None:
+            rate = 0.9
+            h = torch.zeros_like(x)
+        return (h + rate * x).tanh()
+
+    def returns_early(self, x, h=None):
+        if h is None:
+            if self.gain:
+                return x * self.gain
+            h = torch.zeros_like(x)
+        return (h + x).tanh()
+
+    def from_the_input(self, x, h=None):
+        if h is None:
+            h = x
+        return (h + x).tanh()
+
+    def broadcasts(self, x, h=None):
+        if h is None:
+            h = self.start
+        return (h + x).tanh()
+
+    def shares(self, x, state=None):
+        if state is None:
+            state = (torch.zeros_like(x),) * 2
+        return state[0].add_(x) / 2, state[1] / 3
+
+    def makes_a_list(self, x, state=None):
+        if state is None:
+            state = (torch.zeros_like(x),) * 2
+        return [(state[0] + x).tanh(), state[0] + state[1]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", [name for name in vars(Defaults) if not name.startswith("_")])
+def test_cell_that_begins_with_its_default_is_recorded_once(name):
+    cell, x = Defaults(), torch.randn(T, B, H, requires_grad=True)
+    cell.forward = getattr(cell, name)
+    with (
+        running_on("cpu"),
+        mock.patch.object(first_state, "first_state", wraps=first_state.first_state) as twice,
+    ):
+        _, got = fusedrnn.Recurrent(cell)(x)
+    assert twice.called == (name not in ("zeros", "learned"))
+    expected, _ = oracle.plain_loop(lambda state, x: (cell(x, state), x), None, x)
+    assert type(got) is type(expected)
+    sources = {"x": x, "start": cell.start}
+    assert_matches(*(oracle.with_gradients(oracle.named("state", each), sources) for each in (got, expected)))

@@ -9,6 +9,7 @@ import ctypes
 import dis
 import functools
 import inspect
+import re
 import sys
 from _ctypes import PyObj_FromPtr
 from types import CodeType, FrameType
@@ -168,3 +169,44 @@ def _stack_effect(instruction: dis.Instruction, jump: bool) -> int:
     if instruction.opname in known:
         return known[instruction.opname]
     return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
+
+
+# How each version spells `if state is None:` at the start of a function.
+_TESTS_FOR_NONE = re.compile(
+    r"((MAKE_CELL|COPY_FREE_VARS|RESUME) )*LOAD_FAST(_BORROW)?:state "
+    r"(LOAD_CONST:None IS_OP:is POP_JUMP_IF_FALSE|POP_JUMP(_FORWARD)?_IF_NOT_NONE)"
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def default_of_state(forward: CodeType) -> CodeType | None:
+    """If `forward(self, input, state)` begins `if state is None: state = ...`, code that returns that value.
+
+    The block must not branch or assign another argument. All that follows it is then the same, whether
+    `forward` is given None or the value.
+    """
+    if forward.co_argcount < 3:
+        return None
+    listed, state = list(dis.get_instructions(forward)), forward.co_varnames[2]
+    jump = next((k for k, each in enumerate(listed) if "JUMP" in each.opname), 0)
+    notes = {("LOAD_FAST", state): ":state", ("LOAD_CONST", None): ":None", ("IS_OP", 0): ":is"}
+    test = " ".join(
+        each.opname + notes.get((each.opname.removesuffix("_BORROW"), each.argval), "")
+        for each in listed[: jump + 1]
+    )
+    if not _TESTS_FOR_NONE.fullmatch(test):
+        return None
+    *block, last = (each for each in listed[jump:] if each.offset < listed[jump].argval)
+    arguments = inspect.getargs(forward)
+    names = {*arguments.args, arguments.varargs, arguments.varkw}
+    for each in block[1:]:
+        assigns = each.opname.startswith(("STORE", "DELETE"))
+        if each.is_jump_target or re.search("JUMP|RETURN|FOR_ITER", each.opname):
+            return None
+        if assigns and not names.isdisjoint(each.argval if type(each.argval) is tuple else [each.argval]):
+            return None
+    if (last.opname, last.argval) != ("STORE_FAST", state):
+        return None
+    code = bytearray(forward.co_code)
+    code[last.offset : last.offset + 2] = dis.opmap["RETURN_VALUE"], 0
+    return forward.replace(co_code=bytes(code))

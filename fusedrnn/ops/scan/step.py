@@ -67,7 +67,7 @@ class Step:
 
     def __init__(self, function: Callable[..., Any], state: Form, inputs: Form, autocast: bool) -> None:
         self.function, self.state, self.inputs, self.autocast = function, state, inputs, autocast
-        self.outputs = NOTHING  # as the last call returned them
+        self.returned = self.outputs = NOTHING  # how the last call held its new state, and its outputs
 
     def __call__(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         before = [(x.shape, x.dtype) for x in states]
@@ -83,6 +83,7 @@ class Step:
         outputs, self.outputs = (
             ((), NOTHING) if result[1] is None else flatten("the step's output", result[1])
         )
+        self.returned = form
         if self.autocast:
             new, outputs = [*map(widened, new)], [*map(widened, outputs)]
 

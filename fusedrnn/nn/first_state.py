@@ -16,24 +16,15 @@ from torch import Tensor, nn
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.capture.calls import Call
-from fusedrnn.compiler.capture.frames import default_of_state
+from fusedrnn.compiler.capture.frames import default_of_state, tests_for_none
 from fusedrnn.compiler.capture.history import History, first_state
 from fusedrnn.compiler.capture.record import record, run_with_history
-from fusedrnn.compiler.errors import TracingError, Unsupported
+from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.dispatch import gpu
 from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.onnx import scan as onnx_scan
 from fusedrnn.ops.scan import choice as scan_choice
-from fusedrnn.ops.scan.step import (
-    ALONE,
-    NOTHING,
-    START_FROM_ZEROS,
-    Form,
-    Step,
-    StepCall,
-    flatten,
-    widened,
-)
+from fusedrnn.ops.scan.step import ALONE, NOTHING, START_FROM_ZEROS, Form, Step, StepCall, flatten, widened
 from fusedrnn.records.scan import CLEAR, SKIP
 
 Cell = Callable[[Any, Any], Any]  # takes the input and the state
@@ -73,7 +64,7 @@ def with_first_state(call: StepCall, cell: nn.Module, step_of: StepOf, resets: b
         raise
     except Unsupported as failure:
         if has_hx and not with_none.results:  # the trace did not show whether it can take None
-            if isinstance(failure, TracingError) or not _defaults_to_none(cell):
+            if not _expects_none(cell):
                 return call
         if call.flags is None:
             return from_none._replace(recorded=failure)
@@ -92,9 +83,8 @@ def with_first_state(call: StepCall, cell: nn.Module, step_of: StepOf, resets: b
     plain = plain if has_hx else plain._replace(states=first)
     if not resets:
         return plain._replace(recorded=recorded and (recorded[0].with_states(first), recorded[1]))
-    return _Starts(call, has_hx, starts_late).told(
-        plain, step_of(functools.partial(_from_first, cell, first))
-    )
+    restarting = step_of(functools.partial(_from_first, cell, first))
+    return _Starts(call, has_hx, starts_late).told(plain, restarting)
 
 
 def _stock_state(cell: nn.Module, hooks_get_none: bool) -> tuple[Form, int] | None:
@@ -122,13 +112,10 @@ def _from_default(call: StepCall, cell: nn.Module) -> StepCall | None:
     step = Step(lambda state, x: (state, default(owner, x, None)), ALONE, ALONE, call.step.autocast)
     try:
         traced, constants = _trace(call._replace(step=step, states=[x[0]]))
-        first: list[Any] = [
-            *map(dict(zip(traced.closed_over, constants, strict=True)).get, traced.results[1:])
-        ]
-        fits = (
-            each is not None and each.shape[:1] == x.shape[1:2] and each.device == x.device for each in first
-        )
-        if traced.calls or not first or not all(fits):
+        if traced.calls or not {*traced.results[1:]} <= {*traced.closed_over}:  # it differs from step to step
+            return None
+        first = [constants[traced.closed_over.index(number)] for number in traced.results[1:]]
+        if {(each.shape[:1], each.device) for each in first} != {(x.shape[1:2], x.device)}:
             return None
         plain = _from(call, step.outputs, [each.contiguous() for each in first])
         recorded = _trace(plain)
@@ -157,12 +144,16 @@ def _trace(call: StepCall, history: History | None = None) -> Any:
     return None
 
 
-def _defaults_to_none(cell: nn.Module) -> bool:
+def _expects_none(cell: nn.Module) -> bool:
+    """Whether None is the default of the cell's state, or `forward` tests for it."""
     try:
         parameters = list(inspect.signature(cell.forward).parameters.values())
     except ValueError:  # it is not written in Python
         return False
-    return len(parameters) > 1 and parameters[1].default is None
+    code = getattr(inspect.unwrap(cell.forward), "__code__", None)
+    return len(parameters) > 1 and (
+        parameters[1].default is None or (code is not None and tests_for_none(code, parameters[1].name))
+    )
 
 
 class _Starts:
@@ -199,9 +190,10 @@ class _Starts:
     def refuse_empty_rows(self) -> None:
         if self.has_flags and not self.has_hx:
             message = "pass hx: a row of length 0 has no last state, since this cell makes its own first one"
+            all_start = torch.func.debug_unwrap(self.start.any(0)).all()  # in each of `vmap`'s batches
             if not self.readable:
-                torch_compat.assert_async(self.start.any(0).all(), message)
-            elif not self.start.any(0).all():
+                torch_compat.assert_async(all_start, message)
+            elif not all_start:
                 raise ValueError(message)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedrnn import torch_compat
 from fusedrnn.records.scan import BOUNDARY, CLEAR, FROZEN, NO_CLIP, SKIP, VALUE, ScanOptions
 from fusedrnn.reference.clip import Clipper, JointClipFunction
 
@@ -90,7 +91,14 @@ def scan(
     # The results are tied to each clipper, so that it always counts. They are tied to the arguments too, so
     # that a backward pass may follow whatever the window.
     tie = _Tie.apply(*(x for x in ties if x.is_floating_point()))
-    attached = attached or {k for k, x in enumerate(results) if x.is_floating_point()}
+    # `requires_grad` says nothing under a transform, nor of the tensors that a stored program will get.
+    if (
+        not attached
+        or torch_compat.under_transform()
+        or torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+    ):
+        attached = {k for k, x in enumerate(results) if x.is_floating_point()}
     return [x + tie if k in attached else x.detach() for k, x in enumerate(results)]
 
 
@@ -116,6 +124,7 @@ class _Tie(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
         ctx.count = len(inputs)
         ctx.save_for_forward(output)
+        ctx.save_for_backward(output)  # `vmap` needs the two to save the same
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:

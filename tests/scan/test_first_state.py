@@ -364,3 +364,30 @@ def test_cell_that_begins_with_its_default_is_recorded_once(name):
     assert type(got) is type(expected)
     sources = {"x": x, "start": cell.start}
     assert_matches(*(oracle.with_gradients(oracle.named("state", each), sources) for each in (got, expected)))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_backward_after_vmap_with_a_window():
+    def run(x):
+        return layer(x, hx, reset=RESET, grad_window=(1, 3))
+
+    layer, x = fusedrnn.Recurrent(Starts("learned")), torch.randn(T, B, 2, requires_grad=True)
+    hx = torch.randn(B, H, requires_grad=True)
+    got = [each[0] for each in torch.vmap(run)(x[None])]
+    assert_matches(results(*got, layer.cell, x), results(*run(x), layer.cell, x))
+
+
+@pytest.mark.parametrize("why", ["side effect", "it cannot be traced"])
+def test_cell_in_a_loop_gets_none_after_hx(why):
+    class Tests(nn.Module):
+        def forward(self, x, h):
+            if why == "side effect":
+                seen.append(0)
+            return (
+                x + (h if h is not None else torch.linalg.inv(torch.eye(H) + x[..., None] * 0)[:, 0])
+            ).sin()
+
+    cell, x, hx, seen = Tests(), torch.randn(T, B, H), torch.randn(B, H), []
+    with falling_back():
+        got = fusedrnn.Recurrent(cell)(x, hx, reset=RESET)[0]
+    assert_matches(got, row_by_row(cell, x, hx, False, reset=RESET)[0])

@@ -56,6 +56,19 @@ def through_a_view(counts):
     view += 1
 
 
+def through_an_attribute(counts):
+    counts[:2].flat = counts[0] + 1
+
+
+def through_a_record(counts):
+    counts.view([("first", float)])[0]["first"] += 1
+
+
+def in_a_tensor(write):
+    counts = torch.zeros(2)
+    return lambda: write(counts), lambda: counts[0]
+
+
 def behind_a_string():
     holder = types.SimpleNamespace(a1=types.SimpleNamespace(n=0))
 
@@ -175,6 +188,13 @@ EFFECTS = {
     "array_out": lambda: in_a_long_array(lambda counts: np.add(counts, 1, out=counts)),
     "array_view": lambda: in_a_long_array(through_a_view),
     "array_method": lambda: in_a_long_array(lambda counts: counts.fill(counts[0] + 1)),
+    "array_attribute": lambda: in_a_long_array(through_an_attribute),
+    "array_record": lambda: in_a_long_array(through_a_record),
+    "tensor_as_array": lambda: in_a_tensor(lambda counts: through_a_view(counts.numpy())),
+    "tensor_set": lambda: in_a_tensor(lambda counts: torch.empty(2).set_(counts).add_(1)),
+    "sort_key": lambda: in_a_list(lambda items: [0].sort(key=items.append)),
+    "group_key": lambda: in_a_list(lambda items: list(itertools.groupby([0], items.append))),
+    "cached_method": lambda: in_a_list(lambda items: functools.lru_cache(0)(items.append)(0)),
     "no_name": behind_a_string,
     "global": in_a_global,
     "added_in_place": lambda: in_a_list(add_in_place),
@@ -295,6 +315,24 @@ def test_cache_gets_no_tensor_without_values():
     with falling_back():
         _, outputs = scan(*problem_of(lambda h, x: (h + x, noise()))[:3])
     assert torch.equal(outputs, noise().expand(T, 3, 5))
+
+
+def test_generator_that_each_step_seeds_gives_each_the_same_draw():
+    def step(h, x):
+        return h + x, torch.rand(3, 5, generator=torch.Generator().manual_seed(1))
+
+    with falling_back():
+        oracle.assert_matches_loop(scan, problem_of(step))
+
+
+def test_tensor_that_is_replaced_by_one_of_another_dtype():
+    def step(h, x):
+        is_first, holder.mark = holder.mark.dtype == torch.int64, torch.zeros(1)
+        return h + is_first, h
+
+    holder = types.SimpleNamespace(mark=torch.zeros(1).long())
+    with falling_back():
+        assert scan(step, torch.zeros(3, 5), torch.zeros(T, 3, 5))[0].eq(1).all()
 
 
 class KeepsAWeight(nn.Linear):

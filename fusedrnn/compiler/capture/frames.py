@@ -12,6 +12,7 @@ import inspect
 import re
 import sys
 from _ctypes import PyObj_FromPtr
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -171,11 +172,22 @@ def _stack_effect(instruction: dis.Instruction, jump: bool) -> int:
     return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
 
 
-# How each version spells `if state is None:` at the start of a function.
-_TESTS_FOR_NONE = re.compile(
-    r"((MAKE_CELL|COPY_FREE_VARS|RESUME) )*LOAD_FAST(_BORROW)?:state "
+# How each version begins a function, and spells `if state is None:`.
+_BEGINS_WITH_TEST = re.compile(
+    r"((MAKE_CELL|COPY_FREE_VARS|RESUME) )*LOAD_FAST:state "
     r"(LOAD_CONST:None IS_OP:is POP_JUMP_IF_FALSE|POP_JUMP(_FORWARD)?_IF_NOT_NONE)"
 )
+
+
+def _spelled(listed: Iterable[dis.Instruction], state: str) -> str:
+    notes = {("LOAD_FAST", state): ":state", ("LOAD_CONST", None): ":None", ("IS_OP", 0): ":is"}
+    names = ((each.opname.removesuffix("_BORROW"), each.argval) for each in listed)
+    return " ".join(name + notes.get((name, value), "") for name, value in names)
+
+
+def tests_for_none(code: CodeType, state: str) -> bool:
+    """Whether the code anywhere compares this variable with None."""
+    return bool(re.search(r":state (LOAD_CONST:None|\w+_NONE)", _spelled(dis.get_instructions(code), state)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -189,12 +201,7 @@ def default_of_state(forward: CodeType) -> CodeType | None:
         return None
     listed, state = list(dis.get_instructions(forward)), forward.co_varnames[2]
     jump = next((k for k, each in enumerate(listed) if "JUMP" in each.opname), 0)
-    notes = {("LOAD_FAST", state): ":state", ("LOAD_CONST", None): ":None", ("IS_OP", 0): ":is"}
-    test = " ".join(
-        each.opname + notes.get((each.opname.removesuffix("_BORROW"), each.argval), "")
-        for each in listed[: jump + 1]
-    )
-    if not _TESTS_FOR_NONE.fullmatch(test):
+    if not _BEGINS_WITH_TEST.fullmatch(_spelled(listed[: jump + 1], state)):
         return None
     *block, last = (each for each in listed[jump:] if each.offset < listed[jump].argval)
     arguments = inspect.getargs(forward)

@@ -77,7 +77,7 @@ _MODULES = frozenset(
 )
 _NUMPY = re.compile(r"numpy($|\.(?!random))")
 _NEVER = frozenset(
-    "print open input exec eval breakpoint locals methodcaller call tofile dump fromfile".split()
+    "print open input exec eval breakpoint locals methodcaller call tofile dump fromfile Generator".split()
 )
 _READERS = frozenset(
     "get items keys values index count copy union intersection difference issubset issuperset mro __len__ "
@@ -95,7 +95,7 @@ def is_harmless(function: Any, arguments: Sequence[Any], may_change: Callable[[A
     """Whether a call changes only what it may, leaving aside the Python that it runs, which is watched."""
     kind = type(function)
     if kind is FunctionType or kind is MEMOIZED:
-        return True
+        return kind is FunctionType or is_harmless(function.__wrapped__, arguments, may_change)
     if kind is MethodType:
         return is_harmless(function.__func__, (function.__self__, *arguments), may_change)
     if kind is functools.partial:
@@ -123,15 +123,27 @@ def _function(module: str, name: str, arguments: Sequence[Any], may_change: Call
         return False
     if module not in _MODULES:
         return bool(_NUMPY.match(module)) and _spares_arrays(arguments[1:], may_change)
-    if name in ("map", "filter", "reduce", "starmap", "accumulate", "iter", "sorted", "min", "max"):
-        called = (x for x in arguments if callable(x) and not hasattr(type(x), "__iter__"))
-        return all(is_harmless(x, (), may_change) for x in called)
-    return True
+    calls_arguments = module == "itertools" or name in (
+        "map",
+        "filter",
+        "reduce",
+        "iter",
+        "sorted",
+        "min",
+        "max",
+    )
+    return not calls_arguments or _are_harmless(arguments, may_change)
+
+
+def _are_harmless(arguments: Sequence[Any], may_change: Callable[[Any], bool]) -> bool:
+    """Of the functions among these arguments, which C code is about to call."""
+    called = (x for x in arguments if callable(x) and not hasattr(type(x), "__iter__"))
+    return all(is_harmless(x, (), may_change) for x in called)
 
 
 def _method(owner: Any, name: str, arguments: Sequence[Any], may_change: Callable[[Any], bool]) -> bool:
     if isinstance(owner, _CONSTANTS):
-        return True
+        return name != "set_"  # PyTorch does not show this method of a tensor to the recorder
     if isinstance(owner, type):  # it is judged by the class, written in C, that makes its instances
         bases = (base for base in owner.__mro__ if type(vars(base).get("__new__")) is BuiltinFunctionType)
         return _function(next(bases).__module__, name, arguments, may_change)
@@ -144,7 +156,7 @@ def _method(owner: Any, name: str, arguments: Sequence[Any], may_change: Callabl
         return name in ("__enter__", "__exit__")
     if name in _READERS and (isinstance(owner, _CONTAINERS) or name.startswith("__")):
         return not isinstance(owner, collections.defaultdict) or name != "__getitem__" or may_change(owner)
-    return may_change(owner)
+    return may_change(owner) and (name != "sort" or _are_harmless(arguments, may_change))
 
 
 def _spares_arrays(arguments: Sequence[Any], may_change: Callable[[Any], bool]) -> bool:

@@ -136,7 +136,7 @@ class Recorder(TorchFunctionMode):
         owner = self.owners.get(id(new))
         self.owners = {key: other for key, other in self.owners.items() if other != owner}
         with torch_compat.without_torch_function():
-            return old is None or old.shape == new.shape
+            return old is None or (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
 
     def refuse(self, reason: str) -> None:
         self.failure = self.failure or Unsupported(reason).at(users_line(sys._getframe()))

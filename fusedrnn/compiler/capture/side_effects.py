@@ -109,8 +109,10 @@ class Watch:
         return False
 
     def _may_change(self, value: Any) -> bool:
-        if isinstance(value, np.ndarray):  # a new array may be a view of an old one
-            return id(value) in self._made and (value.base is None or self._may_change(value.base))
+        if isinstance(value, np.ndarray | np.void):  # a new one may be a view of an old one, or of a tensor
+            base = value.base
+            is_own = base is None or (isinstance(base, np.ndarray) and self._may_change(base))
+            return is_own and id(value) in self._made
         if type(value) is dict and id(value) not in self._made:
             return any(getattr(x, "__dict__", None) is value for x in self._made.values())
         is_view = isinstance(value, memoryview | np.flatiter | np.nditer)
@@ -154,7 +156,8 @@ class Watch:
         return None if self._is_derived_weight(frame, value) else self._changes(frame, None, container)
 
     def _sets_attribute(self, frame: FrameType, name: str, value: Any, owner: Any) -> str | None:
-        if isinstance(owner, FunctionCtx) or id(owner) in self._made or self._is_derived_weight(frame, value):
+        is_own = id(owner) in self._made and self._may_change(owner)
+        if is_own or isinstance(owner, FunctionCtx) or self._is_derived_weight(frame, value):
             return None
         old = getattr(owner, "__dict__", {}).get(name, _MISSING)
         if old is _MISSING and isinstance(owner, nn.Module):

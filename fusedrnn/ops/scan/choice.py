@@ -69,7 +69,11 @@ def choose(call: StepCall) -> ScanChoice:
 
 def refuse_counted_padding(call: StepCall) -> StepCall:
     """Raise if `scale_grad_by_freq` would count the ids in the padding. It may record the call."""
-    if call.flags is None or not torch.is_grad_enabled() or not any(map(holds_integers, call.inputs)):
+    if (
+        (flags := call.flags) is None
+        or not torch.is_grad_enabled()
+        or not any(map(holds_integers, call.inputs))
+    ):
         return call
     if call.recorded is None and not (torch_compat.under_transform() or torch.jit.is_tracing()):
         with contextlib.suppress(Unsupported):
@@ -79,7 +83,7 @@ def refuse_counted_padding(call: StepCall) -> StepCall:
     else:
         modules = call.owner.modules() if isinstance(call.owner, nn.Module) else ()
         counts = any(getattr(module, "scale_grad_by_freq", False) for module in modules)
-    if counts and (torch.compiler.is_compiling() or (call.flags & SKIP != 0).any()):
+    if counts and (torch.compiler.is_compiling() or (flags & SKIP != 0).any()):
         raise ValueError("scale_grad_by_freq would count the padding: look the ids up before the scan")
     return call
 

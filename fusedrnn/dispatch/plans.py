@@ -31,8 +31,8 @@ class Kernel(Hashable, Protocol):
     def problem(self, rows: int) -> Any:
         """A call of this many rows, as `kernels.runtime.plan_choice` takes it."""
 
-    def fault(self, plan: Any, rows: int) -> str | None:
-        """How the plan's results differ from the reference's, if they do."""
+    def fault(self, plan: Any) -> str | None:
+        """How the plan's results differ from the reference's, if they do. The verdict holds for any B."""
 
     def timed_work(self, rows: int) -> Callable[[Any], object]:
         """A function that runs the scan on a given plan, and does nothing else."""
@@ -71,7 +71,7 @@ def _fastest_sound_plan(kernel: Kernel, rows: int, new_faults: list[tuple[str, s
 
     def is_sound(plan: Any) -> bool:
         if (kernel, plan) not in _faults and not gpu.capturing(device):
-            _faults[kernel, plan] = self_check.fault_of(functools.partial(kernel.fault, plan, rows), device)
+            _faults[kernel, plan] = self_check.fault_of(functools.partial(kernel.fault, plan), device)
             if fault := _faults[kernel, plan]:
                 new_faults.append((f"{plan.tiles.MODE} {kernel.name}", fault))
         if _faults.get((kernel, plan)):

@@ -13,9 +13,12 @@ from triton.runtime.errors import OutOfResources
 import fusedrnn
 from fusedrnn.dispatch import autotune
 from fusedrnn.kernels import scan as kernels
+from fusedrnn.kernels.runtime.device import Card
 from fusedrnn.kernels.runtime.plan_choice import on_best_plan
 from fusedrnn.kernels.scan import launch, like_cudnn, problem
 from fusedrnn.kernels.scan import plan as planner
+from fusedrnn.kernels.scan.source import KernelPrinter
+from fusedrnn.kernels.scan.source_files import kernel_from
 from fusedrnn.kernels.scan.spans import written_buffers
 from fusedrnn.ops.scan import loop_trials
 from fusedrnn.reference import scan_loop
@@ -86,6 +89,29 @@ def test_triton_checks_the_backward_kernel_of_a_loss_on_the_last_state():
     with spoiling(lambda x: x.mul_(1.05)), pytest.warns(RuntimeWarning, match="failed its check"):
         got = torch.autograd.grad(loss, weights)
     assert_matches(dict(enumerate(got)), dict(enumerate(expected)))
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_triton_is_left_out_of_a_layer_whose_kernel_failed_as_the_op_ran(bidirectional):
+    module, input = fusedrnn.GRU(3, 5, bidirectional=bidirectional, bptt_steps=2), torch.randn(2, 3, 3)
+    loss = module(input)[1].sum()  # with no gradient for the output, backward is another kernel
+    with spoiling(lambda x: x.mul_(1.05)), pytest.warns(RuntimeWarning, match="failed its check"):
+        loss.backward()
+    assert fusedrnn.explain(module, input).choices[0].reason == "our kernels failed their check on this card"
+
+
+def test_triton_check_reaches_the_inputs_that_are_loaded_during_the_loop(monkeypatch):
+    """The first stretch's inputs are loaded before the loop, by other code."""
+
+    def kernel_of(schedule, tiles):
+        return kernel_from(KernelPrinter(schedule, tiles).source().replace("(stretch + ", "(0 + "))
+
+    card = Card(90, 8, 200_000)
+    monkeypatch.setattr(problem, "plans", lambda call, *_: planner.ranked(call.shape, card)[:1])
+    monkeypatch.setattr(launch, "kernel_of", kernel_of)
+    call = cells.build("min_gru", T=12, device=torch.get_default_device())
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        oracle.assert_matches_loop(fusedrnn.functional.scan, call)
 
 
 def test_triton_is_not_checked_when_it_was_named(trials):

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusedrnn
-from fusedrnn.dispatch import gpu, plans, self_check
+from fusedrnn.dispatch import autotune, gpu, plans, self_check
 from fusedrnn.kernels import clip, embedding, embedding_bag, rnnt
 from fusedrnn.kernels import optimizer_step as step
 from fusedrnn.kernels.lstm import launch
@@ -116,6 +116,39 @@ def test_the_check_runs_the_binaries_that_the_call_will(monkeypatch, setting):
     launched.clear()
     train()
     assert set(launched) == set(first_call[: -len(launched)])
+
+
+@pytest.mark.parametrize("setting", ["no_grad", "frozen", "empty window"])
+def test_a_module_in_training_mode_that_saves_nothing_is_checked(monkeypatch, setting):
+    def spoil_inference(kernel, plan, directions, steps, buffers, scalars):
+        launch_scan(kernel, plan, directions, steps, buffers, scalars)
+        if not plan.tiles.BACKWARD and buffers.saved_gates_ptr is None:
+            buffers.output_ptr.mul_(1.05)
+
+    launch_scan = launch.launch_scan
+    monkeypatch.setattr(launch, "launch_scan", spoil_inference)
+    monkeypatch.setattr(autotune, "winner", lambda _, key, cases: "triton" if key[0] == "lstm" else None)
+    module, input = fusedrnn.LSTM(3, 5).requires_grad_(setting != "frozen"), torch.randn(2, 2, 3)
+    options = {"grad_window": (2, None)} if setting == "empty window" else {}
+    with fusedrnn.use_backend("reference"):
+        expected = module(input)[0]
+    with torch.set_grad_enabled(setting != "no_grad"), pytest.warns(RuntimeWarning, match="failed its check"):
+        assert_matches(module(input, **options)[0], expected)
+
+
+def test_a_verdict_from_a_call_of_one_row_holds_for_more(monkeypatch):
+    def spoil_later_rows(kernel, plan, directions, steps, buffers, scalars):
+        launch_scan(kernel, plan, directions, steps, buffers, scalars)
+        buffers.output_ptr[:, 1:].mul_(1.05)
+
+    launch_scan = launch.launch_scan
+    monkeypatch.setattr(launch, "launch_scan", spoil_later_rows)
+    module, input = clipped().requires_grad_(False), torch.randn(2, 3, 3)
+    with fusedrnn.use_backend("reference"):
+        expected = module(input)[0]
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        module(input[:, :1])
+    assert_matches(module(input)[0], expected)
 
 
 def test_a_compiled_graph_checks_when_it_runs(card, new_process):

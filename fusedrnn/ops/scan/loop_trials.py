@@ -45,8 +45,11 @@ def obstacle(graph: str, device: torch.device) -> str | None:
 
 
 def _key(call: ScanCall) -> Hashable:
-    sizes = [x.shape for x in call.inputs[-len(call.layer.parameters) :]] if call.layer else []
-    return call.step, call.inputs[0].device, *sizes
+    """The op asks for each direction of a layer by itself, so the directions are left out."""
+    if call.layer is None:
+        return call.step, call.inputs[0].device
+    sizes = [x.shape for x in call.inputs[-len(call.layer.parameters) :]]
+    return call.layer._replace(directions=1), call.inputs[0].device, *sizes
 
 
 def triton_launchers(call: ScanCall) -> ModuleType:
@@ -116,7 +119,7 @@ class _Kernel:
     def problem(self, rows: int) -> Any:
         return self.launchers.problem_of(self.bound.loop, [*filter(None, self.dtypes)], rows, self.dtype)
 
-    def fault(self, plan: Any, rows: int) -> str | None:
+    def fault(self, plan: Any) -> str | None:
         return _fault(self, plan)
 
     def timed_work(self, rows: int) -> Callable[[Any], None]:
@@ -132,7 +135,8 @@ class _Kernel:
 
 
 def _fault(kernel: _Kernel, plan: Any) -> str | None:
-    bound, dtype, steps = kernel.bound, kernel.dtype, plans.CHECKED_STEPS
+    bound, dtype = kernel.bound, kernel.dtype
+    steps = max(plans.CHECKED_STEPS, plan.tiles.STEPS_AHEAD + 1)  # later inputs are loaded by other code
     # These rows fill every group of programs, and give one group a second batch tile.
     rows = min(max(plan.groups * plan.tiles.BLOCK_B + 1, _FEWEST_ROWS), _MOST_ROWS)
     draw, tolerance, suspects = Draw(kernel.device, dtype, oracle=False), self_check.tolerance(dtype), None

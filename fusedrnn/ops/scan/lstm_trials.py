@@ -29,7 +29,17 @@ class _Variant(NamedTuple):
 
 
 def passes(call: ScanCall, backward: bool) -> bool:
-    """Whether the kernels can be trusted with this call. If so, its scans now get the fastest sound plans."""
+    """Whether the kernels can be trusted with this call. If so, its scans now get the fastest sound plans.
+
+    A module in training mode asks about `backward` even if the call saves nothing, and so runs other code.
+    """
+    parameters = call.inputs[-len(cast(Layer, call.layer).parameters) :]
+    may_infer = backward and not (torch.is_grad_enabled() and any(x.requires_grad for x in parameters))
+    return _settles(call, backward) and (not may_infer or _settles(call, backward=False))
+
+
+def _settles(call: ScanCall, backward: bool) -> bool:
+    backward = backward and call.options.start < call.options.stop  # an empty window saves nothing
     layer, state, rows = cast(Layer, call.layer), call.inputs[0], int(call.rows)
     shapes = tuple([x.shape for x in call.inputs[-len(layer.parameters) :]])
     if torch.jit.is_tracing():  # it makes tensors of sizes
@@ -50,7 +60,7 @@ def passes(call: ScanCall, backward: bool) -> bool:
 def check_in_graph(call: ScanCall, backward: bool) -> None:
     """One compiled or exported graph serves every B, so `auto` checks as the op runs."""
     if call.inputs[0].device.type == gpu.DEVICE_TYPE and requested() == "auto" and call.rows:
-        if not passes(call, backward):
+        if not _settles(call, backward):
             raise BackendError(
                 "every LSTM kernel failed its check on this card, and a compiled graph has no other path: "
                 "compile it under FUSEDRNN_BACKEND=reference, or run the LSTM uncompiled"
@@ -78,9 +88,9 @@ class _Kernel(NamedTuple):
         clip_mode = variant.clip_mode if backward else scan.NO_CLIP
         return launchers("triton", "lstm.launch").problem_of(backward, *sizes, variant.dtype, clip_mode)
 
-    def fault(self, plan: Any, rows: int) -> str | None:
+    def fault(self, plan: Any) -> str | None:
         # These rows fill every group of programs, and give one group a second batch tile.
-        rows, kernel = min(rows, plan.groups * plan.tiles.BLOCK_B + 1), launchers("triton", "lstm")
+        rows, kernel = plan.groups * plan.tiles.BLOCK_B + 1, launchers("triton", "lstm")
 
         def trial(draw: Draw) -> Sequence[Tensor]:
             call = _draw_call(self.variant, plans.CHECKED_STEPS, rows, draw)

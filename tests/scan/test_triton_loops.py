@@ -98,6 +98,20 @@ def test_triton_takes_only_equal_parts_for_heads(op, start, heads):
     assert_like_interpreter(loop)
 
 
+@pytest.mark.parametrize(("starts", "heads"), [((0, 4, 12, 8), 2), ((0, 2, 12, 8), 1), ((0, 4, 10, 8), 1)])
+def test_triton_moves_each_span_of_a_head_unless_they_overlap(starts, heads):
+    b = Builder()
+    inputs, total = b.buffer("step", 8), b.buffer("sequence", 16)
+    for at, own in ((0, starts[:2]), (4, starts[2:])):
+        state = b.buffer("carry", 4)
+        value = "tanh", ("add", load(state), load(inputs, at))
+        b.add_pass(4, (value, state, 0, "set"), (value, total, own[0], "add"))
+        b.add_pass(4, (load(state), total, own[1], "add"))
+    loop = b.loop()
+    assert 1 + len(schedule_in_float32(loop).heads.others) == heads
+    assert_like_interpreter(loop)
+
+
 def test_triton_takes_no_parts_for_heads_whose_inputs_differ_in_dtype():
     def step(state, inputs):
         state = tuple(torch.tanh(h + x) for h, x in zip(state, inputs, strict=True))

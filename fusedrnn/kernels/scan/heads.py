@@ -4,12 +4,13 @@ The kernel is then printed for the first head only, and the grid's third axis ru
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
-from fusedrnn.kernels.scan.spans import Span, loaded, stored, written_buffers
+from fusedrnn.kernels.scan.spans import Span, span_of, written_buffers
 from fusedrnn.records.loops import Load, Loop, Pass, Product, Stage, Store
 
 _MOST_HEADS = 32  # each head needs an SM of its own
@@ -22,6 +23,7 @@ class Head(NamedTuple):
 
     buffers: dict[int, tuple[int, int]]  # for a buffer: this head's buffer, and how far its columns are moved
     matrices: dict[int, int]
+    further: dict[Span, int]  # how much further each span is moved, since one buffer may hold several values
 
 
 class Heads(NamedTuple):
@@ -56,10 +58,7 @@ def _separate_parts(loop: Loop) -> list[Work]:
     written = written_buffers(loop)
     parts: list[tuple[set[int], set[Span]]] = []  # places in `work`, and the written memory that they touch
     for place, (_, item) in enumerate(work):
-        if isinstance(item, Pass):
-            spans = {span for span in loaded(item) + stored(item) if span.buffer in written}
-        else:
-            spans = {Span(index, 0, loop.buffers[index].width) for index in (item.operand, item.result)}
+        spans = {span for span in _spans(loop, item) if span.buffer in written}
         met = [part for part in parts if any(span.overlaps(part[1]) for span in spans)]
         joined = {place}.union(*(part[0] for part in met)), spans.union(*(part[1] for part in met))
         parts = [part for part in parts if part not in met] + [joined]
@@ -67,18 +66,24 @@ def _separate_parts(loop: Loop) -> list[Work]:
 
 
 def _as_head(loop: Loop, first: Work, part: Work) -> Head | None:
-    """How `part` follows from `first`, if it is the same work with whole buffers swapped or moved."""
+    """How `part` follows from `first`, if it is the same work with buffers swapped and columns moved."""
     if [(at, _outline(item)) for at, item in first] != [(at, _outline(item)) for at, item in part]:
         return None
-    head = Head({}, {})
+    head = Head({}, {}, {})
     for (_, model), (_, item) in zip(first, part, strict=True):
-        for (buffer, start), (own, own_start) in zip(_places(model), _places(item), strict=True):
-            move = own, own_start - start
-            if loop.buffers[own] != loop.buffers[buffer] or head.buffers.setdefault(buffer, move) != move:
+        for span, own in zip(_spans(loop, model), _spans(loop, item), strict=True):
+            buffer, shift = head.buffers.setdefault(span.buffer, (own.buffer, own.start - span.start))
+            further = head.further.setdefault(span, own.start - span.start - shift)
+            moved = Span(buffer, span.start + shift + further, span.width)
+            if own != moved or loop.buffers[buffer] != loop.buffers[span.buffer]:
                 return None
         if isinstance(model, Product) and isinstance(item, Product):
             if head.matrices.setdefault(model.matrix, item.matrix) != item.matrix:
                 return None
+    # Spans that move by different amounts must lie apart in both heads.
+    for (a, by_a), (b, by_b) in itertools.combinations(head.further.items(), 2):
+        if by_a != by_b and (a.overlaps([b]) or a.overlaps([b._replace(start=b.start + by_b - by_a)])):
+            return None
     # Two buffers of the first head may stand for the same one only where nothing is written.
     targets = [own for own, _ in head.buffers.values() if own in written_buffers(loop)]
     sources = [buffer for buffer in head.buffers if buffer in written_buffers(loop)]
@@ -96,8 +101,8 @@ def _outline(item: Pass | Product) -> str:
     return repr((item.width, steps))
 
 
-def _places(item: Pass | Product) -> list[tuple[int, int]]:
-    """The buffer and the start of each of an item's accesses."""
+def _spans(loop: Loop, item: Pass | Product) -> list[Span]:
+    """The span of each of an item's accesses."""
     if isinstance(item, Product):
-        return [(item.operand, 0), (item.result, 0)]
-    return [(x.buffer, x.start) for x in (*item.values, *item.stores) if isinstance(x, Load | Store)]
+        return [Span(index, 0, loop.buffers[index].width) for index in (item.operand, item.result)]
+    return [span_of(x, item) for x in (*item.values, *item.stores) if isinstance(x, Load | Store)]

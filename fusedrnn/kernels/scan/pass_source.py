@@ -34,6 +34,7 @@ class PassPrinter:
         self.known: dict[Span, str] = {}  # the variable that holds a span, in the buffer's dtype
         self.carried: dict[Span, str] = {}  # the variable that the next step will read from a carry
         self.totals: dict[Span, str] = {}  # the variable to add to in place of memory
+        self.starts: dict[Span, str] = {}  # the variable with a span's start, if that depends on the head
         self.repeating = False  # whether all the group's programs run these lines on the same rows
         self._lines: list[tuple[str, Span | None]] = []  # each with the scratch memory that it writes
         self._indent = ""
@@ -79,13 +80,13 @@ class PassPrinter:
         buffer = self.schedule.loop.buffers[span.buffer]
         length = self.schedule.row_lengths.get(buffer.kind, buffer.width)
         # The start comes last, so that a buffer's pieces share the rest, and there is less to compile.
-        rows = f"b{span.buffer}_ptr + {row} * {length}"
+        rows, start = f"b{span.buffer}_ptr + {row} * {length}", self.starts.get(span, span.start)
         if buffer.kind == "shared":
             columns = columns or "tl.zeros((1, 1), tl.int32)"
-            return f"{rows} + {columns} + {span.start}", f"({columns} < {span.width})"
+            return f"{rows} + {columns} + {start}", f"({columns} < {span.width})"
         if columns is None:
-            return f"{rows} + {span.start}", "present"
-        return f"{rows} + {columns} + {span.start}", f"present & ({columns} < {span.width})"
+            return f"{rows} + {start}", "present"
+        return f"{rows} + {columns} + {start}", f"present & ({columns} < {span.width})"
 
     def load_source(self, span: Span, columns: str, row: str | None = None, condition: str = "") -> str:
         """The expression that loads a span. It is not converted here, since that would wait for the load."""

@@ -95,6 +95,11 @@ class KernelPrinter(PassPrinter):
             moves = [head.buffers.get(index, (index, 0)) for head in others]
             moved = [f"buffers[{schedule.given.index(own)}] + {shift}" for own, shift in moves]
             choose(f"b{index}_ptr", [f"buffers[{place}] + 0", *moved])
+        for span in dict.fromkeys(x for head in others for x, further in head.further.items() if further):
+            if span.buffer in schedule.given:
+                self.starts[span] = f"start{len(self.starts)}"
+                starts = [span.start, *(span.start + head.further[span] for head in others)]
+                choose(self.starts[span], [str(start) for start in starts])
         for index, offset in schedule.offsets.items():
             kind = schedule.loop.buffers[index].kind
             place, slots = (scratch, 1) if kind == "scratch" else (operands, 2)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fusedrnn import torch_compat
 from fusedrnn.nn.recurrent import Recurrent
 from fusedrnn.nn.rnn import GRU, RNN
+from fusedrnn.ops.library import storing_program
 from fusedrnn.ops.limits import GradScale, check_grad_scale, check_limit, loss_scale
 from fusedrnn.ops.max_change import check_rate
 from fusedrnn.optim.groups import join
@@ -183,7 +184,7 @@ def _take_over(
     affine: Affine, module: nn.Linear, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor
 ) -> Tensor:
     """A forward hook that reroutes the layer's backward pass through `affine`. Pickled models name it."""
-    if not (output.requires_grad and any(weight.requires_grad for weight in module.parameters())):
+    if storing_program() or not (output.requires_grad and any(x.requires_grad for x in module.parameters())):
         return output
     input = args[0] if args else kwargs["input"]
     return LinearFunction.apply(input, module.weight, module.bias, (output,), affine)

@@ -48,6 +48,28 @@ def test_remove_gives_the_plain_gradients_back(model):
     assert_same_bits(gradients(model, x), plain)
 
 
+def test_an_exported_program_has_the_plain_gradients(model):
+    x, plain = torch.randn(6, 2, 3), copy.deepcopy(model)
+    NaturalGradient(model)
+    program = torch.export.export(model, (x,)).module()
+    for each in (program, plain):
+        each(x).square().sum().backward()
+    assert_matches(*({name: p.grad for name, p in each.named_parameters()} for each in (program, plain)))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_second_derivative_raises(kind, backend):
+    layer = getattr(fusedrnn, kind)(3, 4)
+    NaturalGradient(layer)
+    x, h = torch.randn(5, 2, 3, requires_grad=True), torch.randn(1, 2, 4, requires_grad=True)
+    with fusedrnn.use_backend(backend):
+        loss = layer(x, (h, h) if kind == "LSTM" else h)[0].sum()
+    for first in torch.autograd.grad(loss, [x, h, layer.weight_hh_l0], create_graph=True):
+        with pytest.raises(RuntimeError, match="NaturalGradient has no second derivative"):
+            torch.autograd.grad(loss + first.square().sum(), layer.weight_hh_l0, retain_graph=True)
+
+
 def test_auto_leaves_the_native_lstm():
     lstm, x = fusedrnn.LSTM(3, 4), torch.randn(2, 2, 3)
     NaturalGradient(lstm)

@@ -11,8 +11,12 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
+from fusedrnn.ops.library import storing_program
 from fusedrnn.records.calls import LayerInputs, Parameters
 from fusedrnn.records.scan import FROZEN, SKIP, ScanOptions
+from fusedrnn.reference.no_derivative import NoDerivative
+
+_NO_DERIVATIVE = "a layer under NaturalGradient has no second derivative: call remove() to take one"
 
 
 class Rows(NamedTuple):
@@ -44,6 +48,8 @@ def run(
     options: ScanOptions,
 ) -> list[Tensor]:
     """The last states and the output, as `run_layer(given)` returns them."""
+    if storing_program():  # a program cannot hold the rule, so it gets the ordinary gradients
+        return run_layer(given)
     (T, B, _), D, count = given.input.shape, len(given.parameters), len(given.states)
     window, seen = slice(options.start, options.stop), list[Tensor]()
 
@@ -69,9 +75,24 @@ def run(
     constants = [
         Parameters._make(None if x is None else x.detach() for x in each) for each in given.parameters
     ]
-    results = run_layer(given._replace(probes=probes, parameters=constants))
+    input, *states = map(_differentiable_once, (given.input, *given.states))
+    results = run_layer(LayerInputs(states, input, probes, given.state_mask, constants))
     seen += [x.detach() for x in (given.input, *results[count + 1 :])]
     return results[: count + 1]
+
+
+def _differentiable_once(tensor: Tensor) -> Tensor:
+    """A second derivative would lack the terms of the detached parameters, so it must raise."""
+    if tensor.requires_grad:
+        tensor = tensor.view_as(tensor)
+        tensor.register_hook(_without_derivative)
+    return tensor
+
+
+def _without_derivative(grad: Tensor | None, *anchors: Tensor) -> Tensor | None:
+    if grad is None or not torch.is_grad_enabled():
+        return grad
+    return NoDerivative.apply(_NO_DERIVATIVE, grad, *anchors)
 
 
 class _Probes(torch.autograd.Function):
@@ -89,9 +110,5 @@ class _Probes(torch.autograd.Function):
         wants, each = ctx.needs_input_grad[3:], len(Parameters._fields)
         places = [(Parameters._fields[index % each], index // each) for index in range(len(wants))]
         found = ctx.finish(grads, {name for (name, _), want in zip(places, wants, strict=True) if want})
-        return (
-            None,
-            None,
-            None,
-            *(found[name][d] if want else None for (name, d), want in zip(places, wants, strict=True)),
-        )
+        own = (found[name][d] if want else None for (name, d), want in zip(places, wants, strict=True))
+        return None, None, None, *(_without_derivative(grad, *grads) for grad in own)

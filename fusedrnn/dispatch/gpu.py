@@ -11,6 +11,9 @@ Result = TypeVar("Result")
 
 DEVICE_TYPE = "cuda"
 
+_CUDNN_LAYERS: Any = torch.backends.cudnn.rnn
+_MATMUL = torch.backends.cuda.matmul
+
 
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -30,7 +33,7 @@ def hardware(device: torch.device) -> str:
 
 def precisions() -> tuple[str, str]:
     """PyTorch's settings for float32 in cuDNN's layers and in `torch.matmul`. "tf32" allows that format."""
-    return torch.backends.cudnn.rnn.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
+    return _CUDNN_LAYERS.fp32_precision, _MATMUL.fp32_precision
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:

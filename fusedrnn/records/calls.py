@@ -1,7 +1,9 @@
 """One call of a recurrence, as every kernel takes it. T is steps, B rows and D directions."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -43,8 +45,8 @@ class LayerInputs(NamedTuple):
     parameters: Sequence[Parameters]  # of each direction
 
     def flat(self) -> list[Any]:
-        given = self.state_mask, *(x for direction in self.parameters for x in direction)
-        return [*self.states, self.input, *self.probes, *(x for x in given if x is not None)]
+        given = itertools.chain([self.state_mask], *self.parameters)
+        return [*self.states, self.input, *self.probes, *[x for x in given if x is not None]]
 
 
 class Layer(NamedTuple):
@@ -69,16 +71,24 @@ class Layer(NamedTuple):
 
     def take(self, flat: Sequence[Any]) -> LayerInputs:
         """Undoes `LayerInputs.flat`."""
-        states, each = 2 if self.mode == "LSTM" else 1, len(self.parameters)
+        states = 2 if self.mode == "LSTM" else 1
         first = states + 1 + self.probes + self.masked
-        parameters = [
-            Parameters(**dict(zip(self.parameters, flat[start : start + each], strict=True)))
-            for start in range(first, len(flat), each)
-        ]
+        padded, parameters = [*flat, None], []
+        for pick in _pickers(self.parameters, first, len(flat)):
+            parameters.append(Parameters._make(pick(padded)))
         probes = flat[states + 1 : states + 1 + self.probes]
         return LayerInputs(
             flat[:states], flat[states], probes, flat[first - 1] if self.masked else None, parameters
         )
+
+
+@functools.cache
+def _pickers(names: tuple[str, ...], first: int, stop: int) -> list[Callable[[Sequence[Any]], Any]]:
+    """What picks each direction's `Parameters` from a flat list. The last item stands for missing ones."""
+    return [
+        itemgetter(*(start + names.index(name) if name in names else -1 for name in Parameters._fields))
+        for start in range(first, stop, len(names))
+    ]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,21 +10,17 @@ from torch import Tensor
 from fusedrnn.kernels.lstm.launch import backward_scan, forward_scan
 from fusedrnn.kernels.lstm.records import Saved, Weights
 from fusedrnn.kernels.runtime.matmul import matmul
-from fusedrnn.records.calls import Layer, LayerInputs, ScanCall, zero_states
+from fusedrnn.records.calls import Layer, LayerInputs, Parameters, ScanCall, zero_states
 from fusedrnn.records.scan import FROZEN, SKIP
 
 
 def forward(call: ScanCall, keep: bool) -> list[Tensor]:
     given = cast(Layer, call.layer).take(call.inputs)
-    (state, cell), (T, B, inputs), (weights, copies) = (
-        given.states,
-        given.input.shape[-3:],
-        weights_of(call, given),
-    )
+    (state, cell), T, B = given.states, call.steps, call.rows
+    weights, copies = weights_of(call, given)
     D, _, R = state.shape
 
-    rows = given.input.reshape(D if given.input.dim() == 4 else 1, T * B, inputs).expand(D, -1, -1)
-    gates = matmul(rows, weights.input.mT).view(D, T, B, -1)
+    gates = matmul(_as_rows(given.input, D), weights.input.mT).view(D, T, B, -1)
     options = call.options if keep else call.options.within(0)
     result = forward_scan(gates, state, cell, weights, call.flags, given.state_mask, options)
 
@@ -40,6 +36,13 @@ def forward(call: ScanCall, keep: bool) -> list[Tensor]:
     return [result.state, result.cell, output, *((*result.saved, *copies) if keep else ())]
 
 
+def _as_rows(sequence: Tensor, D: int) -> Tensor:
+    """[D, T * B, width], from [D, T, B, width] or from [T, B, width] that the directions share."""
+    *own, T, B, width = sequence.shape
+    rows = sequence.reshape(D if own else 1, T * B, width)
+    return rows if own or D == 1 else rows.expand(D, -1, -1)
+
+
 def empty_results(call: ScanCall, keep: bool) -> list[Tensor]:
     given = cast(Layer, call.layer).take(call.inputs)
     (state, cell), input, projection = given.states, given.input, given.parameters[0].weight_hr
@@ -53,43 +56,58 @@ def empty_results(call: ScanCall, keep: bool) -> list[Tensor]:
 
 
 def _stacked(
-    call: ScanCall, given: LayerInputs, copies: Sequence[Tensor] = ()
+    call: ScanCall,
+    given: LayerInputs,
+    biases: Sequence[Tensor | None] = (None, None),
+    copies: Sequence[Tensor] = (),
 ) -> tuple[Weights, list[Tensor]]:
     """The matrices and peepholes with a first axis for the directions, and those of them that are copies.
 
     Forward saves its `copies`, so that backward need not make them again.
     """
-    stacked, made, remaining = {}, [], iter(copies)
-    for name in ("weight_ih", "weight_hh", "weight_hr", "peephole"):
-        tensors = [getattr(direction, name) for direction in given.parameters]
-        if tensors[0] is None:
+    stacked, made, remaining = dict[str, Tensor](), [], iter(copies)
+    for name, tensors in zip(Parameters._fields, zip(*given.parameters, strict=True), strict=True):
+        if tensors[0] is None or name.startswith("bias"):
             continue
         dtype = given.states[1].dtype if name == "peephole" else call.dtype
         if len(tensors) == 1 and tensors[0].dtype == dtype:
             stacked[name] = tensors[0].unsqueeze(0)
             continue
-        stacked[name] = next(remaining) if copies else _stack(tensors).to(dtype).contiguous()
+        stacked[name] = next(remaining) if copies else _cast(_stack(tensors), dtype).contiguous()
         made.append(stacked[name])
+    bias, projection_bias = biases
     matrices = stacked["weight_ih"], stacked["weight_hh"]
-    return Weights(*matrices, projection=stacked.get("weight_hr"), peephole=stacked.get("peephole")), made
+    weights = Weights(
+        *matrices,
+        bias=bias,
+        projection=stacked.get("weight_hr"),
+        projection_bias=projection_bias,
+        peephole=stacked.get("peephole"),
+    )
+    return weights, made
 
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(list(tensors))
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def weights_of(call: ScanCall, given: LayerInputs) -> tuple[Weights, list[Tensor]]:
-    weights, copies = _stacked(call, given)
-    biases = [getattr(each, name) for name in ("bias_ih", "bias_hh") for each in given.parameters]
-    biases, D = [x for x in biases if x is not None], len(given.parameters)
+    biases = [each.bias_ih for each in given.parameters] + [each.bias_hh for each in given.parameters]
+    present, D = [x for x in biases if x is not None], len(given.parameters)
     bias = projection_bias = None
-    if len(biases) == 2 * D:
-        bias = torch.cat(biases).view(2, D, -1).sum(0, dtype=torch.float32)
-    elif biases:
-        bias = _stack(biases).float()
+    if len(present) == 2 and D == 1:
+        bias = _cast(present[0], torch.float32).add(present[1]).unsqueeze(0)
+    elif len(present) == 2 * D:
+        bias = torch.cat(present).view(2, D, -1).sum(0, dtype=torch.float32)
+    elif present:
+        bias = _stack(present).float()
     if given.parameters[0].bias_hr is not None:
         projection_bias = _stack([cast(Tensor, each.bias_hr) for each in given.parameters]).float()
-    return weights._replace(bias=bias, projection_bias=projection_bias), copies
+    return _stacked(call, given, (bias, projection_bias))
 
 
 def backward(
@@ -101,11 +119,8 @@ def backward(
 ) -> list[Tensor]:
     layer, options, (start, stop, *_) = cast(Layer, call.layer), call.options, call.options
     given, wants = layer.take(call.inputs), layer.take(wanted)
-    (T, B, inputs), (D, _, R), (weights, _) = (
-        given.input.shape,
-        given.states[0].shape,
-        _stacked(call, given, saved[3:]),
-    )
+    (T, B, inputs), (D, _, R) = given.input.shape, given.states[0].shape
+    weights, _ = _stacked(call, given, copies=saved[3:])
     grad_state, grad_cell, grad_output = _with_zeros(call, given, grads)
 
     def in_window(sequence: Tensor) -> Tensor:
@@ -115,7 +130,7 @@ def backward(
         """The window as [D, steps * B, width]. Padding is replaced, since zero times NaN is NaN."""
         if call.flags is not None:
             sequence = torch.where((call.flags[0] & (SKIP | FROZEN) == 0).unsqueeze(2), sequence, 0)
-        return in_window(sequence).flatten(0, 1).expand(D, -1, -1)
+        return _as_rows(in_window(sequence), D)
 
     # The projection's last P rows do not recur, so their part of the gradient is taken outside the scan.
     grad_rest = grad_hidden = None
@@ -145,9 +160,8 @@ def backward(
     grad_gates = result.grad_gates.flatten(1, 2)
     if wants.input:
         by_direction = matmul(grad_gates, weights.input)
-        grad_input = (by_direction if D == 1 else by_direction[0] + by_direction[1]).view(
-            stop - start, B, inputs
-        )
+        total = by_direction if D == 1 else torch.add(*by_direction.unbind())
+        grad_input = total.view(stop - start, B, inputs)
         found.append(grad_input if stop - start == T else F.pad(grad_input, (0, 0, 0, 0, start, T - stop)))
 
     names = {name for name in layer.parameters for each in wants.parameters if getattr(each, name)}
@@ -156,16 +170,17 @@ def backward(
         "bias_ih": result.grad_bias,
         "bias_hh": result.grad_bias,
     }
-    if {
-        "bias_ih",
-        "bias_hh",
-    } <= names:  # two `.grad`s must not share memory, or clipping would scale it twice
+    # Two `.grad`s must not share memory, or clipping would scale it twice.
+    if "bias_ih" in names and "bias_hh" in names:
         dtype = cast(Tensor, given.parameters[0].bias_ih).dtype
-        by_name["bias_ih"], by_name["bias_hh"] = result.grad_bias.expand(2, -1, -1).to(dtype, copy=True)
+        by_name["bias_ih"], by_name["bias_hh"] = (
+            result.grad_bias.expand(2, -1, -1).to(dtype, copy=True).unbind()
+        )
+    by_gate = grad_gates.mT
     if "weight_ih" in names:
-        by_name["weight_ih"] = matmul(grad_gates.mT, live_rows(given.input))
+        by_name["weight_ih"] = matmul(by_gate, live_rows(given.input))
     if "weight_hh" in names:
-        by_name["weight_hh"] = matmul(grad_gates.mT, kept.state.flatten(1, 2))
+        by_name["weight_hh"] = matmul(by_gate, kept.state.flatten(1, 2))
     if result.hidden is not None and result.grad_projection is not None:
         grad_projection = result.grad_projection.flatten(1, 2)
         grad_projection = (
@@ -176,8 +191,8 @@ def backward(
         if "bias_hr" in names:
             by_name["bias_hr"] = grad_projection.sum(1, dtype=torch.float32)
     for name in names:
-        dtype = getattr(given.parameters[0], name).dtype
-        by_name[name] = by_name[name] if by_name[name].dtype == dtype else by_name[name].to(dtype)
+        grad = _cast(by_name[name], getattr(given.parameters[0], name).dtype)
+        by_name[name] = [grad.squeeze(0)] if D == 1 else grad.unbind()
     found += [
         by_name[name][d]
         for d, each in enumerate(wants.parameters)

@@ -36,13 +36,18 @@ class Problem(NamedTuple):
 
     def shape_class(self) -> "Problem":
         """Problems whose rows round up to the same power of two are timed as one."""
-        return self._replace(rows=1 << (self.rows - 1).bit_length())
+        return _shape_class(self)
 
     def plans(self, card: Card | None, first: str | None = None) -> tuple[Plan, ...]:
         return plans(self, card, first)
 
     def rivals(self, card: Card | None) -> tuple[Plan, ...]:
         return plans(self, card)[:-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape_class(problem: Problem) -> Problem:
+    return problem._replace(rows=1 << (problem.rows - 1).bit_length())
 
 
 @functools.lru_cache(maxsize=4096)

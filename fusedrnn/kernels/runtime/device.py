@@ -30,10 +30,10 @@ def current_card() -> Card | None:
 
 def uses_tf32(dtype: torch.dtype, like: Like) -> bool:
     """Whether `nn.LSTM`, or else `torch.matmul`, would multiply in TF32 on the current card."""
-    settings = torch.backends.cudnn.rnn if like == "cudnn" else torch.backends.cuda.matmul
-    if dtype != torch.float32 or INTERPRETED or settings.fp32_precision != "tf32":
+    if dtype != torch.float32 or INTERPRETED:
         return False
-    card = current_card()
+    settings = torch.backends.cudnn.rnn if like == "cudnn" else torch.backends.cuda.matmul
+    card = current_card() if settings.fp32_precision == "tf32" else None
     return card is not None and card.arch >= 80
 
 

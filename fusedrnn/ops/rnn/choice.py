@@ -44,10 +44,12 @@ def choose(call: StackCall, *, cell: bool = False) -> backend.Choice:
 
 
 def _passes_check(call: StackCall, backward: bool) -> bool:
-    """A check reads only the sizes of a call's layout. Each bucket may get tiles of its own."""
-    whole = call.layout
-    parts = [whole._replace(steps=steps, rows=rows.stop - rows.start) for rows, steps in call.buckets()]
-    return all(layer.passes_check(call._replace(layout=part), backward) for part in parts or [whole])
+    """Each bucket may get tiles of its own."""
+    sizes = [(steps, rows.stop - rows.start) for rows, steps in call.buckets()]
+    for steps, rows in sizes or [(call.layout.steps, call.layout.rows)]:
+        if rows and not layer.passes_check(call, int(steps), int(rows), backward):
+            return False
+    return True
 
 
 def _timed_winner(call: StackCall) -> str | None:

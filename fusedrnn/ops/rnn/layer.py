@@ -1,5 +1,7 @@
 """Turns one layer of an LSTM, a GRU or an RNN into a call of the scan, and runs that."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,7 @@ def run_layer(
     for parameters in call.layers[layer]:
         check_parameters(parameters, input.shape[-1], hx[-1].shape[-1], hx[0].shape[-1], call.mode)
     # Only Triton takes 16-bit tensors. The CPU rounds a product's operands as it packs them.
-    wide = torch.promote_types(dtypes[0], torch.float32)
+    wide = torch.float64 if dtypes[0] == torch.float64 else torch.float32
     dtype, state_dtype = dtypes if backend == "triton" else (wide, wide)
     directions, state_mask = _with_dropouts(call, call.layers[layer], hx[0])
     given = LayerInputs([cast(x, state_dtype) for x in hx], cast(input, dtype), (), state_mask, directions)
@@ -72,33 +74,25 @@ def _with_dropouts(
     return dropped, None if not masks else masks[0] if len(masks) == 1 else torch.cat(masks)
 
 
-def passes_check(call: StackCall, backward: bool) -> bool:
-    """Whether the Triton kernels can be trusted with this call, and with a backward pass if `backward`."""
-    layout, (dtype, state_dtype) = call.layout, result_dtypes(call.layout.data, call.hx, call.layers[0][0])
-    T, B, backward = (
-        int(layout.steps),
-        int(layout.rows),
-        backward or differentiable(layout.data, *(call.hx or ())),
-    )
+def passes_check(call: StackCall, T: int, B: int, backward: bool) -> bool:
+    """Whether the Triton kernels can be trusted with this call at these sizes, and with its backward pass."""
+    data, used = call.layout.data, call.options
+    backward = backward or differentiable(data, *(call.hx or ()))
     # The check reads only the dtypes of a call's states and input, and whether it has flags and a mask.
-    input, state = layout.data.new_empty(0, dtype=dtype), layout.data.new_empty(0, dtype=state_dtype)
-    flagged = (
-        call.flags is not None
-        or layout.packed is not None
-        or bool({"lengths", "reset"} & call.options.keys())
-    )
-    states, state_mask = (
-        [state] * len(call.state_shapes()),
-        state if "recurrent_dropout" in call.options else None,
-    )
+    dtypes = result_dtypes(data, call.hx, call.layers[0][0])
+    input, state = [data if dtype == data.dtype else data.new_empty(0, dtype=dtype) for dtype in dtypes]
+    ragged = call.layout.packed is not None or "lengths" in used
+    flags = state if ragged or "reset" in used or call.flags is not None else None
+    states = [state, state] if call.mode == "LSTM" else [state]
+    state_mask = state if "recurrent_dropout" in used else None
     options = call.scan_options(False).within(T)
     for layer, directions in enumerate(call.layers):
-        backward = backward or any(differentiable(*each) for each in directions)
+        backward = backward or differentiable(*itertools.chain(*directions))
         own_probes = [input] * len(probes.widths(call.mode, directions[0])) if _is_probed(call, layer) else []
         given = LayerInputs(states, input, own_probes, state_mask, directions)
-        step, flags = Layer.of(call.mode, given).text(), state if flagged else None
-        if B and not op.passes_check(
-            ScanCall(step, given.flat(), flags, T, B, options, dtype, "triton"), backward
+        step = Layer.of(call.mode, given).text()
+        if not op.passes_check(
+            ScanCall(step, given.flat(), flags, T, B, options, dtypes[0], "triton"), backward
         ):
             return False
     return True

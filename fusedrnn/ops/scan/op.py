@@ -91,7 +91,8 @@ class ScanFunction(torch.autograd.Function):
 
 def _remember(ctx: Any, call: ScanCall, counts: Tensor | None, saved: Sequence[Tensor] | None) -> None:
     # The counts stay out of the saved tensors, since another call may add to them before this one's turn.
-    ctx.call, ctx.counts, ctx.kept = call._replace(inputs=(), flags=None), counts, saved is not None
+    ctx.step, _, _, *ctx.settings = call
+    ctx.counts, ctx.kept = counts, saved is not None
     ctx.input_count, ctx.hides_saved = len(call.inputs), False
     ctx.save_for_backward(call.flags, *call.inputs, *(saved or ()))
     ctx.set_materialize_grads(False)
@@ -99,10 +100,8 @@ def _remember(ctx: Any, call: ScanCall, counts: Tensor | None, saved: Sequence[T
 
 def _differentiate(ctx: Any, grads: Sequence[Tensor | None], needed: Sequence[bool]) -> list[Tensor | None]:
     flags, *tensors = ctx.saved_tensors
-    call, saved = (
-        ctx.call._replace(inputs=tensors[: ctx.input_count], flags=flags),
-        tensors[ctx.input_count :],
-    )
+    call = ScanCall(ctx.step, tensors[: ctx.input_count], flags, *ctx.settings)
+    saved = tensors[ctx.input_count :]
     reached = graphs.reach_of(call, grads).inputs
     wanted = [need and index in reached for index, need in enumerate(needed)]
     given = [grad for grad in grads if grad is not None]
@@ -226,7 +225,7 @@ def _setup_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 
 def _differentiate_op(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     needed, *others = ctx.needs_input_grad
-    return _differentiate(ctx, grads[: _result_count(ctx.call.step)], needed), *[None] * len(others)
+    return _differentiate(ctx, grads[: _result_count(ctx.step)], needed), *[None] * len(others)
 
 
 def _backward_op(

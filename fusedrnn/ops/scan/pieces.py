@@ -18,14 +18,14 @@ _FLOATS_PER_WEIGHT = 4  # each piece packs the weights again, and needs this muc
 
 def piece_steps(call: ScanCall) -> int:
     """The steps in each piece but the last. The products of the inputs decide it."""
-    if call.layer is None:
+    if (layer := call.layer) is None:
         schedule = graphs.forward_schedule(call, keep=False)
         width = sum(matrix.width for _, matrix in schedule.before)
         weights = sum(input.width for input in schedule.graph.inputs if input.kind.endswith("matrix"))
     else:
-        parameters = call.layer.take(call.inputs).parameters
-        width = sum(len(each.weight_ih) for each in parameters)
-        weights = sum(each.weight_ih.numel() + each.weight_hh.numel() for each in parameters)
+        weight_ih, weight_hh, *_ = call.inputs[-len(layer.parameters) :]
+        width = layer.directions * weight_ih.shape[0]
+        weights = layer.directions * (weight_ih.numel() + weight_hh.numel())
     most_floats = max(_PIECE_FLOATS["cpu" if call.inputs[0].is_cpu else "gpu"], _FLOATS_PER_WEIGHT * weights)
     return -(-call.steps // max(1, call.steps * call.rows * width // most_floats))
 

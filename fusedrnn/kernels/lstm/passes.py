@@ -1,5 +1,7 @@
 """The hand-written LSTM as a kernel of the scan op: its scans, and the large products around them."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -117,8 +119,9 @@ def backward(
     wanted: Sequence[bool],
     last: bool,
 ) -> list[Tensor]:
+    """The parameters' gradients are those of `_gradient_names`, with a first axis for the directions."""
     layer, options, (start, stop, *_) = cast(Layer, call.layer), call.options, call.options
-    given, wants = layer.take(call.inputs), layer.take(wanted)
+    given, (*wants_states, wants_input) = layer.take(call.inputs), wanted[:3]
     (T, B, inputs), (D, _, R) = given.input.shape, given.states[0].shape
     weights, _ = _stacked(call, given, copies=saved[3:])
     grad_state, grad_cell, grad_output = _with_zeros(call, given, grads)
@@ -154,28 +157,18 @@ def backward(
     )
     found = [
         ends.from_first_window(grad) if ends else grad
-        for grad, want in zip((result.grad_state, result.grad_cell), wants.states, strict=True)
+        for grad, want in zip((result.grad_state, result.grad_cell), wants_states, strict=True)
         if want
     ]
     grad_gates = result.grad_gates.flatten(1, 2)
-    if wants.input:
+    if wants_input:
         by_direction = matmul(grad_gates, weights.input)
         total = by_direction if D == 1 else torch.add(*by_direction.unbind())
         grad_input = total.view(stop - start, B, inputs)
         found.append(grad_input if stop - start == T else F.pad(grad_input, (0, 0, 0, 0, start, T - stop)))
 
-    names = {name for name in layer.parameters for each in wants.parameters if getattr(each, name)}
-    by_name: dict[str, Any] = {
-        "peephole": result.grad_peephole,
-        "bias_ih": result.grad_bias,
-        "bias_hh": result.grad_bias,
-    }
-    # Two `.grad`s must not share memory, or clipping would scale it twice.
-    if "bias_ih" in names and "bias_hh" in names:
-        dtype = cast(Tensor, given.parameters[0].bias_ih).dtype
-        by_name["bias_ih"], by_name["bias_hh"] = (
-            result.grad_bias.expand(2, -1, -1).to(dtype, copy=True).unbind()
-        )
+    names = _gradient_names(layer, tuple(wanted))
+    by_name: dict[str, Any] = {"peephole": result.grad_peephole, "bias": result.grad_bias}
     by_gate = grad_gates.mT
     if "weight_ih" in names:
         by_name["weight_ih"] = matmul(by_gate, live_rows(given.input))
@@ -190,16 +183,44 @@ def backward(
             by_name["weight_hr"] = matmul(grad_projection.mT, result.hidden.flatten(1, 2))
         if "bias_hr" in names:
             by_name["bias_hr"] = grad_projection.sum(1, dtype=torch.float32)
-    for name in names:
-        grad = _cast(by_name[name], getattr(given.parameters[0], name).dtype)
-        by_name[name] = [grad.squeeze(0)] if D == 1 else grad.unbind()
-    found += [
-        by_name[name][d]
-        for d, each in enumerate(wants.parameters)
-        for name in layer.parameters
-        if getattr(each, name)
-    ]
-    return [result.counts, *found]
+    return [result.counts, *found, *[by_name[name] for name in names]]
+
+
+@functools.cache
+def _gradient_names(layer: Layer, wanted: tuple[bool, ...]) -> list[str]:
+    """The parameters for which any direction wants a gradient. The gates' two biases share one, "bias"."""
+    wants = layer.take(wanted).parameters
+    names = [name for name in layer.parameters if any(getattr(each, name) for each in wants)]
+    return list(dict.fromkeys("bias" if name in ("bias_ih", "bias_hh") else name for name in names))
+
+
+def empty_gradients(call: ScanCall, wanted: Sequence[bool]) -> list[Tensor]:
+    layer = cast(Layer, call.layer)
+    first = layer.take(call.inputs).parameters[0]
+    found = [x.new_empty(x.shape) for x, want in zip(call.inputs[:3], wanted, strict=False) if want]
+    for name in _gradient_names(layer, tuple(wanted)):
+        shape = first.weight_hh.shape[:1] if name == "bias" else getattr(first, name).shape
+        dtype = call.dtype if name.startswith("weight") else torch.float32
+        found.append(first.weight_hh.new_empty(layer.directions, *shape, dtype=dtype))
+    return found
+
+
+def by_input(call: ScanCall, found: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    layer, count = cast(Layer, call.layer), sum(wanted[:3])
+    names = layer.parameters
+    dtypes = dict(zip(names, [x.dtype for x in call.inputs[-len(names) :]], strict=True))
+    by_name = {}
+    for name, grad in zip(_gradient_names(layer, tuple(wanted)), found[count:], strict=True):
+        if name != "bias":
+            by_name[name] = _cast(grad, dtypes[name]).unbind()
+            continue
+        # Two `.grad`s must not share memory, or clipping would scale it twice.
+        biases = [bias for bias in ("bias_ih", "bias_hh") if bias in names]
+        copies = grad.expand(len(biases), -1, -1).to(dtypes[biases[0]], copy=True).flatten(0, 1).unbind()
+        by_name[biases[0]], by_name[biases[-1]] = copies[: layer.directions], copies[-layer.directions :]
+    places = itertools.product(range(layer.directions), names)
+    wants = wanted[-layer.directions * len(names) :]
+    return [*found[:count], *[by_name[name][d] for d, name in itertools.compress(places, wants)]]
 
 
 def _with_zeros(call: ScanCall, given: LayerInputs, grads: Sequence[Tensor | None]) -> list[Tensor]:

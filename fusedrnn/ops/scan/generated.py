@@ -85,6 +85,14 @@ def _as_returned(call: ScanCall, last: Tensor, first: Tensor) -> Tensor:
     return last if last.dtype == first.dtype else last.to(first.dtype)
 
 
+def empty_gradients(call: ScanCall, wanted: Sequence[bool]) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x, want in zip(call.inputs, wanted, strict=True) if want]
+
+
+def by_input(call: ScanCall, found: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    return list(found)
+
+
 def backward(
     call: ScanCall,
     grads: Sequence[Tensor | None],

@@ -106,7 +106,8 @@ class _Kernel(NamedTuple):
                 found = kernel.forward(call, self.variant.backward)
                 if self.forward_plan is None:
                     return found[:3]
-                return kernel.backward(call, draw.upstream(found[:3]), found[3:], wanted, last=True)[1:]
+                _, *grads = kernel.backward(call, draw.upstream(found[:3]), found[3:], wanted, last=True)
+                return kernel.by_input(call, grads, wanted)
 
         return self_check.difference(trial, self.device, self.variant.dtype)
 

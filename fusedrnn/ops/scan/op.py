@@ -34,7 +34,12 @@ class Kernel(Protocol):
         wanted: Sequence[bool],
         last: bool,
     ) -> list[Tensor]:
-        """The clip's counts, and then the gradient of each input that is wanted."""
+        """The clip's counts, and then the gradients that are wanted, in a form of the kernel's own."""
+
+    def empty_gradients(self, call: ScanCall, wanted: Sequence[bool]) -> list[Tensor]: ...
+
+    def by_input(self, call: ScanCall, found: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+        """Those gradients, as one for each wanted input. Unlike an op's results, they may be views."""
 
 
 def _is_by_hand(call: ScanCall) -> bool:
@@ -120,6 +125,7 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor | None], needed: Sequence[bo
             counts, *found = without_autograd(scan_backward_op, *arguments)
         if ctx.counts is not None and call.options.counts_clips():
             ctx.counts.add_(counts)
+        found = _kernel(call).by_input(call, found, wanted)
     remaining = iter(found)
     return [next(remaining) if want else None for want in wanted]
 
@@ -153,7 +159,7 @@ def _backward(
 
 def _empty_gradients(call: ScanCall, wanted: Sequence[bool]) -> list[Tensor]:
     counts = call.inputs[0].new_empty(call.counts_shape(), dtype=torch.int64)
-    return [counts, *(x.new_empty(x.shape) for x, want in zip(call.inputs, wanted, strict=True) if want)]
+    return [counts, *_kernel(call).empty_gradients(call, wanted)]
 
 
 # The registered ops take a call as flat arguments. Exported programs name these, so a new one goes last and

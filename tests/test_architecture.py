@@ -1,6 +1,7 @@
 """The rules of the package's layout, which docs/contributing.md states."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import pkgutil
@@ -27,6 +28,7 @@ LEVELS = [
     {"dispatch", "compiler"},
     {"kernels", "cpu"},
     {"reference"},
+    {"records"},
 ]
 
 
@@ -47,6 +49,18 @@ def test_imports_point_down():
         if parts[0] != path.parts[0] and level[parts[0]] <= level[path.parts[0]]
     ]
     assert upward == []
+
+
+def test_imports_form_no_cycle():
+    def module_of(parts):
+        """The file that an imported name comes from."""
+        for stop in (len(parts), len(parts) - 1):
+            for path in (Path(*parts[:stop]) / "__init__.py", Path(*parts[:stop], "_").parent):
+                if path in SOURCES or (path.name and (path := path.with_suffix(".py")) in SOURCES):
+                    return path
+
+    graph = {path: {module_of(parts) for parts in imported_by(path)} - {path} for path in SOURCES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(SOURCES)
 
 
 def test_the_runtimes_import_no_cell():

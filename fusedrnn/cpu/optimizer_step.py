@@ -16,12 +16,11 @@ import math
 from array import array
 from typing import Any, NamedTuple
 
-from numba import float32, types
-from numba.extending import intrinsic
+from numba import float32
 
 from fusedrnn.cpu.runtime.compilation import device_function
 from fusedrnn.cpu.runtime.kernel import Kernel
-from fusedrnn.cpu.runtime.pointers import Longs, at, given
+from fusedrnn.cpu.runtime.pointers import Longs, at, doubles_at, floats_at, given, longs_at
 from fusedrnn.cpu.runtime.threads import ThreadGroup, barrier, next_task
 from fusedrnn.cpu.runtime.vectors import LANES, load, maximum, prefetch, splat, sqrt, store, sum_lanes
 from fusedrnn.records import optimizer_table as table
@@ -33,20 +32,6 @@ BLOCK = 16384  # elements of a gradient that have one sum of squares
 _LONGEST_STRETCH, _STRETCHES_PER_THREAD = 16, 8
 _MEASURE, _APPLY = range(2)  # the phases
 _ROWS_AHEAD, _FLOATS_AHEAD = 6, 512  # how far ahead a sparse and a dense step prefetch
-
-
-def _pointer_to(element: Any) -> Any:
-    """An intrinsic that turns an address into a pointer."""
-    kind = types.CPointer(element)
-    return intrinsic(
-        lambda _, address: (
-            kind(types.int64),
-            lambda c, b, s, args: b.inttoptr(args[0], c.get_value_type(kind)),
-        )
-    )
-
-
-_floats, _doubles, _longs = map(_pointer_to, (types.float32, types.float64, types.int64))
 
 
 class _Coefficients(NamedTuple):
@@ -71,13 +56,13 @@ def _coefficients(segment: Longs, rule: Any) -> _Coefficients:
     momentum, beta2, rate = rule[table.MOMENTUM], rule[table.BETA2], rule[table.LR]
     gain = square_gain = correction = 1.0
     if segment[table.SQUARE] and not segment[table.AVERAGE]:
-        rate /= 1 + _floats(segment[table.STEPS])[0] * rule[table.LR_DECAY]
+        rate /= 1 + floats_at(segment[table.STEPS])[0] * rule[table.LR_DECAY]
     elif segment[table.SQUARE]:
-        steps = _floats(segment[table.STEPS])[0] + 1.0
+        steps = floats_at(segment[table.STEPS])[0] + 1.0
         gain, square_gain = 1 - momentum, 1 - beta2
         rate /= 1 - momentum**steps
         correction = 1 / math.sqrt(1 - beta2**steps)
-    elif segment[table.AVERAGE] and _floats(segment[table.STEPS])[0] > 0:
+    elif segment[table.AVERAGE] and floats_at(segment[table.STEPS])[0] > 0:
         gain = 1 - rule[table.DAMPENING]
     return _Coefficients(
         float32(rule[table.SIGN]),
@@ -111,10 +96,13 @@ def _span_for(has_average: bool, has_square: bool, commit: bool) -> Any:
         The elements start at `source` in the gradient, and at `target` in the parameter and its state.
         Those two are prefetched from `ahead` on.
         """
-        grads, params = at(_floats(segment[table.GRAD]), source), at(_floats(segment[table.PARAM]), target)
-        averages = at(_floats(segment[table.AVERAGE]), target)
-        squares = at(_floats(segment[table.SQUARE]), target)
-        peaks, amsgrad = at(_floats(segment[table.PEAK]), target), segment[table.PEAK] != 0
+        grads, params = (
+            at(floats_at(segment[table.GRAD]), source),
+            at(floats_at(segment[table.PARAM]), target),
+        )
+        averages = at(floats_at(segment[table.AVERAGE]), target)
+        squares = at(floats_at(segment[table.SQUARE]), target)
+        peaks, amsgrad = at(floats_at(segment[table.PEAK]), target), segment[table.PEAK] != 0
         sums, lead = splat(0.0), ahead - target
         for j in range(0, count, LANES):
             n = count - j
@@ -166,7 +154,7 @@ _measure_adam, _apply_adam = (_span_for(True, True, commit) for commit in (False
 @device_function
 def _block(segment: Longs, rule: _Coefficients, index: int, scale: float, commit: bool) -> float:
     """Measure or apply the step of the rows, or parts of rows, in one block of the gradient."""
-    rows, width = _longs(segment[table.ROWS]), segment[table.WIDTH]
+    rows, width = longs_at(segment[table.ROWS]), segment[table.WIDTH]
     source, stop = index * BLOCK, min((index + 1) * BLOCK, segment[table.SIZE])
     result = 0.0
     while source < stop:
@@ -208,13 +196,13 @@ class _StepArgs(NamedTuple):
 
 @device_function
 def _segment(args: _StepArgs, index: int) -> Longs:
-    return at(_longs(args.segments), index * table.COLUMNS)
+    return at(longs_at(args.segments), index * table.COLUMNS)
 
 
 @device_function
 def _sweep(group: ThreadGroup, args: _StepArgs, commit: bool) -> None:
     """Measure or apply every block. Threads take stretches of blocks as they come free."""
-    partials, factors = _doubles(args.partials), _doubles(args.factors)
+    partials, factors = doubles_at(args.partials), doubles_at(args.factors)
     stretch = min(1 + args.num_blocks // (_STRETCHES_PER_THREAD * group.size), _LONGEST_STRETCH)
     index = 0
     while True:
@@ -225,7 +213,7 @@ def _sweep(group: ThreadGroup, args: _StepArgs, commit: bool) -> None:
             while index + 1 < args.num_segments and _segment(args, index + 1)[table.FIRST_BLOCK] <= block:
                 index += 1
             segment = _segment(args, index)
-            rule = _coefficients(segment, at(_doubles(args.rules), index * table.RULE_COLUMNS))
+            rule = _coefficients(segment, at(doubles_at(args.rules), index * table.RULE_COLUMNS))
             own_block, scale = block - segment[table.FIRST_BLOCK], 1.0
             if commit and args.num_components:
                 if not math.isnan(factors[args.num_components]):
@@ -242,13 +230,13 @@ def _sweep(group: ThreadGroup, args: _StepArgs, commit: bool) -> None:
 @device_function
 def _find_factors(args: _StepArgs) -> None:
     """Turn the blocks' sums into `factors`, and count the limits that act."""
-    bounds, partials, factors = _doubles(args.bounds), _doubles(args.partials), _doubles(args.factors)
-    block_starts, last, overall = _longs(args.block_starts), args.num_components, 0.0
+    bounds, partials, factors = doubles_at(args.bounds), doubles_at(args.partials), doubles_at(args.factors)
+    block_starts, last, overall = longs_at(args.block_starts), args.num_components, 0.0
     for component in range(last):
         square = 0.0
         for block in range(block_starts[component], block_starts[component + 1]):
             square += partials[block]
-        norm = _doubles(args.norms)[component] = math.sqrt(square)
+        norm = doubles_at(args.norms)[component] = math.sqrt(square)
         factors[component] = bounds[component] / norm if norm > bounds[component] else 1.0
         overall += (factors[component] * norm) ** 2
     norm = math.sqrt(overall)
@@ -274,12 +262,12 @@ def _step(group: ThreadGroup, args: _StepArgs) -> None:
             if group.rank == 0:
                 _find_factors(args)
             barrier(group)
-            finite = not math.isnan(_doubles(args.factors)[args.num_components])
+            finite = not math.isnan(doubles_at(args.factors)[args.num_components])
     if finite and group.rank == 0:
         for index in range(args.num_segments):
             segment = _segment(args, index)
             if segment[table.STEPS] and segment[table.CHUNK] == 0:  # a parameter's chunks share its count
-                _floats(segment[table.STEPS])[0] += 1
+                floats_at(segment[table.STEPS])[0] += 1
 
 
 def step(updates: list[Update], limits: Limits | None) -> None:

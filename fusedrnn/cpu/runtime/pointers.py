@@ -23,3 +23,17 @@ def at(_: Any, pointer: Any, offset: Any) -> Any:
 def given(_: Any, pointer: Any) -> Any:
     """Whether the pointer is not null: that is, whether the caller passed a tensor rather than None."""
     return types.boolean(pointer), lambda c, b, s, args: b.icmp_unsigned("!=", args[0], args[0].type(None))
+
+
+def _pointer_to(element: Any) -> Any:
+    """An intrinsic that turns an address into a pointer."""
+    kind = types.CPointer(element)
+    return intrinsic(
+        lambda _, address: (
+            kind(types.int64),
+            lambda c, b, s, args: b.inttoptr(args[0], c.get_value_type(kind)),
+        )
+    )
+
+
+floats_at, doubles_at, longs_at = map(_pointer_to, (types.float32, types.float64, types.int64))

@@ -17,14 +17,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from llvmlite import ir
 from numba import boolean, types
 from numba.extending import intrinsic
 
 from fusedrnn.cpu.runtime.compilation import device_function
 from fusedrnn.cpu.runtime.kernel import Kernel
 from fusedrnn.cpu.runtime.packing import Matrix
-from fusedrnn.cpu.runtime.pointers import Floats, Longs, at, given
+from fusedrnn.cpu.runtime.pointers import Floats, Longs, at, floats_at, given, longs_at
 from fusedrnn.cpu.runtime.recurrence import (
     Partition,
     own_columns,
@@ -81,24 +80,11 @@ def _call_stage(_: Any, function: Any, addresses: Any, visits: Any, count: Any, 
     return types.void(types.int64, addresses, visits, *[types.int64] * 3), emit
 
 
-def _pointer_at(kind: Any, element: Any) -> Any:
-    @intrinsic
-    def pointer_at(_: Any, address: Any) -> Any:
-        return types.CPointer(kind)(types.int64), lambda c, b, s, args: b.inttoptr(
-            args[0], element.as_pointer()
-        )
-
-    return pointer_at
-
-
-_floats_at, _longs_at = _pointer_at(types.float32, ir.FloatType()), _pointer_at(types.int64, ir.IntType(64))
-
-
 @device_function
 def _matrix(args: EngineArgs, product: Longs) -> Matrix:
-    data, depth, width = _floats_at(args.addresses[product[_MATRIX]]), product[_DEPTH], product[_WIDTH]
+    data, depth, width = floats_at(args.addresses[product[_MATRIX]]), product[_DEPTH], product[_WIDTH]
     return Matrix(
-        data, depth, width, product[_DEPTH_STRIDE], product[_WIDTH_STRIDE], _longs_at(0), args.paired
+        data, depth, width, product[_DEPTH_STRIDE], product[_WIDTH_STRIDE], longs_at(0), args.paired
     )
 
 
@@ -120,7 +106,7 @@ def _nth_row(args: EngineArgs, own: Partition, index: int) -> int:
 @device_function
 def _end_window(args: EngineArgs, b: int, latest: bool) -> int:
     """The window that has row b's earliest or latest step."""
-    masks = _floats_at(args.addresses[args.masks])
+    masks = floats_at(args.addresses[args.masks])
     for index in range(args.T if args.windows > 1 else 0):
         t = args.T - 1 - index if latest else index
         if masks[(t * args.B + b) * args.masks_stride] != 0:
@@ -137,13 +123,13 @@ def _exchange_carries(args: EngineArgs, own: Partition, carries: Longs, at_start
         is_end = row // args.B == _end_window(args, b, at_start == (args.reverse != 0))
         for number in range(args.carries):
             carry = at(carries, number * CARRY_FIELDS)
-            width, halves = carry[_CARRY_WIDTH], _floats_at(args.addresses[carry[_CARRY]])
+            width, halves = carry[_CARRY_WIDTH], floats_at(args.addresses[carry[_CARRY]])
             if at_start:
-                initial = _floats_at(args.addresses[carry[_INITIAL]] if is_end else 0)
+                initial = floats_at(args.addresses[carry[_INITIAL]] if is_end else 0)
                 _copy(initial, b * width, at(halves, row * width), width)
             elif is_end:
                 last = args.length % 2 * args.windows * args.B + row
-                _copy(halves, last * width, at(_floats_at(args.addresses[carry[_FINAL]]), b * width), width)
+                _copy(halves, last * width, at(floats_at(args.addresses[carry[_FINAL]]), b * width), width)
 
 
 @device_function
@@ -154,7 +140,7 @@ def _list_visits(
 
     A row that has ended passes its carries on, and gets zeros in the step buffers.
     """
-    masks, rows = _floats_at(args.addresses[args.masks]), args.windows * args.B
+    masks, rows = floats_at(args.addresses[args.masks]), args.windows * args.B
     first_time, count, live = args.origin + (args.length - 1 - step if args.reverse else step), 0, 0
     turn = 0  # the slice that works on this row
     for index in range(own.row_stop - own.row_start):
@@ -172,7 +158,7 @@ def _list_visits(
         elif is_own:
             for number in range(args.carries):
                 carry = at(carries, number * CARRY_FIELDS)
-                width, halves = carry[_CARRY_WIDTH], _floats_at(args.addresses[carry[_CARRY]])
+                width, halves = carry[_CARRY_WIDTH], floats_at(args.addresses[carry[_CARRY]])
                 _copy(
                     halves,
                     (step % 2 * rows + row) * width,
@@ -181,8 +167,8 @@ def _list_visits(
                 )
             for number in range(args.written if exists else 0):
                 buffer = at(carries, args.carries * CARRY_FIELDS + number * WRITTEN_FIELDS)
-                target = at(_floats_at(args.addresses[buffer[_WRITTEN]]), token * buffer[_WRITTEN_STRIDE])
-                _copy(_floats_at(0), 0, target, buffer[_WRITTEN_WIDTH])
+                target = at(floats_at(args.addresses[buffer[_WRITTEN]]), token * buffer[_WRITTEN_STRIDE])
+                _copy(floats_at(0), 0, target, buffer[_WRITTEN_WIDTH])
     following = visits[TOKEN] + (-args.B if args.reverse else args.B)
     for index in range(count - 1, -1, -1):
         visit = at(visits, index * VISIT_FIELDS)
@@ -195,12 +181,12 @@ def engine(group: ThreadGroup, args: EngineArgs) -> None:
     table, addresses, rows = args.table, args.addresses, args.windows * args.B
     first_product = at(table, args.stages * STAGE_FIELDS)
     carries = at(first_product, args.products * PRODUCT_FIELDS)
-    visits = at(_longs_at(addresses[args.visits]), group.rank * args.visits_stride)
+    visits = at(longs_at(addresses[args.visits]), group.rank * args.visits_stride)
     own = partition(group, rows, args.widest, args.weights)
     _exchange_carries(args, own, carries, boolean(1))  # Numba would compile it anew for each literal
     for index in range(args.products):
         product = at(first_product, index * PRODUCT_FIELDS)
-        packed = _floats_at(addresses[product[_PACKED]])
+        packed = floats_at(addresses[product[_PACKED]])
         pack_weights(own, _matrix(args, product), own_columns(own, product[_WIDTH]), packed)
     barrier(group)
 
@@ -214,13 +200,13 @@ def engine(group: ThreadGroup, args: EngineArgs) -> None:
                 continue
             row_barrier(group, own)
             for _ in range(products):
-                columns, packed = own_columns(own, product[_WIDTH]), _floats_at(addresses[product[_PACKED]])
+                columns, packed = own_columns(own, product[_WIDTH]), floats_at(addresses[product[_PACKED]])
                 step_product(
-                    _floats_at(addresses[product[_OPERAND]]),
+                    floats_at(addresses[product[_OPERAND]]),
                     product[_OPERAND_STRIDE],
                     slots,
                     weight_slice(own, _matrix(args, product), columns, packed),
-                    _floats_at(addresses[product[_RESULT]]),
+                    floats_at(addresses[product[_RESULT]]),
                     product[_RESULT_STRIDE],
                     args.earlier_steps + step,
                 )

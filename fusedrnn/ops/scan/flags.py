@@ -85,10 +85,5 @@ def step_flags(
     return flags.contiguous()
 
 
-def active_rows(flags: Tensor, inactive_bits: int) -> Tensor:
-    """bool [T * B]: the rows with none of these bits, which must be the same in both directions."""
-    return (flags[0] & inactive_bits == 0).flatten()
-
-
 def as_flag(condition: Tensor, bit: int) -> Tensor:
     return condition.to(torch.uint8) * bit

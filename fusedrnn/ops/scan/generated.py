@@ -220,7 +220,7 @@ def _across(
 def _counts(call: ScanCall, directions: list[Buffers]) -> Tensor:
     """For each direction and clipper: the rows that were clipped, zeroed and processed."""
     if not call.options.counts_clips():
-        return call.inputs[0].new_empty(call.counts_shape(), dtype=torch.int64)  # nothing reads it
+        return call.inputs[0].new_empty(0, dtype=torch.int64)
     counts = call.inputs[0].new_zeros(call.counts_shape(), dtype=torch.int64)
     for d, tensors in enumerate(directions):
         live = tensors.tokens_without()

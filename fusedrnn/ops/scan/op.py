@@ -158,8 +158,8 @@ def _backward(
 
 
 def _empty_gradients(call: ScanCall, wanted: Sequence[bool]) -> list[Tensor]:
-    counts = call.inputs[0].new_empty(call.counts_shape(), dtype=torch.int64)
-    return [counts, *_kernel(call).empty_gradients(call, wanted)]
+    shape = call.counts_shape() if call.options.counts_clips() else (0,)
+    return [call.inputs[0].new_empty(shape, dtype=torch.int64), *_kernel(call).empty_gradients(call, wanted)]
 
 
 # The registered ops take a call as flat arguments. Exported programs name these, so a new one goes last and
@@ -237,8 +237,10 @@ def _differentiate_op(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
 def _backward_op(
     grads: list[Tensor | None], saved: list[Tensor], wanted: list[bool], *rest: Any
 ) -> list[Tensor]:
-    found = _backward(_call_of(*rest)[0], [*map(made_readable, grads)], saved, wanted, last=False)
-    return [x.clone() if x.storage_offset() else x for x in found]  # a compiler expects no offset
+    call, _ = _call_of(*rest)
+    counts, *found = _backward(call, [*map(made_readable, grads)], saved, wanted, last=False)
+    found = [x.clone() if x.storage_offset() else x for x in found]  # a compiler expects no offset
+    return [counts if call.options.counts_clips() else counts.new_empty(0), *found]
 
 
 def _backward_fake(

@@ -170,3 +170,22 @@ def test_exported_program_has_no_gradient_outside_the_window(dynamic):
         expected = oracle.with_gradients({"y": model(x)}, {"gain": model.gain})
     assert all(x.isfinite().all() for x in expected.values())
     assert_matches(oracle.with_gradients({"y": program(x)}, {"gain": program.gain}), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"bptt_steps": 2}, {"lengths": [1, 0]}])
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("T", [1, 4])
+def test_a_state_that_only_passes_through_counts_in_the_joint_clip(T, learns, options):
+    def run(backend):
+        torch.manual_seed(0)
+        weight, constant = torch.randn(3, 3, requires_grad=True), torch.randn(2, 3, requires_grad=learns)
+
+        def step(state, x):
+            return ((state[0] @ weight + x).tanh(), state[1]), 2 * state[1]
+
+        first, x = (torch.randn(2, 3), constant), torch.randn(T, 2, 3)
+        with running_on(backend):
+            state, output = scan(step, first, x, clip_threshold=0.1, **options)
+            return gradients(sum(each.sum() for each in (*state, output)), {"weight": weight})
+
+    assert_matches(run("cpu"), run("reference"))

@@ -48,8 +48,8 @@ def main():
         layer, start = fusedrnn.Recurrent(make(80, 256)), time.perf_counter()
         training(layer, 4, 8)()
         print(f"{name}: ready in {time.perf_counter() - start:.2f} s")
-        ours, by_hand = host_ms(layer, fusedrnn.LSTM(80, 256))
-        print(f"  {ours:.2f} ms of Python a call, {ours - by_hand:.2f} more than the hand-written LSTM's")
+        ours, built_in = host_ms(layer, fusedrnn.LSTM(80, 256))
+        print(f"  {ours:.2f} ms of Python a call, {ours - built_in:.2f} more than fusedrnn.LSTM's")
         for T, B in ((200, 8), (2000, 8), (200, 80)):
             step = training(layer, T, B)
             print(f"  T {T}, B {B}: {median_ms(step, 7):.0f} ms, {machine.peak_megabytes(step, CPU):.0f} MB")

@@ -1,4 +1,4 @@
-"""Compiled cells beside their loops, stock layers, our hand-written LSTM and, where it is installed, JAX."""
+"""Compiled cells beside their loops, stock layers, our own LSTM and, where it is installed, JAX."""
 
 import functools
 import importlib.util
@@ -50,9 +50,9 @@ def agree_if_comparable(got, expected):
 def test_lstm_cell(race, like, precision, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision == "tf32")  # as its peer has it
     ours, input = Stack([fusedrnn.Recurrent(nn.LSTMCell(*SPEECH.widths, **like))]), sequence(SPEECH, like)
-    by_hand = Stack([fusedrnn.LSTM(*SPEECH.widths, **like)])
-    by_hand[0].load_state_dict({f"{name}_l0": x for name, x in ours[0].cell.state_dict().items()})
-    peers = {"our hand-written LSTM": training(by_hand, input)} | with_jax(cell_peers.jax_lstm, ours, input)
+    built_in = Stack([fusedrnn.LSTM(*SPEECH.widths, **like)])
+    built_in[0].load_state_dict({f"{name}_l0": x for name, x in ours[0].cell.state_dict().items()})
+    peers = {"fusedrnn.LSTM": training(built_in, input)} | with_jax(cell_peers.jax_lstm, ours, input)
     with fusedrnn.use_backend("triton" if ON_GPU else "cpu"):
         race(
             f"Recurrent(nn.LSTMCell), {SPEECH}",
@@ -82,6 +82,26 @@ def test_layer_norm_lstm(race, like, precision, name):
         peers,
         **options,
         headline=name == "speech" and "Training a layer-norm LSTM, written as one step of PyTorch",
+    )
+
+
+@pytest.mark.parametrize("option", ["lengths", "grad_window"])
+@pytest.mark.parametrize("kind", ["GRU", "layer-norm LSTM"])
+def test_steps_that_are_left_out(race, device, kind, option):
+    shape = Shape(200, 16, (80, 256))
+    if kind == "GRU":
+        layer = fusedrnn.GRU(*shape.widths, device=device)
+    else:
+        layer = fusedrnn.Recurrent(cells.LayerNormLSTMCell(*shape.widths, device=device))
+    input = sequence(shape, {"device": device})
+    value, words = {
+        "lengths": (torch.linspace(shape.T, 0, shape.B).round().long(), "half of the steps padding"),
+        "grad_window": ((3 * shape.T // 4, None), "grad_window over a quarter"),
+    }[option]
+    race(
+        f"{kind}, {shape}, {words}",
+        training(layer, input, lambda input: layer(input, **{option: value})[0]),
+        {"ours without it": training(layer, input, lambda input: layer(input)[0])},
     )
 
 

@@ -2,6 +2,9 @@
 
 An expression has `width` columns. A `Row` is several, side by side. Equal expressions are one object, so
 nothing is computed twice. `Aten`, `Detach` and `Function` exist only until a step is differentiated.
+
+A value with several axes is flat too. A `View` reads columns by strides, and a `Reduce` sends them by strides.
+Each is the other's derivative. `Broadcast` and `Sum` are what the two come to where there is one axis.
 """
 
 from __future__ import annotations
@@ -15,12 +18,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fusedrnn.compiler.indexing import Index
+
 
 class Source(NamedTuple):
     """A buffer. `graph` and `schedule` list the roles."""
 
     role: str
     number: int = 0  # among the buffers with this role
+
+
+POSITIONS = "positions"  # the role of a constant buffer that holds 0, 1, 2... Its number is its width
 
 
 class Matrix(NamedTuple):
@@ -140,6 +148,27 @@ class Sum(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class View(Expr):
+    """The columns that the index lists, of its operands joined."""
+
+    index: Index
+
+    def rebuilt(self, operands: Row) -> Expr:
+        return view(operands, self.index)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Expr):
+    """Each column of its operands, joined, goes to the column that the index lists for it.
+
+    A column is the sum or the maximum of those that it gets. Only in a sum may it get none.
+    """
+
+    index: Index
+    op: str  # "sum" or "max"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Product(Expr):
     """Its operands, joined, times a matrix. Only a `Slice` reads it."""
 
@@ -244,6 +273,34 @@ def total(expr: Expr) -> Expr:
     return expr if expr.width == 1 else Sum((expr,), 1)
 
 
+def view(row: Row, index: Index) -> Expr:
+    """A `View`, or a simpler expression that has the same columns."""
+    for first, piece in placed(row):
+        if first <= index.start and index.stop <= first + piece.width:
+            row, index = (piece,), index._replace(start=index.start - first)
+            break
+    else:
+        return View(row, index.size, index)
+    if index.is_run and index.size == piece.width:
+        return piece
+    if scalar_of(piece).width == 1:
+        return broadcast(scalar_of(piece), index.size)
+    if index.distinct == 1 < index.size:
+        return broadcast(select(piece, index.start, 1), index.size)
+    if isinstance(piece, View) and (direct := index.through(piece.index)):
+        return view(piece.operands, direct)
+    if index.is_run and not isinstance(piece, View | Reduce):
+        return select(piece, index.start, index.size)
+    return View(row, index.size, index)
+
+
+def reduce(op: str, row: Row, index: Index, width: int) -> Expr:
+    """A `Reduce`, unless each column gets exactly one."""
+    return (
+        view(row, index.inverse()) if index.size == index.distinct == width else Reduce(row, width, index, op)
+    )
+
+
 def product(operand: Row, matrix: Matrix) -> Expr:
     return Slice((Product(operand, matrix.width, matrix),), matrix.width, 0)
 
@@ -262,6 +319,8 @@ def select(expr: Expr, start: int, width: int) -> Expr:
         return load(expr.source, expr.start + start, width)
     if isinstance(expr, Slice):
         return Slice(expr.operands, width, expr.start + start)
+    if isinstance(expr, View | Reduce):
+        return view((expr,), Index.of(start, [(width, 1)]))
     if not isinstance(expr, Elementwise):
         return broadcast(expr.operands[0], width)
     if (start, width) not in expr.parts:
@@ -294,13 +353,13 @@ def combine(function: Callable[..., Expr], *rows: Row) -> Row:
     return tuple(function(*(take(row, *span)[0] for row in rows)) for span in spans)
 
 
-def in_order(roots: Iterable[Expr]) -> list[Expr]:
-    """These expressions and all that they are made of, each after its operands."""
+def in_order(roots: Iterable[Expr], leaves: type[Expr] = Load) -> list[Expr]:
+    """These expressions and all that they are made of, down to `leaves`, each after its operands."""
     found: dict[Expr, None] = {}
 
     def visit(expr: Expr) -> None:
         if expr not in found:
-            for operand in expr.operands:
+            for operand in () if isinstance(expr, leaves) else expr.operands:
                 visit(operand)
             found[expr] = None
 

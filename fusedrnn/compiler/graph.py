@@ -7,7 +7,7 @@ Its expressions load from these roles of buffer:
     grad_output    k is the gradient of output k
     grad_function  k is the gradient of all the outputs of custom function k, in that function's backward
 
-A clip also loads `clip.LIMITS` and `masks.MASKS`.
+A clip also loads `clip.LIMITS` and `masks.MASKS`, and the index of a maximum loads `expressions.POSITIONS`.
 """
 
 from collections.abc import Callable
@@ -86,6 +86,10 @@ class Graph(NamedTuple):
         rows = [*self.new_states, *self.outputs, *self.backward_rows()]
         rows += [each.operand for each in self.matrix_gradients]
         return ex.in_order(piece for row in rows for piece in row)
+
+    def has_axes(self) -> bool:
+        """Whether any of its work is along more than the one axis of a row."""
+        return any(isinstance(expr, ex.View | ex.Reduce) for expr in self.expressions())
 
     def with_forward(self, rewrite: Callable[[Expr], Expr]) -> "Graph":
         """The graph with each piece of its results and of its matrices' operands rewritten."""

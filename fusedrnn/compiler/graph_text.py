@@ -11,6 +11,7 @@ from typing import Any
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.expressions import AtenOp, Expr, Matrix, Row, Source
 from fusedrnn.compiler.graph import CustomFunction, Gradient, Graph, Input, MatrixGradient, Step
+from fusedrnn.compiler.indexing import Index
 from fusedrnn.compiler.lower.elementwise import ELEMENTWISE
 from fusedrnn.records.loops import PRIMITIVES
 
@@ -88,6 +89,10 @@ def _expression(name: str, operands: Row, width: int, data: Any) -> Expr:
             return ex.Broadcast(operands, width)
         case "sum":
             return ex.Sum(operands, width)
+        case "view":
+            return ex.View(operands, width, _index(*data))
+        case "reduce" if data[1] in ("sum", "max"):
+            return ex.Reduce(operands, width, _index(*data[0]), data[1])
         case "product":
             return ex.Product(operands, width, Matrix(*map(int, data)))
         case "slice":
@@ -104,6 +109,10 @@ def _expression(name: str, operands: Row, width: int, data: Any) -> Expr:
     raise RuntimeError(f"this compiled cell has the unknown op {name!r}")
 
 
+def _index(start: int, shape: list[int], strides: list[int]) -> Index:
+    return Index(int(start), tuple(map(int, shape)), tuple(map(int, strides)))
+
+
 def _size_checks(graph: Graph) -> Iterator[bool]:
     """All of these hold in a sound graph. `step` needs none, since only PyTorch runs it."""
     states = [x.width for x in graph.inputs[: len(graph.new_states)] if x.kind == "state"]
@@ -117,6 +126,10 @@ def _size_checks(graph: Graph) -> Iterator[bool]:
         inside = min(matrix) >= 0 and last < matrices.get(matrix.input, 0)
         return inside and (matrix.depth, matrix.width) == (ex.width_of(operand), width)
 
+    def lists(index: Index, count: int, among: int) -> bool:
+        simplest = index == Index.of(index.start, index.axes)
+        return simplest and index.is_sound() and index.size == count and index.stop <= among
+
     yield [*map(ex.width_of, graph.new_states)] == [*map(ex.width_of, graph.grad_states)] == states
     yield all(x.kind != "state" for x in graph.inputs[len(states) :])
     yield from (fits(matrix, operand, ex.width_of(grad)) for matrix, operand, grad in graph.matrix_gradients)
@@ -124,6 +137,14 @@ def _size_checks(graph: Graph) -> Iterator[bool]:
         operands = [operand.width for operand in x.operands]
         yield x.width > 0
         match x:
+            case ex.Load(source=Source(role=ex.POSITIONS)):
+                yield not operands and 0 <= x.start <= x.source.number - x.width
+            case ex.View():
+                yield lists(x.index, x.width, sum(operands))
+            case ex.Reduce():
+                yield lists(x.index, sum(operands), x.width) and (
+                    x.op == "sum" or x.index.distinct == x.width
+                )
             case ex.Load():
                 yield not operands and 0 <= x.start <= widths.get(x.source, 0) - x.width
             case ex.Product():

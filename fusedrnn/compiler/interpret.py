@@ -9,6 +9,7 @@ from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.capture.signatures import tensors_in
 from fusedrnn.compiler.expressions import Expr, Row, Source
 from fusedrnn.compiler.graph import Step
+from fusedrnn.compiler.indexing import Index
 from fusedrnn.reference.clip import without_derivative
 
 # All values are floats here, and PyTorch insists that these ops' conditions be bool.
@@ -37,7 +38,14 @@ class Interpreter:
 
     def _value(self, expr: Expr) -> Tensor:
         operands = [self.known[operand] for operand in expr.operands]
+        device = self.buffers[Source("input")].device
         match expr:
+            case ex.Load(source=Source(role=ex.POSITIONS)):
+                return torch.arange(expr.start, expr.start + expr.width, device=device).unsqueeze(0)
+            case ex.View():
+                return self._joined(expr.operands).index_select(1, expr.index.columns(device))
+            case ex.Reduce():
+                return _reduced(self._joined(expr.operands), expr)
             case ex.Load():
                 return self.buffers[expr.source].narrow(1, expr.start, expr.width)
             case ex.Constant():
@@ -67,6 +75,15 @@ class Interpreter:
         copy = Interpreter(self.step, dict(self.buffers), self.rows)
         copy.known = dict(self.known)
         return copy
+
+
+def _reduced(terms: Tensor, expr: ex.Reduce) -> Tensor:
+    start, shape, strides = expr.index
+    terms, axes = terms.view(len(terms), *shape), [1 + k for k, stride in enumerate(strides) if not stride]
+    if axes:
+        terms = terms.sum(axes) if expr.op == "sum" else terms.amax(axes)
+    columns = Index.of(start, (axis for axis in expr.index.axes if axis[1])).columns(terms.device)
+    return terms.new_zeros(len(terms), expr.width).index_add(1, columns, terms.reshape(len(terms), -1))
 
 
 class _Custom(torch.autograd.Function):

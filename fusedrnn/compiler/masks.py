@@ -29,7 +29,7 @@ class Masking(NamedTuple):
     def where(self, mask: Expr, value: Expr, otherwise: Expr | float = 0) -> Expr:
         return ex.where(mask, value, otherwise) if self.on else value
 
-    def carried(self, index: int, row: Row) -> Row:
+    def carried(self, carry: Source, row: Row) -> Row:
         """Past a row's end, its state and that state's gradient pass by unchanged."""
-        old = ex.load(Source("carry", index), 0, ex.width_of(row))
+        old = ex.load(carry, 0, ex.width_of(row))
         return ex.combine(lambda *pieces: self.where(ACTIVE, *pieces), row, (old,))

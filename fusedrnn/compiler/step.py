@@ -14,6 +14,7 @@ from fusedrnn.compiler.lower.gradient_flow import Sources
 from fusedrnn.compiler.lower.inputs import Binding
 from fusedrnn.compiler.lower.integers import TOO_LARGE, IntegerWork
 from fusedrnn.compiler.lower.lowering import Lowering
+from fusedrnn.compiler.schedule.before import multiplies_in_loop, with_products_before
 
 MOST_CALLS = 1000  # of PyTorch, in a step
 MOST_EXPRESSIONS = 5000  # in a step and its derivative
@@ -26,6 +27,8 @@ class CompiledStep(NamedTuple):
     graph: str  # as text
     sources: tuple[Sources, ...]  # for each result
     integers: IntegerWork | None  # if only the values of a call can tell whether its integers are exact
+    has_axes: bool
+    multiplies_state: bool  # whether a product by a weight stays in the loop
 
 
 _outcomes: dict[Record, CompiledStep | Unsupported] = {}
@@ -46,10 +49,21 @@ def compile_step(record: Record) -> CompiledStep:
 def _outcome(record: Record) -> CompiledStep | Unsupported:
     if len(record.calls) > MOST_CALLS:
         return Unsupported(f"it makes {len(record.calls)} calls of PyTorch, and the limit is {MOST_CALLS}")
-    # If work on the inputs cannot be lowered, the second attempt leaves all of it to PyTorch.
+    # A few heads are best as pieces of a row, each with a product of its own. A matrix that meets no weights,
+    # or work that pieces cannot express, is lowered by axes.
+    has_matrix = any(hoist.is_matrix(spec.shape) for spec in record.specs[: record.states])
+    first = _attempt(record, by_axes=has_matrix)
+    if isinstance(first, CompiledStep) and not (has_matrix and first.multiplies_state):
+        return first
+    second = _attempt(record, by_axes=not has_matrix)
+    return second if isinstance(second, CompiledStep) or not has_matrix else first
+
+
+def _attempt(record: Record, by_axes: bool) -> CompiledStep | Unsupported:
+    # If work on the inputs cannot be lowered, the second try leaves all of it to PyTorch.
     for everything in (False, True):
         try:
-            return isolated(functools.partial(_compile, record, everything))
+            return isolated(functools.partial(_compile, record, everything, by_axes))
         except Unsupported as error:
             failure = Unsupported(*error.args).at(
                 error.line
@@ -61,10 +75,10 @@ def _outcome(record: Record) -> CompiledStep | Unsupported:
     return failure
 
 
-def _compile(record: Record, hoist_everything: bool) -> CompiledStep:
-    split = hoist.split(record, hoist_everything)
+def _compile(record: Record, hoist_everything: bool, by_axes: bool) -> CompiledStep:
+    split = hoist.split(record, hoist_everything, by_axes)
     hoist.check_hoisted(record, split)
-    lowered = Lowering(record, split)
+    lowered = Lowering(record, split, by_axes=by_axes)
     result = differentiate(lowered)
     if (size := len(result.expressions())) > MOST_EXPRESSIONS:
         raise Unsupported(
@@ -74,6 +88,6 @@ def _compile(record: Record, hoist_everything: bool) -> CompiledStep:
     if not integers.is_exact(dict.fromkeys(integers.given.values(), 1)):
         raise Unsupported(f"it {TOO_LARGE}")
     unsure = None if integers.is_exact(dict.fromkeys(integers.given.values(), math.inf)) else integers
-    return CompiledStep(
-        split, tuple(lowered.inputs.bindings), graph_text.to_text(result), lowered.sources, unsure
-    )
+    bindings, text = tuple(lowered.inputs.bindings), graph_text.to_text(result)
+    multiplies = multiplies_in_loop(with_products_before(result)[0])
+    return CompiledStep(split, bindings, text, lowered.sources, unsure, result.has_axes(), multiplies)

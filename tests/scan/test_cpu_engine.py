@@ -24,8 +24,8 @@ def launches():
 def test_no_work_is_done_for_a_row_that_has_ended():
     """This loop ignores its masks, so whatever it computed for the padding would show."""
     buffers = Buffer("step", 1), Buffer("step", 3), Buffer("sequence", 3), Buffer("carry", 3)
-    stores = Store(0, 1, 0, "set"), Store(0, 2, 0, "add"), Store(0, 3, 0, "set")
-    loop = Loop(buffers, (Stage((Pass(3, (Constant(1.0), Load(0, 0, True)), stores),), ()),))
+    stores = Store(0, 1, 0, "set", (1,)), Store(0, 2, 0, "add", (1,)), Store(0, 3, 0, "set", (1,))
+    loop = Loop(buffers, (Stage((Pass((3,), (Constant(1.0), Load(0, 0, (0,))), stores),), ()),))
     lengths = torch.tensor([1, 4, 0])
     active = (torch.arange(4)[:, None] < lengths).float().unsqueeze(2)
     output, visits, carry = (

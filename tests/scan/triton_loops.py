@@ -83,8 +83,8 @@ class Builder:
             values.append(Constant(x) if isinstance(x, float) else x)
             return len(values) - 1
 
-        stores = tuple(Store(number(expression), *place) for expression, *place in stores)
-        self.passes.append(Pass(width, tuple(values), stores))
+        stores = tuple(Store(number(x), *place, (int(place[-1] != "sum"),)) for x, *place in stores)
+        self.passes.append(Pass((width,), tuple(values), stores))
 
     def end_stage(self, *products):
         """Each product is (operand, result), and gets a matrix of its own."""
@@ -98,11 +98,11 @@ class Builder:
 
 
 def load(buffer, start=0):
-    return Load(buffer, start, False)
+    return Load(buffer, start, (1,))
 
 
 def scalar(buffer, start=0):
-    return Load(buffer, start, True)
+    return Load(buffer, start, (0,))
 
 
 def gated(H, gates=3, heads=1, norm=False, wide_sum=False):

@@ -6,6 +6,7 @@ and the rest need no rule, and work that mixes rows shows as labels from two row
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from torch import Tensor
 
 from fusedrnn.compiler.capture.signatures import memory_of
 from fusedrnn.compiler.errors import Unsupported
-from fusedrnn.compiler.expressions import Detach, Row, broadcast, constant, elementwise, take, width_of
+from fusedrnn.compiler.expressions import Detach, Row, broadcast, constant, elementwise, take, view, width_of
+from fusedrnn.compiler.indexing import Index
 
 MOST_PIECES = 256  # into which a step may cut one row
+MOST_COLUMNS = 1 << 23  # that one sequence may have in a value with several axes
 
 # A label is column * COLUMN + (row + 1) * ROW + DETACHED if no gradient passes. The columns of all values
 # are numbered in one sequence. An element that belongs to no row has 0 in place of row + 1.
@@ -50,8 +53,10 @@ def mixes_rows() -> Unsupported:
 
 
 class Elements:
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
+    """With `by_axes`, labels that follow a shape and strides become one view, however many runs they have."""
+
+    def __init__(self, rows: int, by_axes: bool) -> None:
+        self.rows, self.by_axes = rows, by_axes
         self._values: list[Value] = []
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by address: a dummy, kept alive, and its labels
 
@@ -111,18 +116,26 @@ class Elements:
     def layout(self, *operands: Tensor) -> Layout:
         """Where the rows lie in the result of element-wise work on labels of one shape."""
         shape, size = operands[0].shape, operands[0].numel()
-        rows = torch.stack([row_numbers(labels) for labels in operands]).amax(0)
+        self.check_size(size)
+        rows = functools.reduce(torch.maximum, (_unrepeated(row_numbers(_unrepeated(x))) for x in operands))
         if not rows.any():
             return Layout(1, 0, size)
-        expected = torch.arange(1, self.rows + 1).unsqueeze(1)
+        expected, rows = torch.arange(1, self.rows + 1).unsqueeze(1), torch.atleast_1d(rows)
         for axis, length in enumerate(shape or (1,)):
             if length % self.rows == 0:  # the batch may have been merged with the axis after or before it
-                after = math.prod(shape[axis + 1 :])
-                for inner in (after * length // self.rows, after):
-                    found = rows.reshape(-1, self.rows, inner)
+                after, along = math.prod(shape[axis + 1 :]), rows.movedim(axis, -1)
+                along = along.expand(*along.shape[:-1], length)
+                for merged in (length // self.rows, 1):
+                    found = along.reshape(-1, self.rows, merged)
                     if ((found == expected) | (found == 0)).all():
-                        return Layout(len(found), self.rows, inner)
+                        return Layout(size // (self.rows * merged * after), self.rows, merged * after)
         raise mixes_rows()
+
+    def check_size(self, elements: int) -> None:
+        if self.by_axes and elements > self.rows * MOST_COLUMNS:
+            raise Unsupported(
+                f"has {elements // self.rows} elements for a sequence, and the limit is {MOST_COLUMNS}"
+            )
 
     def row(self, labels: Tensor, layout: Layout) -> Row:
         """The expressions for one row's elements, having checked that every row is made in the same way."""
@@ -137,6 +150,8 @@ class Elements:
         ):
             raise mixes_rows()
 
+        if self.by_axes and (viewed := self._view(first, step)):
+            return viewed
         pieces: Row = ()
         for start, width, stride in runs(first, (0, COLUMN), breaks=step):
             column, detached = int(first[start]) // COLUMN, int(first[start]) & DETACHED
@@ -145,6 +160,47 @@ class Elements:
             read = tuple(elementwise(Detach, [piece], False) for piece in read) if detached else read
             pieces += read if width_of(read) == width else (broadcast(read[0], width),)
         return pieces
+
+    def _view(self, labels: Tensor, step: Tensor) -> Row | None:
+        """One view of one value, if that is what these labels are, and they are not a single run."""
+        index, corner = index_of(labels), int(labels[0])
+        if index is None or index.strides in ((), (0,), (1,)) or bool((step != step[0]).any()):
+            return None
+        value, stride = self.value_at(index.start), int(step[0]) // COLUMN
+        start, stop = index.start - value.first, index.stop - value.first
+        if stop > value.width:
+            return None
+        # Reading whole blocks of the outermost axis, as for `h[:, :, 1:]`, leaves the value's own axes whole.
+        size, block = max(index.axes, key=lambda axis: axis[1])
+        first = start - start % block
+        if not stop <= first + size * block <= (stride or value.width):
+            first, size, block = start, 1, stop - start
+        result = view(value.read(first, size * block, stride), index._replace(start=start - first))
+        return (elementwise(Detach, [result], False) if corner & DETACHED else result,)
+
+
+def _unrepeated(labels: Tensor) -> Tensor:
+    """The same numbers, with a size of 1 along each axis that only repeats them, as a broadcast does."""
+    for axis in range(labels.dim()):
+        first = labels.narrow(axis, 0, 1)
+        if labels.stride(axis) == 0 or torch.equal(labels, first.expand_as(labels)):
+            labels = first
+    return labels
+
+
+def index_of(labels: Tensor) -> Index | None:
+    """The index that lists the columns of these labels [n], if there is one."""
+    axes: list[tuple[int, int]] = []
+    while len(labels) > 1:
+        differences = labels.diff()
+        stride, changes = int(differences[0]), (differences != differences[0]).nonzero()
+        size = int(changes[0]) + 1 if len(changes) else len(labels)
+        if len(labels) % size or stride % COLUMN or bool(((changes + 1) % size).any()):
+            return None
+        axes.insert(0, (size, stride // COLUMN))
+        labels = labels[::size]
+    index = Index.of(int(labels[0]) // COLUMN, axes)
+    return index if index.is_sound() else None
 
 
 def row_numbers(labels: Tensor) -> Tensor:

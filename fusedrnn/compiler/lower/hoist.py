@@ -5,6 +5,7 @@ input is better left in the loop, where it is fused. A product of an input is le
 it out, even where it is part of a larger call such as `lstm_cell`.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,8 +28,11 @@ class Split(NamedTuple):
     has_rows: frozenset[int]  # the tensors that come from the state or the inputs
 
 
-def split(record: Record, everything: bool) -> Split:
-    """With `everything`, hoist all that does not depend on the state, and not only what gains by it."""
+def split(record: Record, everything: bool, by_axes: bool = False) -> Split:
+    """With `everything`, hoist all that does not depend on the state, and not only what gains by it.
+
+    With `by_axes` the loop can take outer products, so those stay in it in any case.
+    """
     base = list(range(len(record.specs)))  # for a view, the tensor whose memory it shares
     has_rows = set(range(record.states + record.inputs))
     inputs = range(record.states, record.states + record.inputs)
@@ -48,6 +52,9 @@ def split(record: Record, everything: bool) -> Split:
     functions = [c for c in record.calls if isinstance(c, FunctionCall) or "placed_clip" in c.signature.ops]
     custom = {number for call in functions for number in call.outputs}
     in_core = _close(record, base, {k for k, call in enumerate(record.calls) if custom & {*call.outputs}})
+    if by_axes:
+        spreading = {k for k, call in enumerate(record.calls) if _spreads(record, call, has_rows)}
+        in_core = _close(record, base, in_core | spreading)
     if not everything:
         in_core = _close(record, base, in_core | _fused(record, base, has_rows, in_core))
 
@@ -56,6 +63,23 @@ def split(record: Record, everything: bool) -> Split:
     read = [*record.results, *(number for call in core for number in _reads(call))]
     made = {number for call in hoisted for number in call.outputs if number not in call.inputs}
     return Split(hoisted, core, tuple(sorted(made.intersection(read))), frozenset(has_rows))
+
+
+def _spreads(record: Record, call: Call | FunctionCall, has_rows: set[int]) -> bool:
+    """Whether a call makes a matrix for each row out of smaller things. For all steps, that would be huge."""
+    given = [record.specs[number] for number in call.inputs]
+    if not isinstance(call, Call) or call.signature.random or has_rows.isdisjoint(call.inputs):
+        return False
+    if not all(spec.dtype.is_floating_point or spec.dtype == torch.bool for spec in given):
+        return False  # such as an embedding
+    largest = max(math.prod(spec.shape) for spec in given)
+    shapes = [record.specs[number].shape for number in call.outputs]
+    return any(is_matrix(shape) and math.prod(shape) > largest for shape in shapes)
+
+
+def is_matrix(shape: Sequence[int]) -> bool:
+    """Whether a tensor [B, ...] has several axes for each row."""
+    return sum(size > 1 for size in shape[1:]) > 1
 
 
 def _mutated(call: Call | FunctionCall) -> list[int]:

@@ -16,6 +16,7 @@ from fusedrnn.compiler.capture.signatures import mapped, memory_of, on_cpu, tens
 from fusedrnn.compiler.errors import Line, Unsupported
 from fusedrnn.compiler.expressions import Row
 from fusedrnn.compiler.graph import CustomFunction
+from fusedrnn.compiler.lower.along_axes import ALONG_AXES
 from fusedrnn.compiler.lower.elements import DETACHED, Elements, Layout, mixes_rows
 from fusedrnn.compiler.lower.elementwise import ELEMENTWISE, FILLS, ON_BOOLS
 from fusedrnn.compiler.lower.gradient_flow import Sources, sources_of
@@ -27,16 +28,21 @@ from fusedrnn.compiler.lower.rules import RULES, Rules
 
 # These only copy elements, so they do to the labels what they do to the tensors.
 _COPIES = frozenset(["cat", "stack", "clone", "flip", "roll", "repeat"])
-_COMPILED = _COPIES.union(["_to_copy", "copy"], FILLS, ELEMENTWISE, RULES)
+_COMPILED = _COPIES.union(["_to_copy", "copy"], FILLS, ELEMENTWISE, RULES, ALONG_AXES)
 
 
 class Lowering(torch_compat.DispatchMode):
-    """`results` has a row for each new state and each output. `kinds` is as for `Inputs`."""
+    """`results` has a row for each new state and each output. `kinds` is as for `Inputs`.
 
-    def __init__(self, record: Record, split: Split, kinds: Sequence[str] = ()) -> None:
+    With `by_axes`, a further axis becomes a stride. Without, it cuts a row into a piece for each place along it.
+    """
+
+    def __init__(
+        self, record: Record, split: Split, kinds: Sequence[str] = (), by_axes: bool = False
+    ) -> None:
         super().__init__()
-        self.record, self.rows = record, record.specs[record.states].shape[0]
-        self.elements, self.tensors = Elements(self.rows), Tensors()
+        self.record, self.rows, self.by_axes = record, record.specs[record.states].shape[0], by_axes
+        self.elements, self.tensors = Elements(self.rows, by_axes), Tensors()
         self.inputs = Inputs(record, self.rows, kinds)
         self.rules = Rules(self.elements, self.inputs)
         self.lines: dict[str, Line] = {}  # where each ATen op was first called
@@ -66,6 +72,8 @@ class Lowering(torch_compat.DispatchMode):
         if dtype.is_complex or (dtype == torch.float64 and shape):
             raise Unsupported(f"the kernels take float32, float16 and bfloat16, not {dtype}")
 
+        if has_rows:
+            self.elements.check_size(size)
         read = functools.partial(self.inputs.read, number, kind, has_rows)
         layout = Layout(1, self.rows, size // self.rows) if has_rows else Layout(1, 0, size)
         labels = self.elements.label_reads(read, layout, shape, number if kind == "shared" else None)
@@ -87,8 +95,10 @@ class Lowering(torch_compat.DispatchMode):
 
     def _result(self, number: int) -> Row:
         tensor = self.tensors[number]
-        if not tensor.numel() or not (tensor.is_floating_point() or tensor.dtype == torch.bool):
+        if not tensor.numel() or (holds_integers(tensor) and not self.by_axes):
             raise Unsupported("it returns a tensor that is empty or holds integers").at(self.line)
+        if holds_integers(tensor):  # no cast follows that would round it as the kernels do
+            self.integers.add("add", (tensor, 0), {}, tensor)
         try:
             return self._row(self.elements.labels(tensor))
         except Unsupported as failure:
@@ -164,6 +174,11 @@ class Lowering(torch_compat.DispatchMode):
 
         self.lines.setdefault(name.removesuffix("_"), self.line)
         labels = self._lower(op, args, kwargs, outputs[0] if outputs else None)
+        if name in ("max", "min", "argmax", "argmin"):  # the last result is an index
+            self.integers.add("full", (args[0].numel() // outputs[0].numel(),), {}, outputs[-1])
+        if isinstance(labels, tuple):
+            labels, indices = (each.reshape(outputs[0].shape) for each in labels)
+            self.elements.twin(outputs[1]).copy_(indices | DETACHED)
         target = self.elements.twin(outputs[0])
         hidden_from_autograd = not (outputs[0].requires_grad and torch.is_grad_enabled())
         if written and hidden_from_autograd and not (target & DETACHED).all():
@@ -172,8 +187,8 @@ class Lowering(torch_compat.DispatchMode):
         target.copy_(labels | (0 if differentiable and torch.is_grad_enabled() else DETACHED))
         return result
 
-    def _lower(self, op: Any, args: Any, kwargs: dict[str, Any], output: Tensor | None) -> Tensor:
-        """The labels of an op's first result."""
+    def _lower(self, op: Any, args: Any, kwargs: dict[str, Any], output: Tensor | None) -> Any:
+        """The labels of an op's first result, or of both if the second is an index."""
         name = op.overloadpacket.__name__.removesuffix("_")
         if output is not None and output.dtype == torch.bool:
             name = ON_BOOLS.get(name, name)
@@ -184,7 +199,8 @@ class Lowering(torch_compat.DispatchMode):
             raise Unsupported("computes in float64")
         if _rounds(name, args, output.dtype):
             raise Unsupported(f"rounds a value to {output.dtype}")
-        self.integers.add(name, args, kwargs, output)
+        if name not in ALONG_AXES:
+            self.integers.add(name, args, kwargs, output)
         given = mapped(args, lambda x: self.elements.labels(x) if isinstance(x, Tensor) else x)
         if name in FILLS:
             value = FILLS[name](*given)
@@ -202,7 +218,10 @@ class Lowering(torch_compat.DispatchMode):
             raise Unsupported(f"computes in {output.dtype}, which wraps around")
         if name in ELEMENTWISE:
             return self.rules.map(name, *given, **kwargs)
-        return RULES[name](self.rules, *given, **kwargs).reshape(output.shape)
+        if name in ALONG_AXES and not args[0].is_floating_point():
+            raise Unsupported(f"uses aten.{name} on {args[0].dtype}, and that compiles only for floats")
+        labels = (RULES.get(name) or ALONG_AXES[name])(self.rules, *given, **kwargs)
+        return labels if isinstance(labels, tuple) else labels.reshape(output.shape)
 
     def _cast(self, labels: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
         """The kernels compute in float32, so a cast to one of the step's own float dtypes does nothing."""

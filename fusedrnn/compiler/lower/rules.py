@@ -14,6 +14,7 @@ from fusedrnn.compiler.capture.signatures import tensors_in
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.compiler.expressions import AtenOp, Expr, Matrix, Row
 from fusedrnn.compiler.graph import CustomFunction, Tally, whole
+from fusedrnn.compiler.indexing import Index, dense_strides
 from fusedrnn.compiler.lower.elements import (
     COLUMN,
     DETACHED,
@@ -25,6 +26,8 @@ from fusedrnn.compiler.lower.elements import (
     runs,
 )
 from fusedrnn.compiler.lower.inputs import Inputs
+
+_MOST_VECTORS = 32  # of a row, that get a product each in a step that is lowered by axes
 
 
 class Rules:
@@ -75,6 +78,8 @@ class Rules:
 
     def sum(self, labels: Tensor, axes: Any = None, keepdim: bool = True, dtype: Any = None) -> Tensor:
         """The result keeps the summed axes, with size 1."""
+        if self.elements.by_axes:
+            return self.reduce("sum", labels, axes)
         axes = sorted(axis % max(labels.dim(), 1) for axis in axes or range(labels.dim()))
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(labels.shape))
         count = labels.numel() // math.prod(shape)
@@ -87,6 +92,25 @@ class Rules:
             raise Unsupported(f"takes more than {MOST_PIECES} sums along one row")
         groups = (ex.take(row, start, count) for start in range(0, ex.width_of(row), count))
         return self.elements.label(tuple(_added([*map(ex.total, group)]) for group in groups), layout, shape)
+
+    def reduce(self, op: str, labels: Tensor, axes: Any) -> Tensor:
+        """A sum or a maximum along any axes but the batch. The result keeps them, with size 1."""
+        if not self.elements.by_axes:
+            raise Unsupported("takes a maximum, which needs a step to be lowered by axes")
+        axes = {axis % max(labels.dim(), 1) for axis in axes or range(labels.dim())}
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(labels.shape))
+        layout, steps = self.elements.layout(labels), dense_strides(labels.shape)
+        sizes, kept, inner = list(labels.shape), list(shape), math.prod(shape)
+        if layout.rows > 1:
+            batch = next(axis for axis, step in enumerate(steps) if step <= layout.inner)
+            if batch in axes:
+                raise mixes_rows()
+            sizes[batch] = kept[batch] = sizes[batch] // self.rows
+            inner = layout.inner // steps[batch] * math.prod(shape[batch + 1 :])
+        strides = (0 if axis in axes else step for axis, step in enumerate(dense_strides(kept)))
+        index, width = Index.of(0, zip(sizes, strides, strict=True)), math.prod(kept)
+        result = ex.reduce(op, self.elements.row(labels, layout), index, width)
+        return self.elements.label((result,), Layout(width // inner, layout.rows, inner), shape)
 
     def mean(self, labels: Tensor, axes: Any = None, keepdim: bool = True, dtype: Any = None) -> Tensor:
         sums = self.sum(labels, axes)
@@ -113,8 +137,10 @@ class Rules:
     def norm(
         self, labels: Tensor, order: float = 2, axes: Any = None, keepdim: bool = True, dtype: Any = None
     ) -> Tensor:
-        if order not in (1, 2):
-            raise Unsupported(f"takes a norm of order {order}, and only 1 and 2 compile")
+        if order not in (1, 2, math.inf):
+            raise Unsupported(f"takes a norm of order {order}, and only 1, 2 and inf compile")
+        if order == math.inf:
+            return self.reduce("max", self.map("abs", labels), axes)
         if order == 1:
             return self.sum(self.map("abs", labels), axes)
         return self.root(self.sum(self.map("mul", labels, labels), axes))
@@ -143,21 +169,40 @@ class Rules:
         return self.map("add", result, bias, alpha=beta) if beta else result
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        """[G, M, K] @ [G, K, N], or fewer axes. Each of a row's vectors, one for each head, is a product."""
+        """[G, M, K] @ [G, K, N], or fewer axes."""
         if right.dim() == 1:
             return self.matmul(left, right.unsqueeze(1)).squeeze(1)
         if left.dim() == 2:
             return self.matmul(left[None], right[None])[0]
+        try:
+            return self._by_weights(left, right)
+        except Unsupported:
+            if not self.elements.by_axes:
+                raise
+        return self._sum_of_products(left, right)
+
+    def _sum_of_products(self, left: Tensor, right: Tensor) -> Tensor:
+        """A product of a sequence's own values. Its terms lie in the order of the larger operand's columns."""
+        larger = max(left, right, key=Tensor.numel)
+        in_order = 1 in larger.shape[1:] or bool(larger[0, 0, 1] <= larger[0, 1, 0])
+        order = (0, 1, 2, 3) if in_order else (0, 2, 1, 3) if larger is left else (0, 1, 3, 2)
+        terms = self.map("mul", left.unsqueeze(3).permute(order), right.unsqueeze(1).permute(order))
+        return self.reduce("sum", terms, [order.index(2)]).squeeze(order.index(2))
+
+    def _by_weights(self, left: Tensor, right: Tensor) -> Tensor:
+        """Each of a row's vectors, one for each head, is a product."""
         if row_numbers(right).any():
             if row_numbers(left).any():
                 raise Unsupported("multiplies two matrices that both depend on the step, or mixes its rows")
-            return self.matmul(right.mT, left.mT).mT
+            return self._by_weights(right.mT, left.mT).mT
         (G, M, K), N = left.shape, right.shape[2]
         layout = self.elements.layout(left)
         if not layout.rows and M == self.rows:  # the operand is a [B, K] that the step closes over
             layout = Layout(G, M, K)
         if not layout.rows or layout.inner % K:
             raise mixes_rows()
+        if self.elements.by_axes and (N == 1 or G * M > _MOST_VECTORS * self.rows):
+            raise Unsupported("is better as a sum of products")
         operands, vectors = self.elements.row(left, layout), layout._replace(inner=layout.inner // K)
         row: Row = ()
         for index, matrices in enumerate(vectors.by_row(torch.arange(G).repeat_interleave(M)).T):

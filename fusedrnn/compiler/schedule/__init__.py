@@ -7,6 +7,7 @@ Lengths, resets, truncation and the clip become element-wise work here, so no ba
     saving     chooses what forward keeps for backward
     unreached  leaves out what the loss does not reach
     loops      orders the rows that a step writes into stages
+    strips     finds the axes along which a loop falls into independent parts
 
 Beside those of the graph, the loops' buffers have these roles:
 
@@ -14,6 +15,8 @@ Beside those of the graph, the loops' buffers have these roles:
     before     the result of a product of an input, for all steps
     output     an output
     saved      what backward needs of forward
+    kept       a state at the start of each stretch, where backward replays forward
+    replay     such a state, on its way through the replay
     gradient   what the work after the backward loop needs of it
     tally      for a clipper, how many steps of each row it has clipped and zeroed
 """

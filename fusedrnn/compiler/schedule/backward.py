@@ -7,7 +7,8 @@ from fusedrnn.compiler import clip, masks
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.expressions import Expr, Load, Matrix, Row, Source
 from fusedrnn.compiler.graph import Graph
-from fusedrnn.compiler.schedule.forward import Forward
+from fusedrnn.compiler.schedule.before import product_after
+from fusedrnn.compiler.schedule.forward import Forward, write_step
 from fusedrnn.compiler.schedule.loops import BoundLoop, LoopBuilder
 from fusedrnn.compiler.schedule.unreached import Origins, Results, without_unreached
 from fusedrnn.records.loops import Buffer
@@ -67,7 +68,12 @@ def schedule_backward(forward: Forward, variant: BackwardVariant) -> Backward:
             return ex.load(Source("carry", expr.source.number), expr.start, expr.width)
         return forward.saved.loads.get(expr)
 
-    loop, value = LoopBuilder(buffers.__getitem__), ex.rewriter(read)
+    loop, value = LoopBuilder(buffers.__getitem__, forward.graph.has_axes()), ex.rewriter(read)
+    kept = {Source("replay", x.number): x for x in buffers if x.role == "kept"}
+    if forward.replayed:
+        buffers |= {carry: buffers[Source("carry", carry.number)] for carry in kept}
+        write_step(loop, graph, forward.saved.rows, masks.Masking(forward.masked), "replay")
+        loop.end_replay()
     stored: dict[tuple[Row, bool], Source] = {}
 
     def learnt(row: Row) -> Row:
@@ -86,16 +92,16 @@ def schedule_backward(forward: Forward, variant: BackwardVariant) -> Backward:
     for index, row in enumerate(graph.grad_states):
         grads = [masking.where(masks.PASSES, value(piece)) for piece in row]
         flushed = tuple(ex.where(ex.apply("abs", grad) < _TINY, 0, grad) for grad in grads)
-        loop.write(Source("carry", index), masking.carried(index, flushed))
+        loop.write(Source("carry", index), masking.carried(Source("carry", index), flushed))
     for clipper, row in graph.tallies:
         buffers[Source("tally", clipper)] = Buffer("sequence", 2)
         loop.write(Source("tally", clipper), learnt(row), "add")
 
     terms = []
-    for input, start, width, row in graph.gradients:
+    for gradient in graph.gradients:
+        input, start, width, row = gradient
         each_step, target = graph.inputs[input].kind == "step", ex.load(Source("input", input), start, width)
-        product = ex.product_under(row[0]) if each_step and len(row) == 1 else None
-        if product is not None and product.width == row[0].width:
+        if product := product_after(graph, gradient):
             terms.append(Term(target, store(product.operands, each_step), product.matrix))
         else:
             terms.append(Term(target, store(row, each_step), None))
@@ -105,6 +111,7 @@ def schedule_backward(forward: Forward, variant: BackwardVariant) -> Backward:
     ]
     for_products = {source for (_, each_step), source in stored.items() if each_step}
     for_products -= {term.value for term in terms if term.matrix is None}
+    bound = loop.build(forward.loop.loop.strips is not None, kept)
     return Backward(
-        graph, buffers, loop.build(), terms, matrix_terms, forward.saved.only_for_products | for_products
+        graph, buffers, bound, terms, matrix_terms, forward.saved.only_for_products | for_products
     )

@@ -2,10 +2,13 @@
 
 Forward saves the state that each step read, and each sum. It also saves either the result of each product
 or the activations of those, whichever is smaller.
+
+A state that is larger than a step's inputs and outputs is not saved for all steps. Backward then replays forward
+for a stretch of steps at a time, and it is the replay that saves, into memory that stays in the cache.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.expressions import Expr, Load, Row, Source
@@ -15,6 +18,7 @@ from fusedrnn.compiler.schedule.loops import CHEAP
 
 # The activations have a buffer of their own, which then has the layout of a product and can take its memory.
 ACTIVATIONS, _VALUES = Source("saved", 0), Source("saved", 1)
+_COSTLY = ex.Slice | ex.Sum | ex.Reduce
 
 
 class Saved(NamedTuple):
@@ -35,6 +39,34 @@ def least_memory(graph: Graph, before: dict[Source, int]) -> Saved:
     return min((_saving(graph, activations) for activations in (True, False)), key=size)
 
 
+def for_replay(graph: Graph, before: dict[Source, int]) -> Saved:
+    """Saves all that is not cheap. Each value has a buffer of its own, since each may have other axes."""
+    roots = [piece for row in graph.backward_rows() for piece in row]
+    gradients = ex.derived_from(roots, lambda x: graph.result_of(x) is not None)
+    sources, loads = dict[Expr, Source](), dict[Expr, Expr]()
+
+    def note(expr: Expr) -> Expr | None:
+        if isinstance(expr, Load) and graph.kind_loaded(expr) == "state":
+            held: Expr = ex.load(expr.source, 0, graph.inputs[expr.source.number].width)
+            start = expr.start
+        elif expr not in gradients and (
+            isinstance(expr, _COSTLY) or (isinstance(expr, ex.Apply) and expr.op not in CHEAP)
+        ):
+            held, start = expr, 0
+        else:
+            return None
+        loads[expr] = ex.load(sources.setdefault(held, Source("saved", len(sources))), start, expr.width)
+        return expr
+
+    visit = ex.rewriter(note)
+    for root in roots:
+        visit(root)
+    operands = {row: cast(Load, row[0]) for _, row, _ in graph.matrix_gradients}  # each is a step's input
+    return Saved(
+        {source: (x,) for x, source in sources.items()}, frozenset(before), loads, operands, frozenset()
+    )
+
+
 def _saving(graph: Graph, activations: bool) -> Saved:
     roots = [piece for row in graph.backward_rows() for piece in row]
     gradients = ex.derived_from(roots, lambda x: graph.result_of(x) is not None)
@@ -50,7 +82,7 @@ def _saving(graph: Graph, activations: bool) -> Saved:
             before.add(expr.source)
         elif isinstance(expr, ex.Slice) and not activations:
             needed[expr] = ex.Slice(expr.operands, expr.operands[0].width, 0), expr.start
-        elif isinstance(expr, ex.Slice | ex.Sum) or (activations and _activated_column(expr) is not None):
+        elif isinstance(expr, _COSTLY) or (activations and _activated_column(expr) is not None):
             needed[expr] = expr, 0
         else:
             return None

@@ -1,7 +1,12 @@
-"""Recurrences on a CPU: one `engine` for all of them, which calls the `row_work` emitted for each."""
+"""Recurrences on a CPU. `passes` emits the code of a loop's passes, and one of two drivers runs it.
+
+The `engine` has time outermost, and calls a loop's `row_work` between its products. A loop with `strips` has
+time innermost, in its `strip_work`.
+"""
 
 from fusedrnn.cpu.runtime.matmul import matmul
 from fusedrnn.cpu.runtime.recurrence import Packing
 from fusedrnn.cpu.scan.launch import Ends, Launch, MatrixPlace, Place, Shape, run_loops
+from fusedrnn.cpu.scan.strips import run_strips
 
-__all__ = ["Ends", "Launch", "MatrixPlace", "Packing", "Place", "Shape", "matmul", "run_loops"]
+__all__ = ["Ends", "Launch", "MatrixPlace", "Packing", "Place", "Shape", "matmul", "run_loops", "run_strips"]

@@ -197,7 +197,7 @@ def run_loops(
     """
     matrices = [[x if 1 in x.stride() else x.contiguous() for x in each.matrices] for each in directions]
     addresses = [
-        [address for x in each.tensors for address in _addresses(x)] + [*map(_address, own)]
+        [address for x in each.tensors for address in addresses_of(x)] + [*map(_address, own)]
         for each, own in zip(directions, matrices, strict=True)
     ]
     first = directions[0]
@@ -210,7 +210,7 @@ def run_loops(
     _launch(loop, strides, layouts, shape)(*addresses)
 
 
-def _addresses(given: Tensor | Carry | Columns | None) -> tuple[int, int]:
+def addresses_of(given: Tensor | Carry | Columns | None) -> tuple[int, int]:
     if isinstance(given, Carry):
         return _address(given.initial), _address(given.final)
     if isinstance(given, Columns):

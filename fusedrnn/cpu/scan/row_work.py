@@ -15,19 +15,9 @@ from numba.core import cgutils
 
 from fusedrnn.cpu.runtime.machine_code import Library, object_file, optimized
 from fusedrnn.cpu.runtime.recurrence import row_stride
-from fusedrnn.cpu.runtime.vectors import (
-    I64,
-    LANES,
-    emit_address,
-    emit_broadcast,
-    emit_load,
-    emit_prefetch,
-    emit_store,
-    emit_sum_lanes,
-    vector_constant,
-)
-from fusedrnn.cpu.scan.primitives import EMITTERS
-from fusedrnn.records.loops import Apply, Buffer, Load, Loop, Pass
+from fusedrnn.cpu.runtime.vectors import I64, emit_prefetch
+from fusedrnn.cpu.scan.passes import Access, emit_pass
+from fusedrnn.records.loops import Buffer, Loop, Pass, Store
 
 _FLOATS = ir.FloatType().as_pointer()
 STAGE_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64.as_pointer(), *[I64] * 3])
@@ -94,15 +84,14 @@ def _relative(work: Pass, loop: Loop) -> tuple[Pass, list[tuple[int, bool, int]]
     """
     starts: dict[tuple[int, bool], int] = {}
 
-    def moved(access: Any, written: bool) -> Any:
+    def moved(access: Access) -> Access:
+        written = isinstance(access, Store)
         first = starts.setdefault((access.buffer, written), access.start)
         return replace(
             access, buffer=list(starts).index((access.buffer, written)), start=access.start - first
         )
 
-    values = tuple(moved(value, False) if isinstance(value, Load) else value for value in work.values)
-    stores = tuple(moved(store, True) for store in work.stores)
-    return Pass(work.width, values, stores), [(*key, start) for key, start in starts.items()]
+    return work.with_accesses(moved), [(*key, start) for key, start in starts.items()]
 
 
 def _emit_pointer(
@@ -127,52 +116,11 @@ def _emit_pass(module: Any, name: str, work: Pass, step_widths: tuple[int, ...])
     function.attributes.add("noinline")
     b = ir.IRBuilder(function.append_basic_block())
 
-    # What is the same in all columns is computed once, before the loop over them.
-    uniform: dict[int, Any] = {}
-    for index, value in enumerate(work.values):
-        if isinstance(value, Load):
-            if value.broadcast:
-                uniform[index] = emit_broadcast(
-                    b, b.load(b.gep(function.args[value.buffer], [I64(value.start)]))
-                )
-        elif not isinstance(value, Apply):
-            uniform[index] = vector_constant(value.value)
-        elif all(operand in uniform for operand in value.operands):
-            uniform[index] = EMITTERS[value.op](b, *(uniform[operand] for operand in value.operands))
-    sums = {s: cgutils.alloca_once_value(b, vector_constant(0)) for s in work.stores if s.mode == "sum"}
+    def prefetch(access: Access, column: Any) -> None:
+        if width := step_widths[access.buffer]:
+            ahead = b.add(column, b.mul(function.args[-1], I64(width)))
+            emit_prefetch(b, b.gep(function.args[access.buffer], [ahead]))
 
-    def columns(first: Any, count: int) -> None:
-        def address(access: Any) -> Any:
-            pointer, column = function.args[access.buffer], b.add(first, I64(access.start))
-            if width := step_widths[access.buffer]:
-                emit_prefetch(b, b.gep(pointer, [b.add(column, b.mul(function.args[-1], I64(width)))]))
-            return emit_address(b, pointer, column)
-
-        values = dict(uniform)
-        for index, value in enumerate(work.values):
-            if index not in values and isinstance(value, Load):
-                values[index] = emit_load(b, address(value), I64(count))
-            elif index not in values and isinstance(value, Apply):
-                values[index] = EMITTERS[value.op](b, *(values[operand] for operand in value.operands))
-        for store in work.stores:
-            result = values[store.value]
-            if store.mode == "sum":
-                inside = ir.VectorType(ir.IntType(1), LANES)([lane < count for lane in range(LANES)])
-                b.store(
-                    b.fadd(b.load(sums[store]), b.select(inside, result, vector_constant(0))), sums[store]
-                )
-                continue
-            if store.mode == "add":
-                result = b.fadd(emit_load(b, address(store), I64(count)), result)
-            emit_store(b, address(store), I64(count), result)
-
-    whole = work.width - work.width % LANES
-    if whole:
-        with cgutils.for_range_slice(b, I64(0), I64(whole), I64(LANES)) as (first, _):
-            columns(first, LANES)
-    if whole < work.width:
-        columns(I64(whole), work.width - whole)
-    for store, lanes in sums.items():
-        b.store(emit_sum_lanes(b, b.load(lanes)), b.gep(function.args[store.buffer], [I64(store.start)]))
+    emit_pass(b, work, lambda access: function.args[access.buffer], prefetch)
     b.ret_void()
     return function

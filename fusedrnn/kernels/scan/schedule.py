@@ -237,6 +237,6 @@ def _cut_to_one_width(loop: Loop) -> Loop:
                 for value in work.values
             )
             stores = (dataclasses.replace(store, start=store.start + shift) for store in work.stores)
-            yield Pass(width, tuple(values), tuple(stores))
+            yield Pass((width,), tuple(values), tuple(stores))
 
     return _rewritten(loop, cut)

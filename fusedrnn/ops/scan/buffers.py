@@ -12,6 +12,7 @@ from fusedrnn.compiler.schedule.backward import Backward
 from fusedrnn.compiler.schedule.forward import Forward
 from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.records.calls import ScanCall
+from fusedrnn.records.loops import STRETCH
 from fusedrnn.records.scan import FROZEN, SKIP
 
 
@@ -42,8 +43,10 @@ class Buffers(dict[Source, Tensor]):
         return tensor if self.stop - self.start == len(tensor) else tensor[self.start : self.stop]
 
     def empty(self, source: Source, copies: int = 1) -> Tensor:
-        """A step buffer, or several side by side."""
-        shape = self.stop - self.start, self.call.rows, copies * self.schedule.buffers[source].width
+        """A step buffer or a kept one, or several side by side."""
+        buffer, steps = self.schedule.buffers[source], self.stop - self.start
+        slices = (steps + STRETCH - 1) // STRETCH if buffer.kind == "kept" else steps
+        shape = slices, self.call.rows, copies * buffer.width
         dtype = dtype_of(self.call, self.schedule, source)
         return on_huge_pages(self.call.inputs[0].new_empty(shape, dtype=dtype))
 

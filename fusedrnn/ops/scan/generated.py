@@ -41,7 +41,7 @@ def _forward(call: ScanCall, keep: bool) -> list[Tensor]:
             weights = matrix.view_of(tensors[Source("input", matrix.input)])[None]
             product = matmul(tensors.operand(operand), weights, tensors.tokens_without(SKIP))
             tensors[Source("before", number)] = product.view(call.steps, call.rows, matrix.width)
-        for source in schedule.saved.rows:
+        for source in schedule.written:
             tensors[source] = tensors[spent[source]] if source in spent else tensors.empty(source)
     outputs = _empty_outputs(directions[0], len(directions))
     initial = call.inputs[: len(schedule.graph.new_states)]
@@ -104,7 +104,7 @@ def backward(
     forward, (start, stop, *_) = graphs.forward_schedule(call, keep=True), call.options
     schedule = graphs.backward_schedule(call, forward, graphs.reach_of(call, grads))
     directions = [Buffers(each, schedule, start, stop) for each in call.by_direction()]
-    count, D, windows = len(forward.graph.new_states), len(directions), loops.windows_of(call)
+    count, D, windows = len(forward.graph.new_states), len(directions), loops.windows_of(call, schedule.loop)
     spent = _written_over(schedule) if last and loops.on_cpu(call) else {}
     for d, tensors in enumerate(directions):
         # A hook on saved tensors may give them back with other strides.

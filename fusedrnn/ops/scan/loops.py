@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedrnn.compiler.expressions import Source
+from fusedrnn.compiler.expressions import POSITIONS, Source
 from fusedrnn.compiler.masks import MASKS
 from fusedrnn.compiler.schedule.loops import NUMBERS, BoundLoop
 from fusedrnn.dispatch.backend import CPU_IN_BFLOAT16, launchers
@@ -31,9 +31,9 @@ def matmul_of(call: ScanCall) -> Matmul:
     return functools.partial(launchers("cpu", "scan").matmul, bfloat16=call.backend == CPU_IN_BFLOAT16)
 
 
-def windows_of(call: ScanCall) -> Windows | None:
+def windows_of(call: ScanCall, bound: BoundLoop) -> Windows | None:
     """The windows that a backward loop runs side by side, counted from its first step."""
-    if not call.options.bptt_steps or not on_cpu(call):
+    if not call.options.bptt_steps or not on_cpu(call) or bound.loop.strips is not None:
         return None
     origin, length, number = call.options.windows()
     joined = -(-number // -(-_ENOUGH_ROWS // call.rows))  # the masks make the cuts inside a joined window
@@ -72,6 +72,8 @@ def run_loop(
         if source.role == "carry":
             initial, final = carry = carries[source.number]
             return carry if D == 1 else Carry(None if initial is None else initial[d], final[d])
+        if source.role == POSITIONS:
+            return torch.arange(source.number, dtype=torch.float32, device=call.inputs[0].device)
         if source in shared:
             return shared[source] if D == 1 else Columns(shared[source], d * shared[source].shape[2] // D)
         return constants(bound.numbers, call.inputs[0].device) if source == NUMBERS else directions[d][source]
@@ -84,7 +86,10 @@ def run_loop(
         )
         for d, tensors in enumerate(directions)
     ]
-    if on_cpu(call):
+    if on_cpu(call) and bound.loop.strips is not None:
+        for each in runs:
+            launchers("cpu", "scan").run_strips(bound.loop, each, steps, call.rows)
+    elif on_cpu(call):
         masks = bound.sources.index(MASKS) if MASKS in bound.sources else None
         bfloat16 = call.backend == CPU_IN_BFLOAT16
         launchers("cpu", "scan").run_loops(bound.loop, runs, steps, call.rows, masks, windows, bfloat16)

@@ -1,0 +1,284 @@
+"""Compiles a `Loop` that has strips to one function, which takes a strip through all its steps.
+
+    void strip(int64 *addresses, float *memory, int64 steps, int64 rows, int64 reverse, int64 row, int64 number)
+
+`addresses` has two for each buffer, of which a carry uses both: where it starts from, and where it ends.
+`memory` is the thread's own, and holds the strip's part of each private buffer.
+
+A strip has a few vectors' worth of one strip axis, the *lane axis*, and a single place along each of the others.
+In `memory` the lane axis is the innermost, so a sum along any other axis is plain additions of vectors.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from fusedrnn.cpu.runtime.machine_code import Library, object_file, optimized
+from fusedrnn.cpu.runtime.memory import LINE
+from fusedrnn.cpu.runtime.recurrence import row_stride
+from fusedrnn.cpu.runtime.vectors import I64, LANES, emit_prefetch
+from fusedrnn.cpu.scan.passes import MOST_VECTORS, Access, emit_pass
+from fusedrnn.records.loops import PRIVATE, STRETCH, Constant, Load, Loop, Pass, Stage, Store
+
+_FLOATS = ir.FloatType().as_pointer()
+STRIP_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), _FLOATS, *[I64] * 5])
+
+_STATE_FLOATS = 1 << 12  # of a strip's widest carry. Both of its halves then fit the first-level cache
+_STEPS_AHEAD, _MOST_PREFETCHED = (
+    4,
+    256,
+)  # a strip's share of a step is too short for the processor to prefetch
+_OUTSIDE = -1  # in place of a buffer: the tensor at the other end of a carry's copy
+
+
+class StripWork(NamedTuple):
+    address: int
+    strips: int  # in a row
+    floats: int  # of `memory`
+    summed: frozenset[int]  # the buffers in which several strips add to one column
+    library: Library
+
+
+def compile_strip_work(loop: Loop) -> StripWork:
+    sizes, lane_axis = loop.strips or (), _lane_axis(loop)
+    extents = [1] * len(sizes)
+    if lane_axis is not None:
+        widest = max((x for x in loop.buffers if x.kind == "carry"), key=lambda x: x.width)
+        vectors = min(max(_STATE_FLOATS * math.prod(sizes) // (widest.width * LANES), 1), MOST_VECTORS)
+        extents[lane_axis] = min(vectors * LANES, sizes[lane_axis])
+    counts = [-(-size // extent) for size, extent in zip(sizes, extents, strict=True)]
+
+    module = ir.Module()
+    b = ir.IRBuilder(ir.Function(module, STRIP_TYPE, "strip").append_basic_block())
+    number = b.function.args[-1]
+    firsts = [
+        b.mul(b.urem(b.udiv(number, I64(math.prod(counts[axis + 1 :]))), I64(counts[axis])), I64(extent))
+        for axis, extent in enumerate(extents)
+    ]
+    if lane_axis is not None and (
+        rest := sizes[lane_axis] % extents[lane_axis]
+    ):  # the last strip is narrower
+        with b.if_then(b.icmp_signed("==", firsts[lane_axis], I64(sizes[lane_axis] - rest))):
+            _Strip(b, loop, lane_axis, rest, firsts).emit()
+            b.ret_void()
+    floats = _Strip(b, loop, lane_axis, math.prod(extents), firsts).emit()
+    b.ret_void()
+    library = Library(object_file(optimized(module)))
+    summed = (x.buffer for work in loop.passes for x in work.stores if _crosses_strips(loop, x))
+    return StripWork(library.address("strip"), math.prod(counts), floats, frozenset(summed), library)
+
+
+def _lane_axis(loop: Loop) -> int | None:
+    """A strip axis that fills half a vector at least, and along which no step buffer's columns lie apart."""
+    timed = [x for work in loop.passes for x in work.accesses if loop.buffers[x.buffer].kind == "step"]
+    axes = [k for k, size in enumerate(loop.strips or ()) if 2 * size >= LANES]
+    return next((axis for axis in reversed(axes) if all(x.strides[axis] <= 1 for x in timed)), None)
+
+
+def _crosses_strips(loop: Loop, store: Store) -> bool:
+    outside = loop.buffers[store.buffer].kind not in PRIVATE
+    return outside and store.mode != "set" and 0 in store.strides[: len(loop.strips or ())]
+
+
+class _Strip:
+    """Emits the code for a strip that has `lanes` places of the lane axis, and starts at `firsts`."""
+
+    def __init__(self, b: Any, loop: Loop, lane_axis: int | None, lanes: int, firsts: Sequence[Any]) -> None:
+        self.b, self.loop, self.lane_axis, self.lanes, self.firsts = b, loop, lane_axis, lanes, firsts
+        self.sizes = loop.strips or ()
+        self.addresses, self.memory, self.steps, self.rows, reverse, self.row, _ = b.function.args
+        self.reverse = b.icmp_signed("!=", reverse, I64(0))
+        self.floats = 0
+        self.own: dict[int, tuple[Any, int]] = {}  # for each buffer in `memory`, its start and a copy's size
+        for index, buffer in enumerate(loop.buffers):
+            if buffer.kind in PRIVATE:
+                copies = {"carry": 2, "replayed": STRETCH}.get(buffer.kind, 1)
+                self._allocate(index, self._in_memory(index, buffer.width), copies)
+        self.staged: dict[tuple[Access, tuple[int, ...]], Access] = {}
+        self.opening: list[Pass] = []  # these run before the first step, and the next after the last
+        self.closing: list[Pass] = []
+
+    def _allocate(self, buffer: int, size: int, copies: int = 1) -> None:
+        self.own[buffer] = self.b.gep(self.memory, [I64(self.floats)]), row_stride(size)
+        self.floats += copies * row_stride(size)
+
+    def _in_memory(self, buffer: int, columns: int) -> int:
+        """How far apart in `memory` two of a strip's columns lie that are this far apart in a private buffer."""
+        strides = self.loop.buffers[buffer].strip_strides
+        for stride, size in sorted(zip(strides, self.sizes, strict=True), reverse=True):
+            if stride:
+                columns = columns // (stride * size) * stride + columns % stride
+        return columns * (self.lanes if self.lane_axis is not None and strides[self.lane_axis] else 1)
+
+    def _local(self, work: Pass) -> Pass:
+        """The strip's part of a pass, with each access as it is in `memory` if its columns are there."""
+        count = len(self.sizes)
+        shape = tuple(
+            min(n, self.lanes) if k == self.lane_axis else 1 for k, n in enumerate(work.shape[:count])
+        )
+        shape += work.shape[count:]
+
+        def moved(access: Access) -> Access:
+            kind = None if access.buffer == _OUTSIDE else self.loop.buffers[access.buffer].kind
+            if kind in PRIVATE:
+                along = (int(k == self.lane_axis and x > 0) for k, x in enumerate(access.strides[:count]))
+                strides = *along, *(self._in_memory(access.buffer, x) for x in access.strides[count:])
+                return replace(access, start=self._in_memory(access.buffer, access.start), strides=strides)
+            if (
+                kind in ("shared", "sequence")
+                and self.lane_axis is not None
+                and access.strides[self.lane_axis]
+            ):
+                return self._staged(access, shape, self.lane_axis)
+            if kind and isinstance(access, Store) and _crosses_strips(self.loop, access):
+                return replace(access, mode="add")
+            return access
+
+        return replace(work.with_accesses(moved), shape=shape)
+
+    def _staged(self, access: Access, shape: tuple[int, ...], lane_axis: int) -> Access:
+        """Columns that are the same at all steps move into `memory`, where they lie along the lane axis."""
+        if (access, shape) not in self.staged:
+            sizes = tuple(size if stride else 1 for size, stride in zip(shape, access.strides, strict=True))
+            strides, size = [0] * len(shape), 1
+            for axis in (lane_axis, *reversed(range(len(shape)))):
+                if sizes[axis] > 1 and not strides[axis]:
+                    strides[axis], size = size, size * sizes[axis]
+            buffer = len(self.loop.buffers) + len(self.staged)
+            self._allocate(buffer, size)
+            self.staged[access, shape] = replace(access, buffer=buffer, start=0, strides=tuple(strides))
+            first = access if isinstance(access, Load) else Constant(0.0)
+            self.opening.append(Pass(sizes, (first,), (Store(0, buffer, 0, "set", tuple(strides)),)))
+            if isinstance(access, Store):
+                self.closing.append(
+                    Pass(sizes, (Load(buffer, 0, tuple(strides)),), (replace(access, value=0),))
+                )
+        return self.staged[access, shape]
+
+    def _tensor(self, buffer: int, time: Any = None, end: int = 0) -> Any:
+        """This row of a buffer's tensor."""
+        b, width = self.b, self.loop.buffers[buffer].width
+        start = b.inttoptr(b.load(b.gep(self.addresses, [I64(2 * buffer + end)])), _FLOATS)
+        row = self.row if time is None else b.add(b.mul(time, self.rows), self.row)
+        return start if self.loop.buffers[buffer].kind == "shared" else b.gep(start, [b.mul(row, I64(width))])
+
+    def _pointer(self, access: Access, t: Any, half: Any, outside: Any = None) -> Any:
+        b = self.b
+        kind = self.loop.buffers[access.buffer].kind if 0 <= access.buffer < len(self.loop.buffers) else None
+        if access.buffer in self.own:
+            (start, size), copy = self.own[access.buffer], I64(0)
+            if kind == "carry":
+                copy = b.xor(half, I64(int(isinstance(access, Store))))
+            elif kind == "replayed":
+                copy = b.urem(t, I64(STRETCH))
+            return b.gep(start, [b.mul(copy, I64(size))])
+        pointer = outside or self._tensor(access.buffer, t if kind == "step" else None)
+        for first, stride in zip(self.firsts, access.strides, strict=False):
+            pointer = b.gep(pointer, [b.mul(first, I64(stride))])
+        return pointer
+
+    def _run(self, work: Pass, t: Any = None, half: Any = None, outside: Any = None) -> None:
+        emit_pass(self.b, work, lambda access: self._pointer(access, t, half, outside))
+
+    def _copy(self, carry: int, tensor: Any, half: Any, inward: bool) -> None:
+        """Copy between a row of a tensor, and the half of a carry that the next step reads."""
+        buffer, (source, target) = self.loop.buffers[carry], (_OUTSIDE, carry)[:: 1 if inward else -1]
+        strips = [
+            (size if stride else 1, 0, stride)
+            for size, stride in zip(self.sizes, buffer.strip_strides, strict=True)
+        ]
+        cuts = sorted(cut for size, _, stride in strips if stride for cut in (stride, size * stride))
+        others = [
+            (outer // inner, 0, inner)
+            for inner, outer in zip([1, *cuts[1::2]], [*cuts[::2], buffer.width], strict=True)
+        ]
+        work = Pass((buffer.width,), (Load(source, 0, (1,)),), (Store(0, target, 0, "set", (1,)),))
+        self._run(
+            self._local(work.rearranged([*strips, *reversed(others)])),
+            None,
+            self.b.xor(half, I64(int(inward))),
+            tensor,
+        )
+
+    def _prefetch(self, passes: Sequence[Pass], t: Any) -> None:
+        lines: dict[tuple[int, tuple[int, ...], int], Access] = {}
+        for work, access in ((work, access) for work in passes for access in work.accesses):
+            axes = [
+                range(0, n * stride, stride)
+                for n, stride in zip(work.shape, access.strides, strict=True)
+                if stride
+            ]
+            timed = access.buffer not in self.own and self.loop.buffers[access.buffer].kind == "step"
+            if timed and math.prod(map(len, axes)) <= _MOST_PREFETCHED:
+                for column in map(sum, itertools.product(*axes)):
+                    lines[
+                        access.buffer, access.strides[: len(self.sizes)], (access.start + column) // LINE
+                    ] = access
+        for (_, _, line), access in lines.items():
+            emit_prefetch(self.b, self.b.gep(self._pointer(access, t, None), [I64(line * LINE)]))
+
+    @contextlib.contextmanager
+    def _counting(self, first: Any, count: Any, backwards: Any) -> Iterator[tuple[Any, Any]]:
+        """A loop that yields how many turns it has taken, and a number from `first` to `first + count - 1`."""
+        b = self.b
+        with cgutils.for_range(b, count) as loop:
+            place = b.select(backwards, b.sub(b.sub(count, I64(1)), loop.index), loop.index)
+            yield loop.index, b.add(first, place)
+
+    def _stretch(
+        self, passes: Sequence[tuple[Pass, Pass]], first: Any, count: Any, backwards: Any, half: Any
+    ) -> None:
+        """Run these passes at each step. Each is given as the loop has it, and as this strip has it."""
+        b = self.b
+        with self._counting(first, count, backwards) as (taken, t):
+            ahead = b.add(t, b.select(backwards, I64(-_STEPS_AHEAD), I64(_STEPS_AHEAD)))
+            self._prefetch([local for _, local in passes], ahead)
+            for work, local in passes:
+                once = self.loop.buffers[work.stores[0].buffer].kind not in PRIVATE
+                lacking = [x for x, size in zip(self.firsts, work.shape, strict=False) if size == 1 and once]
+                with contextlib.ExitStack() as conditions:
+                    for place in lacking:
+                        conditions.enter_context(b.if_then(b.icmp_signed("==", place, I64(0))))
+                    self._run(local, t, b.and_(b.add(half, taken), I64(1)))
+
+    def _passes(self, stages: Sequence[Stage]) -> list[tuple[Pass, Pass]]:
+        return [(work, self._local(work)) for stage in stages for work in stage.passes]
+
+    def emit(self) -> int:
+        """Returns the floats of `memory` that the strip needs."""
+        b, loop = self.b, self.loop
+        replay, passes = self._passes(loop.replay), self._passes(loop.stages)
+        restored = {carry for carry, _ in loop.kept if replay}
+        carries = [k for k, x in enumerate(loop.buffers) if x.kind == "carry" and k not in restored]
+        for work in self.opening:
+            self._run(work)
+        for carry in carries:
+            self._copy(carry, self._tensor(carry), I64(0), inward=True)
+        half = cgutils.alloca_once_value(b, I64(0))
+        stretches = b.udiv(b.add(self.steps, I64(STRETCH - 1)), I64(STRETCH))
+        with self._counting(I64(0), stretches, self.reverse) as (_, stretch):
+            first = b.mul(stretch, I64(STRETCH))
+            left = b.sub(self.steps, first)
+            count = b.select(b.icmp_signed("<", left, I64(STRETCH)), left, I64(STRETCH))
+            for carry, kept in loop.kept:
+                self._copy(
+                    carry,
+                    self._tensor(kept, stretch),
+                    I64(0) if replay else b.load(half),
+                    inward=bool(replay),
+                )
+            if replay:
+                self._stretch(replay, first, count, b.not_(self.reverse), I64(0))
+            self._stretch(passes, first, count, self.reverse, b.load(half))
+            b.store(b.and_(b.add(b.load(half), count), I64(1)), half)
+        for carry in carries:
+            self._copy(carry, self._tensor(carry, end=1), b.load(half), inward=False)
+        for work in self.closing:
+            self._run(work)
+        return self.floats

@@ -3,7 +3,7 @@
 An expression has `width` columns. A `Row` is several, side by side. Equal expressions are one object, so
 nothing is computed twice. `Aten`, `Detach` and `Function` exist only until a step is differentiated.
 
-A value with several axes is flat too. A `View` reads columns by strides, and a `Reduce` sends them by strides.
+A value with several axes is flat too. A `View` reads columns by strides, and a `Reduce` sends them so.
 Each is the other's derivative. `Broadcast` and `Sum` are what the two come to where there is one axis.
 """
 

@@ -24,7 +24,7 @@ class Index(NamedTuple):
 
     @staticmethod
     def of(start: int, axes: Iterable[tuple[int, int]]) -> Index:
-        """From each axis's size and stride. It has as few axes as it can, so equal lists are equal indices."""
+        """From each axis's size and stride. It has the fewest axes, so equal lists are equal indices."""
         merged: list[tuple[int, int]] = []
         for size, stride in axes:
             if merged and merged[-1][1] == size * stride:

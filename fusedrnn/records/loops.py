@@ -15,9 +15,9 @@ So the passes of a stage may run in any order, or fused, and so may its products
 that shape, as in `as_strided`. A stride of 0 makes a load a broadcast, and a store a sum or a maximum. Most
 cells need one axis, with strides of 1 or 0: their loops are `plain`.
 
-**Strips.** A loop that is not plain and has no product has `strips`: the sizes of the axes that its recurrence
-never crosses, such as heads or channels. There may be none. A strip is one row with a range of each such axis,
-of the back end's choosing. It may run through all T steps alone, since:
+**Strips.** A loop that is not plain and has no product has `strips`: the sizes of the axes that its
+recurrence never crosses, such as heads or channels. There may be none. A strip is one row with a range of
+each such axis, of the back end's choosing. It may run through all T steps alone, since:
 
 - The first axes of every pass are the strip axes. A strip runs the part of the pass that lies in its ranges.
 - The `PRIVATE` buffers have `strip_strides`. Column c lies at place `c // stride % size` of a strip axis, and
@@ -26,10 +26,10 @@ of the back end's choosing. It may run through all T steps alone, since:
   that write it have a size of 1 along that axis, and every strip runs them.
 - Any other pass with a size of 1 there writes no private buffer. Only the first strip along the axis runs it.
 - A `sum` or an `add` to a step or a sequence buffer may have a stride of 0 along a strip axis. Several strips
-  then have terms for one column. The loop never reads it, so they may be added up afterwards, in a fixed order.
+  then have terms for one column. The loop never reads it, so they may be added up later, in a fixed order.
 
 **Replay.** Such a loop need not save every step's values for backward. Step t belongs to stretch
-`t // STRETCH`. Forward copies its carries to kept buffers before the first step that it takes in each stretch.
+`t // STRETCH`. Forward copies its carries to kept buffers before its first step in each stretch.
 Backward has `replay`, and does this for each stretch:
 
     set the carries in `loop.kept` from their kept buffers
@@ -129,8 +129,8 @@ class Store:
     """Sends each element of a value to the column that a `Load` would read. Other columns stay as they are.
 
     Only a stride of 0 sends several to one column, and `set` has none along an axis that is longer than 1.
-    `sum` sets the column to their sum, `add` adds their sum to it, and `max` sets it to the largest, or to NaN
-    if there is one. Only a scratch buffer gets a `max`.
+    `sum` sets the column to their sum, `add` adds their sum to it, and `max` sets it to the largest, or to
+    NaN if there is one. Only a scratch buffer gets a `max`.
     """
 
     value: int

@@ -34,7 +34,7 @@ _COMPILED = _COPIES.union(["_to_copy", "copy"], FILLS, ELEMENTWISE, RULES, ALONG
 class Lowering(torch_compat.DispatchMode):
     """`results` has a row for each new state and each output. `kinds` is as for `Inputs`.
 
-    With `by_axes`, a further axis becomes a stride. Without, it cuts a row into a piece for each place along it.
+    With `by_axes`, a further axis becomes a stride. Without, each place along it is a piece of the row.
     """
 
     def __init__(

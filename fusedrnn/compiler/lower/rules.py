@@ -182,7 +182,7 @@ class Rules:
         return self._sum_of_products(left, right)
 
     def _sum_of_products(self, left: Tensor, right: Tensor) -> Tensor:
-        """A product of a sequence's own values. Its terms lie in the order of the larger operand's columns."""
+        """A product of a sequence's own values. Its terms lie in the order of the larger operand."""
         larger = max(left, right, key=Tensor.numel)
         in_order = 1 in larger.shape[1:] or bool(larger[0, 0, 1] <= larger[0, 1, 0])
         order = (0, 1, 2, 3) if in_order else (0, 2, 1, 3) if larger is left else (0, 1, 3, 2)

@@ -54,7 +54,7 @@ class LoopBuilder:
         self._start_step()
 
     def end_replay(self) -> None:
-        """What has been written so far is the replay. What follows is the step, which shares nothing with it."""
+        """What has been written so far is the replay. What follows shares no value with it."""
         self._replay = self._ordered()
         self._start_step()
 

@@ -3,8 +3,8 @@
 Forward saves the state that each step read, and each sum. It also saves either the result of each product
 or the activations of those, whichever is smaller.
 
-A state that is larger than a step's inputs and outputs is not saved for all steps. Backward then replays forward
-for a stretch of steps at a time, and it is the replay that saves, into memory that stays in the cache.
+A state that is larger than a step's inputs and outputs is not saved for all steps. Backward then replays
+forward for a stretch of steps at a time, and it is the replay that saves, into memory that stays cached.
 """
 
 from collections.abc import Callable

@@ -48,8 +48,8 @@ def _cut(loop: Loop, whole: int = 0) -> Loop:
     width = max(buffers[k].width for k in carries)
     widest = [k for k in carries if buffers[k].width == width]
     cuts = {1, width}
-    for work, access in ((work, access) for work in passes for access in work.accesses):
-        if access.buffer in widest:
+    for work in passes:
+        for access in (x for x in work.accesses if x.buffer in widest):
             cuts.update(stride for stride in access.strides if stride)
             cuts.update(
                 size * stride for size, stride in zip(work.shape, access.strides, strict=True) if stride
@@ -127,7 +127,7 @@ def _axes(work: Pass) -> list[tuple[int, int, int]]:
 
 
 def _split(work: Pass, axis: int, size: int, inner: int, place: int) -> Pass:
-    """Take a part of this size out of an axis, leaving `inner` inside it, and move that part to this place."""
+    """Take a part of this size out of an axis, leaving `inner` inside it, and move it to this place."""
     axes = _axes(work)
     around = [(work.shape[axis] // (size * inner), axis, size * inner), (inner, axis, 1)]
     others = [*axes[place:axis], *(each for each in around if each[0] > 1), *axes[axis + 1 :]]

@@ -1,7 +1,7 @@
 """Emits one `Pass` as a nest of loops in LLVM's IR, with vectors along one of its axes.
 
-That axis is taken in blocks of a few vectors. Each value is computed in the outermost loop that determines it,
-and a sum stays in registers for as long as its column stays the same.
+That axis is taken in blocks of a few vectors. Each value is computed in the outermost loop that determines
+it, and a sum stays in registers for as long as its column stays the same.
 """
 
 import functools
@@ -43,7 +43,7 @@ def emit_pass(
     pointer_of: Callable[[Access], Any],
     prefetch: Callable[[Access, Any], None] | None = None,
 ) -> None:
-    """`pointer_of` gives the row that an access starts from. `prefetch` is told each vector's column in it."""
+    """`pointer_of` gives the row that an access starts from. `prefetch` is told each vector's column."""
     _Nest(b, work, pointer_of, prefetch).emit(0, {}, [], {})
 
 
@@ -82,7 +82,7 @@ class _Nest:
         return max((depth + 1 for depth, axis in enumerate(self.order) if access.strides[axis]), default=0)
 
     def emit(self, depth: int, places: dict[int, Any], counts: list[int], known: dict[int, Vectors]) -> None:
-        """What lies inside the first `depth` loops. `counts` has the lanes in use in each vector of the block."""
+        """What lies inside the first `depth` loops. `counts` has the lanes in use in each vector."""
         b, values = self.b, dict(known)
         for number, value in enumerate(self.work.values):
             if self.depths[number] != depth:

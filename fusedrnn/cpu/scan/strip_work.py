@@ -1,11 +1,12 @@
 """Compiles a `Loop` that has strips to one function, which takes a strip through all its steps.
 
-    void strip(int64 *addresses, float *memory, int64 steps, int64 rows, int64 reverse, int64 row, int64 number)
+    void strip(int64 *addresses, float *memory, int64 steps, int64 rows, int64 reverse,
+               int64 row, int64 number)
 
 `addresses` has two for each buffer, of which a carry uses both: where it starts from, and where it ends.
 `memory` is the thread's own, and holds the strip's part of each private buffer.
 
-A strip has a few vectors' worth of one strip axis, the *lane axis*, and a single place along each of the others.
+A strip has a few vectors' worth of one strip axis, the *lane axis*, and one place along each other.
 In `memory` the lane axis is the innermost, so a sum along any other axis is plain additions of vectors.
 """
 
@@ -109,7 +110,7 @@ class _Strip:
         self.floats += copies * row_stride(size)
 
     def _in_memory(self, buffer: int, columns: int) -> int:
-        """How far apart in `memory` two of a strip's columns lie that are this far apart in a private buffer."""
+        """The distance in `memory` between two of a strip's columns that are this far apart in a buffer."""
         strides = self.loop.buffers[buffer].strip_strides
         for stride, size in sorted(zip(strides, self.sizes, strict=True), reverse=True):
             if stride:
@@ -208,7 +209,7 @@ class _Strip:
 
     def _prefetch(self, passes: Sequence[Pass], t: Any) -> None:
         lines: dict[tuple[int, tuple[int, ...], int], Access] = {}
-        for work, access in ((work, access) for work in passes for access in work.accesses):
+        for work, access in ((each, x) for each in passes for x in each.accesses):
             axes = [
                 range(0, n * stride, stride)
                 for n, stride in zip(work.shape, access.strides, strict=True)
@@ -225,7 +226,7 @@ class _Strip:
 
     @contextlib.contextmanager
     def _counting(self, first: Any, count: Any, backwards: Any) -> Iterator[tuple[Any, Any]]:
-        """A loop that yields how many turns it has taken, and a number from `first` to `first + count - 1`."""
+        """A loop that yields the turns it has taken, and a number from `first` to `first + count - 1`."""
         b = self.b
         with cgutils.for_range(b, count) as loop:
             place = b.select(backwards, b.sub(b.sub(count, I64(1)), loop.index), loop.index)

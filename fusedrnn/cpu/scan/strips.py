@@ -1,7 +1,8 @@
 """Runs a `Loop` that has strips. Threads take strips and need no barrier, so one sequence can use them all.
 
-A task is one of the equal parts into which a row's strips are divided. Where strips add to the same columns, each
-part has a copy of that buffer, and the copies are added up in order. So the bits depend only on the thread count.
+A task is one of the equal parts into which a row's strips are divided. Where strips add to the same columns,
+each part has a copy of that buffer, and the copies are added up in order. So for one number of threads the
+result has the same bits on every run.
 """
 
 from __future__ import annotations

@@ -1,5 +1,6 @@
 """The stable way to call the ops without a module."""
 
+from fusedrnn.cells.matrix_states import gated_delta_rule, selective_scan
 from fusedrnn.ops.clip import clip_gradient
 from fusedrnn.ops.cross_entropy import linear_cross_entropy
 from fusedrnn.ops.embedding import embedding
@@ -13,10 +14,12 @@ __all__ = [
     "clip_gradient",
     "embedding",
     "embedding_bag",
+    "gated_delta_rule",
     "linear_cross_entropy",
     "lstm",
     "max_change",
     "rnnt_joint_loss",
     "rnnt_loss",
     "scan",
+    "selective_scan",
 ]

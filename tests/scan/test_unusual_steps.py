@@ -188,7 +188,6 @@ LOOPED = (
     "changed_through_detach",
     "function_of_a_weight",
     "function_in_place",
-    "matrix_for_each_row",
     "integer_cast",
     "rounded_to_half",
     "remainder",

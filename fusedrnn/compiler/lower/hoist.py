@@ -19,6 +19,8 @@ from fusedrnn.compiler.lower.replay import Tensors, run_call
 
 # What leads up to one of these is hoisted, so that the product finds its operand ready for all steps.
 _JOINS_OR_MULTIPLIES = PRODUCTS | {"cat"}
+# In a loop with strips, every strip would repeat such a sum of an input, and its gradient would cross them.
+_SUMS = frozenset(["sum", "mean", "var", "linalg_vector_norm", "native_layer_norm", "_softmax"])
 
 
 class Split(NamedTuple):
@@ -56,7 +58,7 @@ def split(record: Record, everything: bool, by_axes: bool = False) -> Split:
         spreading = {k for k, call in enumerate(record.calls) if _spreads(record, call, has_rows)}
         in_core = _close(record, base, in_core | spreading)
     if not everything:
-        in_core = _close(record, base, in_core | _fused(record, base, has_rows, in_core))
+        in_core = _close(record, base, in_core | _fused(record, base, has_rows, in_core, by_axes))
 
     hoisted = tuple(c for k, c in enumerate(record.calls) if k not in in_core and isinstance(c, Call))
     core = tuple(call for k, call in enumerate(record.calls) if k in in_core)
@@ -111,7 +113,7 @@ def _close(record: Record, base: list[int], in_core: set[int]) -> set[int]:
     return closed if closed == in_core else _close(record, base, closed)
 
 
-def _fused(record: Record, base: list[int], has_rows: set[int], in_core: set[int]) -> set[int]:
+def _fused(record: Record, base: list[int], has_rows: set[int], in_core: set[int], by_axes: bool) -> set[int]:
     """The calls that could be hoisted, but are better in the loop."""
     needed, fused = set[int](), set()  # `needed` has the bases whose values must be ready before the loop
     read_by_hoisted = set[int]()
@@ -127,6 +129,7 @@ def _fused(record: Record, base: list[int], has_rows: set[int], in_core: set[int
         dtypes = [record.specs[number].dtype for number in call.inputs]
         hoisted = index not in in_core and (
             call.signature.random
+            or (by_axes and not call.signature.ops.isdisjoint(_SUMS))
             or not has_rows.intersection(call.inputs)
             or any(not dtype.is_floating_point and dtype != torch.bool for dtype in dtypes)
             or any(base[number] in needed for number in _mutated(call))

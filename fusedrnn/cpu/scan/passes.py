@@ -5,8 +5,9 @@ it, and a sum stays in registers for as long as its column stays the same.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -42,9 +43,13 @@ def emit_pass(
     work: Pass,
     pointer_of: Callable[[Access], Any],
     prefetch: Callable[[Access, Any], None] | None = None,
+    gradients: Container[int] = (),
 ) -> None:
-    """`pointer_of` gives the row that an access starts from. `prefetch` is told each vector's column."""
-    _Nest(b, work, pointer_of, prefetch).emit(0, {}, [], {})
+    """`pointer_of` gives the row that an access starts from. `prefetch` is told each vector's column.
+
+    What is computed from the buffers `gradients` is never compared with a saved value, so it may round less.
+    """
+    _Nest(b, work, pointer_of, prefetch, gradients).emit(0, {}, [], {})
 
 
 def _cost_along(work: Pass, axis: int) -> float:
@@ -55,8 +60,29 @@ def _cost_along(work: Pass, axis: int) -> float:
     return ((len(work.values) + one_by_one) * -(-size // LANES) + across_lanes) / size
 
 
+def _fused_sums(work: Pass, gradients: Container[int]) -> dict[int, tuple[int, int]]:
+    """For each sum of a gradient that has a product for a term: that product, and the other term."""
+    derived, fused = set[int](), {}
+    for number, value in enumerate(work.values):
+        if isinstance(value, Load) and value.buffer in gradients:
+            derived.add(number)
+        elif isinstance(value, Apply) and derived.intersection(value.operands):
+            derived.add(number)
+            for first, second in itertools.permutations(value.operands if value.op == "add" else (), 2):
+                if getattr(work.values[first], "op", None) == "mul":
+                    fused[number] = first, second
+    return fused
+
+
 class _Nest:
-    def __init__(self, b: Any, work: Pass, pointer_of: Callable[[Access], Any], prefetch: Any) -> None:
+    def __init__(
+        self,
+        b: Any,
+        work: Pass,
+        pointer_of: Callable[[Access], Any],
+        prefetch: Any,
+        gradients: Container[int],
+    ) -> None:
         self.b, self.work, self.prefetch = b, work, prefetch
         self.pointers = {access: pointer_of(access) for access in work.accesses}
         axes = [axis for axis, size in enumerate(work.shape) if size > 1]
@@ -76,6 +102,7 @@ class _Nest:
         for value in work.values:
             inherited = [self.depths[k] for k in value.operands] if isinstance(value, Apply) else []
             self.depths.append(self._depth(value) if isinstance(value, Load) else max(inherited, default=0))
+        self.fused = _fused_sums(work, gradients)
         self.totals: dict[Store, list[Any]] = {}  # the variables in which a store's terms are combined
 
     def _depth(self, access: Access) -> int:
@@ -89,6 +116,12 @@ class _Nest:
                 continue
             if isinstance(value, Load):
                 values[number] = self._load(value, places, counts)
+            elif number in self.fused:
+                product, other = self.fused[number]
+                each = range(max(len(values[product]), len(values[other])))
+                values[number] = [
+                    self._plus(values[other][k % len(values[other])], product, values, k) for k in each
+                ]
             elif isinstance(value, Apply):
                 operands = [values[k] for k in value.operands]
                 each = range(max(map(len, operands)))
@@ -98,7 +131,9 @@ class _Nest:
         totals = [x for x in self.work.stores if x.mode != "set" and self._depth(x) == depth]
         vectors = len(counts) or -(-min(self.block, self.work.shape[self.lanes]) // LANES)
         for store in totals:
-            self.totals[store] = [cgutils.alloca_once_value(b, _neutral(store)) for _ in range(vectors)]
+            # A sum across the lanes needs several totals only to keep a loop's turns from waiting for each other.
+            count = vectors if store.strides[self.lanes] else min(vectors, 1 + (depth < len(self.order)))
+            self.totals[store] = [cgutils.alloca_once_value(b, _neutral(store)) for _ in range(count)]
 
         if depth == len(self.order):
             for store in self.work.stores:
@@ -122,23 +157,38 @@ class _Nest:
         self, store: Store, values: dict[int, Vectors], places: dict[int, Any], counts: list[int]
     ) -> None:
         """Write a block of a store's value, or combine it with the terms before."""
-        b, value = self.b, self.work.values[store.value]
+        b = self.b
         results = [values[store.value][k % len(values[store.value])] for k in range(len(counts))]
         if store.mode == "set":
             self._store(store, places, counts, results)
             return
-        factors = value.operands if isinstance(value, Apply) and value.op == "mul" else ()
-        for k, (variable, count) in enumerate(zip(self.totals[store], counts, strict=False)):
+        for k, (variable, count) in enumerate(zip(itertools.cycle(self.totals[store]), counts)):
             before = b.load(variable)
-            if factors and store.mode != "max" and not self.work.plain:
-                after = emit_call(b, "fmuladd", *(values[x][k % len(values[x])] for x in factors), before)
-            else:
+            if store.mode == "max" or self.work.plain:
                 after = _combined(b, store, before, results[k])
+            else:
+                after = self._plus(before, store.value, values, k)
             if count < LANES and not store.strides[self.lanes]:
                 after = b.select(
                     ir.VectorType(ir.IntType(1), LANES)([k < count for k in range(LANES)]), after, before
                 )
             b.store(after, variable)
+
+    def _plus(self, total: Any, number: int, values: dict[int, Vectors], k: int) -> Any:
+        """`total` plus vector k of a value. The products in it are not rounded before they are added."""
+        value = self.work.values[number]
+        if isinstance(value, Apply) and self.depths[number] == len(self.order):
+            if value.op == "mul":
+                return emit_call(
+                    self.b, "fmuladd", *(values[x][k % len(values[x])] for x in value.operands), total
+                )
+            if value.op == "add" and all(
+                getattr(self.work.values[x], "op", None) == "mul" for x in value.operands
+            ):
+                return self._plus(
+                    self._plus(total, value.operands[0], values, k), value.operands[1], values, k
+                )
+        return self.b.fadd(total, values[number][k % len(values[number])])
 
     def _finish(self, store: Store, places: dict[int, Any], counts: list[int]) -> None:
         """Write the terms that have been combined. Loops further out may bring more for the same columns."""

@@ -87,6 +87,18 @@ def _crosses_strips(loop: Loop, store: Store) -> bool:
     return outside and store.mode != "set" and 0 in store.strides[: len(loop.strips or ())]
 
 
+def _needs_halves(loop: Loop, carry: int) -> bool:
+    """Whether a step could read a column of this carry after writing it. If not, it is updated in place."""
+    written = False
+    for work in loop.passes:
+        own = [access for access in work.accesses if access.buffer == carry]
+        loads, stores = (any(isinstance(x, kind) for x in own) for kind in (Load, Store))
+        if loads and (written or (stores and len({(x.start, x.strides) for x in own}) > 1)):
+            return True
+        written |= stores
+    return False
+
+
 class _Strip:
     """Emits the code for a strip that has `lanes` places of the lane axis, and starts at `firsts`."""
 
@@ -96,10 +108,16 @@ class _Strip:
         self.addresses, self.memory, self.steps, self.rows, reverse, self.row, _ = b.function.args
         self.reverse = b.icmp_signed("!=", reverse, I64(0))
         self.floats = 0
+        carries = [k for k, x in enumerate(loop.buffers) if x.kind == "carry"]
+        self.doubled = {k for k in carries if _needs_halves(loop, k)}
+        self.carries = [
+            k for k in carries if not (loop.replay and k in dict(loop.kept))
+        ]  # those with tensors
+        self.gradients = self.carries if loop.replay else []
         self.own: dict[int, tuple[Any, int]] = {}  # for each buffer in `memory`, its start and a copy's size
         for index, buffer in enumerate(loop.buffers):
             if buffer.kind in PRIVATE:
-                copies = {"carry": 2, "replayed": STRETCH}.get(buffer.kind, 1)
+                copies = {"carry": 1 + (index in self.doubled), "replayed": STRETCH}.get(buffer.kind, 1)
                 self._allocate(index, self._in_memory(index, buffer.width), copies)
         self.staged: dict[tuple[Access, tuple[int, ...]], Access] = {}
         self.opening: list[Pass] = []  # these run before the first step, and the next after the last
@@ -174,7 +192,7 @@ class _Strip:
         kind = self.loop.buffers[access.buffer].kind if 0 <= access.buffer < len(self.loop.buffers) else None
         if access.buffer in self.own:
             (start, size), copy = self.own[access.buffer], I64(0)
-            if kind == "carry":
+            if access.buffer in self.doubled:
                 copy = b.xor(half, I64(int(isinstance(access, Store))))
             elif kind == "replayed":
                 copy = b.urem(t, I64(STRETCH))
@@ -185,7 +203,9 @@ class _Strip:
         return pointer
 
     def _run(self, work: Pass, t: Any = None, half: Any = None, outside: Any = None) -> None:
-        emit_pass(self.b, work, lambda access: self._pointer(access, t, half, outside))
+        emit_pass(
+            self.b, work, lambda access: self._pointer(access, t, half, outside), gradients=self.gradients
+        )
 
     def _copy(self, carry: int, tensor: Any, half: Any, inward: bool) -> None:
         """Copy between a row of a tensor, and the half of a carry that the next step reads."""
@@ -255,11 +275,9 @@ class _Strip:
         """Returns the floats of `memory` that the strip needs."""
         b, loop = self.b, self.loop
         replay, passes = self._passes(loop.replay), self._passes(loop.stages)
-        restored = {carry for carry, _ in loop.kept if replay}
-        carries = [k for k, x in enumerate(loop.buffers) if x.kind == "carry" and k not in restored]
         for work in self.opening:
             self._run(work)
-        for carry in carries:
+        for carry in self.carries:
             self._copy(carry, self._tensor(carry), I64(0), inward=True)
         half = cgutils.alloca_once_value(b, I64(0))
         stretches = b.udiv(b.add(self.steps, I64(STRETCH - 1)), I64(STRETCH))
@@ -278,7 +296,7 @@ class _Strip:
                 self._stretch(replay, first, count, b.not_(self.reverse), I64(0))
             self._stretch(passes, first, count, self.reverse, b.load(half))
             b.store(b.and_(b.add(b.load(half), count), I64(1)), half)
-        for carry in carries:
+        for carry in self.carries:
             self._copy(carry, self._tensor(carry, end=1), b.load(half), inward=False)
         for work in self.closing:
             self._run(work)

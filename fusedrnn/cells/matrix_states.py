@@ -4,6 +4,7 @@ To try another rule, copy one of them and change its step.
 """
 
 import math
+import re
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +15,10 @@ from fusedrnn.ops.scan import flags
 from fusedrnn.ops.scan.call import scan
 
 _NORM_EPS = 1e-6  # as in flash-linear-attention
+_MAMBA_AXES = """u [B, D, T]  delta [B, D, T]  z [B, D, T]  A [D, N]  B [B, groups, N, T]
+    C [B, groups of C, N, T]  D [D]  delta_bias [D]  initial_state [B, D, N]  reset [B, T]"""
+_DELTA_AXES = """q [B, T, key heads, K]  k [B, T, key heads, K]  v [B, T, heads, V]  g [B, T, heads]
+    beta [B, T, heads]  initial_state [B, heads, K, V]  reset [B, T]"""
 
 
 def selective_scan(
@@ -42,18 +47,15 @@ def selective_scan(
         initial_state: [B, D, N], or None for zeros. The last state is float32 at least.
         lengths, reset: as for `scan`, but `reset` is [B, T].
     """
-    sizes = _Sizes(u=(u, "B D T"), delta=(delta, "B D T"), z=(z, "B D T"), A=(A, "D N"))
-    sizes.check(
-        D=(D, "D"), delta_bias=(delta_bias, "D"), initial_state=(initial_state, "B D N"), reset=(reset, "B T")
-    )
     B, C = (x.unsqueeze(1) if x.dim() == 3 else x for x in (B, C))
-    sizes.check(B=(B, "B groups N T"), C=(C, "B C_groups N T"))
+    _check(_MAMBA_AXES, u, delta, z, A, B, C, D, delta_bias, initial_state, reset)
     (batch, channels, _), N, groups = u.shape, A.shape[1], math.lcm(B.shape[1], C.shape[1])
     if not groups or channels % groups:
         shapes = f"u of {list(u.shape)}, B of {list(B.shape)} and C of {list(C.shape)}"
         raise ValueError(f"the groups must divide the channels, got {shapes}")
     dtype, grouped = torch.promote_types(u.dtype, torch.float32), (groups, channels // groups)
-    A, skip, bias = (x if x is None else x.to(dtype).unflatten(0, grouped) for x in (A, D, delta_bias))
+    A = A.to(dtype).unflatten(0, grouped)
+    skip, bias = (x if x is None else x.to(dtype).view(grouped) for x in (D, delta_bias))
 
     def step(h: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         B, C, u, delta, *z = inputs
@@ -66,14 +68,9 @@ def selective_scan(
 
     inputs = [x if x.shape[1] == groups else x.repeat_interleave(groups // x.shape[1], 1) for x in (B, C)]
     inputs += [x.unflatten(1, grouped) for x in (u, delta, z) if x is not None]
-    first = u.new_zeros(batch, channels, N) if initial_state is None else initial_state
-    last, y = scan(
-        step,
-        first.to(dtype).unflatten(1, grouped),
-        [x.movedim(3, 0).to(dtype).contiguous() for x in inputs],
-        lengths=lengths,
-        reset=None if reset is None else reset.T,
-    )
+    inputs = [x.movedim(3, 0).to(dtype).contiguous() for x in inputs]
+    first = u.new_zeros(batch, *grouped, N) if initial_state is None else initial_state.unflatten(1, grouped)
+    last, y = scan(step, first.to(dtype), inputs, lengths=lengths, reset=None if reset is None else reset.T)
     y = y.flatten(2).movedim(0, 2).to(u.dtype)
     return (y, last.flatten(1, 2)) if return_last_state else y
 
@@ -102,10 +99,7 @@ def gated_delta_rule(
         initial_state: [B, heads, K, V], or None for zeros. The last state is float32 at least.
         lengths, reset: as for `scan`, but `reset` is [B, T].
     """
-    sizes = _Sizes(
-        q=(q, "B T key_heads K"), k=(k, "B T key_heads K"), v=(v, "B T heads V"), g=(g, "B T heads")
-    )
-    sizes.check(beta=(beta, "B T heads"), initial_state=(initial_state, "B heads K V"), reset=(reset, "B T"))
+    _check(_DELTA_AXES, q, k, v, g, beta, initial_state, reset)
     (batch, T, heads, V), (key_heads, K) = v.shape, q.shape[2:]
     if not key_heads or heads % key_heads:
         raise ValueError(f"the heads of q must divide those of v, got {list(q.shape)} and {list(v.shape)}")
@@ -119,43 +113,30 @@ def gated_delta_rule(
         S = decay[..., None] * S + k[..., None] * (beta[..., None] * error)[..., None, :]
         return S, (S * q[..., None]).sum(-2) * factor
 
-    q_and_k, others = (
-        [x.transpose(0, 1).to(dtype).contiguous() for x in each] for each in ((q, k), (v, g, beta))
-    )
+    inputs = [x.transpose(0, 1).to(dtype).contiguous() for x in (q, k, v, g, beta)]
     if use_qk_l2norm_in_kernel:
         if lengths is not None:  # a NaN in the padding must not reach the norm's gradient
-            padding = torch.arange(T, device=q.device).unsqueeze(1) >= flags.checked_lengths(
-                lengths, others[1]
-            )
-            q_and_k = [x.masked_fill(padding[..., None, None], 0) for x in q_and_k]
-        q_and_k = [x * torch.rsqrt((x * x).sum(-1, keepdim=True) + _NORM_EPS) for x in q_and_k]
+            padding = torch.arange(T, device=q.device)[:, None] >= flags.checked_lengths(lengths, inputs[3])
+            inputs[:2] = [x.masked_fill(padding[..., None, None], 0) for x in inputs[:2]]
+        inputs[:2] = [x * torch.rsqrt((x * x).sum(-1, keepdim=True) + _NORM_EPS) for x in inputs[:2]]
     if key_heads < heads:
-        q_and_k = [x.repeat_interleave(heads // key_heads, 2) for x in q_and_k]
-    inputs = q_and_k + others
+        inputs[:2] = [x.repeat_interleave(heads // key_heads, 2) for x in inputs[:2]]
     first = q.new_zeros(batch, heads, K, V) if initial_state is None else initial_state
     last, y = scan(step, first.to(dtype), inputs, lengths=lengths, reset=None if reset is None else reset.T)
     return y.transpose(0, 1).to(q.dtype), last if output_final_state else None
 
 
-class _Sizes:
-    """Checks arguments, each given as a tensor or None and the names of its axes. A name has one size."""
-
-    def __init__(self, **arguments: tuple[Tensor | None, str]) -> None:
-        self._first: dict[str, tuple[int, str]] = {}  # each axis's size, and the argument that showed it
-        self.check(**arguments)
-
-    def check(self, **arguments: tuple[Tensor | None, str]) -> None:
-        for name, (tensor, names) in arguments.items():
-            if tensor is None:
-                continue
-            axes, described = names.split(), f"{name} of {list(tensor.shape)}"
-            if tensor.dim() != len(axes):
-                raise ValueError(f"{name} must be [{', '.join(axes)}], got {list(tensor.shape)}")
-            if not tensor.is_floating_point() and name != "reset":
-                raise TypeError(f"{name} must be of a real floating-point dtype, got {tensor.dtype}")
-            for axis, size in zip(axes, tensor.shape, strict=True):
-                known, other = self._first.setdefault(axis, (size, described))
-                if size != known:
-                    raise ValueError(
-                        f"{described}, which is [{', '.join(axes)}], disagrees with {other} in {axis}"
-                    )
+def _check(arguments: str, *tensors: Tensor | None) -> None:
+    """`arguments` names each tensor and its axes. Axes with one name must have one size."""
+    first: dict[str, tuple[int, str]] = {}  # each axis's size, and the argument that showed it
+    for (name, axes), tensor in zip(re.findall(r"(\w+) \[(.*?)\]", arguments), tensors, strict=True):
+        if tensor is None:
+            continue
+        described = f"{name} [{axes}] of {list(tensor.shape)}"
+        if tensor.dim() != len(axes.split(", ")):
+            raise ValueError(f"{name} must be [{axes}], got {list(tensor.shape)}")
+        if not tensor.is_floating_point() and name != "reset":
+            raise TypeError(f"{name} must be of a real floating-point dtype, got {tensor.dtype}")
+        for axis, size in zip(axes.split(", "), tensor.shape, strict=True):
+            if first.setdefault(axis, (size, described))[0] != size:
+                raise ValueError(f"{described} and {first[axis][1]} disagree in {axis}")

@@ -296,9 +296,8 @@ def view(row: Row, index: Index) -> Expr:
 
 def reduce(op: str, row: Row, index: Index, width: int) -> Expr:
     """A `Reduce`, unless each column gets exactly one."""
-    return (
-        view(row, index.inverse()) if index.size == index.distinct == width else Reduce(row, width, index, op)
-    )
+    permutes = index.size == index.distinct == width
+    return view(row, index.inverse()) if permutes else Reduce(row, width, index, op)
 
 
 def product(operand: Row, matrix: Matrix) -> Expr:

@@ -142,9 +142,8 @@ def _size_checks(graph: Graph) -> Iterator[bool]:
             case ex.View():
                 yield lists(x.index, x.width, sum(operands))
             case ex.Reduce():
-                yield lists(x.index, sum(operands), x.width) and (
-                    x.op == "sum" or x.index.distinct == x.width
-                )
+                yield lists(x.index, sum(operands), x.width)
+                yield x.op == "sum" or x.index.distinct == x.width
             case ex.Load():
                 yield not operands and 0 <= x.start <= widths.get(x.source, 0) - x.width
             case ex.Product():

@@ -74,17 +74,13 @@ class Index(NamedTuple):
         return self.start >= 0 and min(self.shape, default=1) > 0
 
     def columns(self, device: torch.device) -> Tensor:
-        return (
-            torch.arange(self.stop, device=device).as_strided(self.shape, self.strides, self.start).flatten()
-        )
+        every = torch.arange(self.stop, device=device)
+        return every.as_strided(self.shape, self.strides, self.start).flatten()
 
     def strides_along(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Its strides for a shape that has all of its cuts, and perhaps more."""
-        own = list(zip(dense_strides(self.shape), self.strides, strict=True))
-        return tuple(
-            next((step // cut * stride for cut, stride in own if cut <= step), 0)
-            for step in dense_strides(shape)
-        )
+        own, steps = list(zip(dense_strides(self.shape), self.strides, strict=True)), dense_strides(shape)
+        return tuple(next((step // cut * stride for cut, stride in own if cut <= step), 0) for step in steps)
 
     def inverse(self) -> Index:
         """Of an index that only puts columns in another order."""

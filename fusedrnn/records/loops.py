@@ -160,9 +160,8 @@ class Pass:
     def plain(self) -> bool:
         """Whether it has one axis, and works on neighbouring columns or sums them all."""
         strides = {"set": (1,), "add": (1,), "sum": (0,)}
-        return all(x.strides == strides.get(x.mode) for x in self.stores) and all(
-            x.strides in ((0,), (1,)) for x in self.accesses
-        )
+        in_order = all(x.strides in ((0,), (1,)) for x in self.accesses)
+        return in_order and all(x.strides == strides.get(x.mode) for x in self.stores)
 
     def with_accesses(self, change: Callable[[Any], Any]) -> "Pass":
         """The pass with `change(access)` in place of each load and store."""
@@ -173,9 +172,7 @@ class Pass:
         """The pass with new axes. Each is a size, an old axis, and the steps along that which one step is."""
 
         def moved(access: Load | Store) -> Load | Store:
-            return replace(
-                access, strides=tuple(steps and steps * access.strides[old] for _, old, steps in axes)
-            )
+            return replace(access, strides=tuple(steps * access.strides[old] for _, old, steps in axes))
 
         return replace(self.with_accesses(moved), shape=tuple(size for size, _, _ in axes))
 
@@ -206,6 +203,10 @@ class Loop:
     @property
     def passes(self) -> list[Pass]:
         return [work for stage in (*self.replay, *self.stages) for work in stage.passes]
+
+    @property
+    def widest_carry(self) -> Buffer:
+        return max((buffer for buffer in self.buffers if buffer.kind == "carry"), key=lambda x: x.width)
 
     @functools.cached_property
     def plain(self) -> bool:

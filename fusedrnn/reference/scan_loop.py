@@ -87,8 +87,6 @@ def _run_pass(work: Pass, read: list[Tensor], written: list[Tensor], rows: int) 
     for store in work.stores:
         result = values[store.value]
         if axes := [1 + axis for axis, stride in enumerate(store.strides) if not stride]:
-            result = (
-                result.amax(axes, keepdim=True) if store.mode == "max" else result.sum(axes, keepdim=True)
-            )
+            result = (result.amax if store.mode == "max" else result.sum)(axes, keepdim=True)
         target = _elements(written[store.buffer], store, result.shape[1:], rows)
         target.copy_(target + result if store.mode == "add" else result)

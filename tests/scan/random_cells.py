@@ -98,6 +98,11 @@ class RandomCell:
             pick(moves)()
         written = [self.new_state(name, width) for name, width in states.items()]
         outputs = [pick([*written, self.recent()]) for _ in range(pick([1, 1, 2]))]
+        self.finish(states, inputs, written, outputs)
+
+    def finish(self, states, inputs, written, outputs):
+        """Join the lines into a step, and draw the options and what gets no gradient."""
+        pick = self.random.choice
         self.source = "\n    ".join(
             [
                 "def step(state, inputs):",
@@ -115,8 +120,8 @@ class RandomCell:
 
     def __str__(self):
         shapes = {name: list(x.shape) for name, x in self.closed_over.items()}
-        widths = [[x.shape[-1] for x in tensors] for tensors in (self.state, self.inputs)]
-        sizes = f"T {self.T}, B {self.B}, widths {widths}, {shapes}"
+        widths = [[list(x.shape) for x in tensors] for tensors in (self.state, self.inputs)]
+        sizes = f"T {self.T}, B {self.B}, state and inputs {widths}, {shapes}"
         return f"{self.source}\n{sizes}\nno gradient for tensors {self.frozen}\n{self.options}"
 
     def problem(self, dtype, device="cpu"):

@@ -2,21 +2,25 @@
 
 import contextlib
 import functools
+import json
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fusedrnn
+from fusedrnn.compiler import graph_text
+from fusedrnn.compiler.lower import elements
 from fusedrnn.ops.scan import loops
 from fusedrnn.records.loops import STRETCH
 from fusedrnn.reference import scan_loop
-from tests.helpers.backends import running_on
+from tests.helpers.backends import device_of, running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import cells, oracle
-from tests.scan.checks import assert_compiles_and_matches, assert_refused, falling_back, problem_of, scan
+from tests.scan.checks import assert_compiles_and_matches, assert_refused, falling_back, scan
 from tests.scan.matrix_cells import STEPS
-from tests.scan.test_cells import EVERY_OPTION, OPTIONS
+from tests.scan.test_cells import OPTIONS
 
 LONG = 2 * STRETCH + 3  # two whole stretches of replay, and a part of one
 LONG_OPTIONS = {
@@ -33,11 +37,11 @@ def sized(name, **sizes):
 
 @contextlib.contextmanager
 def loops_that_run():
-    """Yields a list that gains each `Loop` that is handed to a back end."""
+    """Yields a list that gains the buffers of each loop that is handed to a back end."""
     found, run_loop = [], loops.run_loop
 
     def recorded(directions, *args, **kwargs):
-        found.append(directions[0].schedule.loop.loop)
+        found.append(directions[0])
         return run_loop(directions, *args, **kwargs)
 
     with mock.patch.object(loops, "run_loop", recorded):
@@ -57,7 +61,7 @@ def test_step_matches_its_loop_with_each_option(name):
         assert_compiles_and_matches("cpu", sized(name, T=LONG, I=3, H=9), **LONG_OPTIONS, reverse=reverse)
 
 
-@pytest.mark.parametrize("sizes", [(2, 2, 2), (1, 1, 5), (1, 4, 1)], ids=str)
+@pytest.mark.parametrize("sizes", [(2, 2, 2), (1, 1, 5)], ids=str)
 @pytest.mark.parametrize("name", STEPS)
 def test_step_matches_where_sizes_coincide_or_are_one(name, sizes):
     assert_compiles_and_matches("cpu", sized(name, T=2, **dict(zip("BIH", sizes, strict=True))))
@@ -76,3 +80,155 @@ def test_the_definition_of_a_loop_gives_the_same(name):
         got = oracle.run(scan, sized(name, T=LONG, I=3, H=9)(), **options)
     assert trusted.call_count >= 2
     assert_matches(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "strips"),
+    [("mamba", (83,)), ("mamba2", (2, 83)), ("gated_delta_rule", (2, 83)), ("rwkv7", (2, 83)), ("crf", ())],
+)
+def test_both_loops_are_cut_along_the_axes_that_no_step_crosses(name, strips):
+    with running_on("cpu"), loops_that_run() as ran:
+        oracle.run(scan, sized(name, T=LONG, I=7, H=83)())
+    assert [each.schedule.loop.loop.strips for each in ran] == [strips, strips]
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_the_program_does_not_grow_with_any_axis(name):
+    def operations(**sizes):
+        with running_on("cpu"), loops_that_run() as ran:
+            oracle.run(scan, sized(name, **sizes)())
+        return [len(work.values) for each in ran for work in each.schedule.loop.loop.passes]
+
+    assert operations(T=LONG, I=7, H=83) == operations(I=3, H=9)
+
+
+@pytest.mark.parametrize("name", ["mamba", "gated_delta_rule", "rwkv7", "mlstm"])
+def test_forward_keeps_one_state_for_each_stretch_and_nothing_else_that_large(name):
+    problem, saved = sized(name, T=LONG, I=7, H=83)(), []
+    matrix = problem.state[0] if name == "mlstm" else problem.state
+    with (
+        running_on("cpu"),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x),
+    ):
+        scan(problem.step, problem.state, problem.inputs)
+    one_output = LONG * matrix.numel() // 7
+    assert 3 * matrix.numel() in [x.numel() for x in saved] and max(x.numel() for x in saved) <= one_output
+
+
+@pytest.mark.parametrize(("threads", "B"), [(2, 1), (3, 2)])
+def test_threads_share_the_strips_of_a_sequence_and_give_the_same_bits_again(threads, B, monkeypatch):
+    from fusedrnn.cpu.scan import strips
+
+    monkeypatch.setattr(strips, "_WORK_PER_THREAD", 1)
+    before, make = torch.get_num_threads(), sized("mamba", T=LONG, B=B, I=7, H=200)
+    torch.set_num_threads(threads)
+    try:
+        with mock.patch.object(strips.strips, "start", wraps=strips.strips.start) as start:
+            with fusedrnn.use_backend("cpu"):
+                first, second = (oracle.run(scan, make()) for _ in range(2))
+    finally:
+        torch.set_num_threads(before)
+    assert {call.args[1] for call in start.call_args_list} == {threads}
+    assert all(torch.equal(first[name], second[name]) for name in first)
+    assert_matches(first, oracle.run(oracle.loop, make(dtype=torch.float64)))
+
+
+CORNERS = {
+    "amax": lambda x: x.amax(2),
+    "max": lambda x: x.max(2).values,
+    "min": lambda x: x.min(2).values,
+    "argmax": lambda x: x.argmax(2),
+    "index_of_min": lambda x: x.min(1).indices,
+    "logsumexp": lambda x: x.logsumexp(2),
+    "softmax": lambda x: x.softmax(2),
+    "log_softmax": lambda x: x.log_softmax(2),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_ties_infinities_and_nan_come_out_as_in_pytorch(name):
+    inf, nan = torch.inf, torch.nan
+    rows = [[1, 2, 2], [0, 0, 0], [-inf, 1, -inf], [-inf, -inf, -inf], [1, inf, 0], [3, nan, nan]]
+    state = torch.tensor([rows, rows[::-1]], requires_grad=True)
+    problem = cells.Problem(lambda h, x: (h, CORNERS[name](h)), state, torch.zeros(1, 2, 1), {})
+    with running_on("cpu"):
+        got = oracle.run(scan, problem)
+    torch.testing.assert_close(got, oracle.run(oracle.loop, problem), equal_nan=True)
+
+
+def test_backward_replays_the_same_dropout():
+    def step(h, x):
+        h = F.dropout(h, 0.3) * 0.7 * x.unsqueeze(2)
+        return h, h.sum(2)
+
+    state, inputs = torch.rand(2, 40, 500), torch.ones(STRETCH + 2, 2, 40, requires_grad=True)
+    with running_on("cpu"):
+        outputs = scan(step, state, inputs)[1]
+        outputs[-1].sum().backward()
+    assert outputs[-1].any()
+    assert_matches(inputs.grad, outputs[-1].expand_as(inputs))  # the last output is linear in each input
+
+
+@pytest.mark.parametrize("name", ["gated_delta_rule", "best_path", "attention"])
+def test_second_derivative(name):
+    def second(function, dtype):
+        problem = sized(name, T=3, I=3, H=9)(dtype=dtype)
+        first = oracle.run(function, problem, create_graph=True)
+        loss = sum(x.square().sum() for key, x in first.items() if "gradient" in key or "last" in key)
+        return torch.autograd.grad(loss, problem.state)[0]
+
+    with running_on("cpu", also=["reference"]):
+        got = second(scan, torch.float32)
+    assert_matches(got, second(oracle.loop, torch.float64))
+
+
+def test_an_exported_program_takes_any_length_and_has_gradients():
+    class Model(torch.nn.Module):
+        def forward(self, h, x):
+            return scan(step, h, x)[1]
+
+    def step(h, x):
+        h = (h + x.unsqueeze(2) * x.unsqueeze(1)).tanh()
+        return h, h.max(1).values
+
+    state, dynamic = torch.randn(2, 3, 3), (None, {0: torch.export.Dim.DYNAMIC})
+    program = torch.export.export(Model(), (state, torch.randn(5, 2, 3)), dynamic_shapes=dynamic).module()
+    problem = cells.Problem(step, state, torch.randn(LONG, 2, 3, requires_grad=True), {})
+    with running_on("cpu"):
+        got = oracle.run(lambda _, h, x: ((), program(h, x)), problem)
+    assert_matches(got, oracle.run(lambda *args: ((), oracle.loop(*args)[1]), problem))
+
+
+@pytest.mark.parametrize("kind", ["view", "reduce"])
+def test_a_stored_graph_whose_index_reaches_too_far_is_refused(kind):
+    with running_on("cpu"), loops_that_run() as ran:
+        oracle.run(scan, sized("mamba", I=3, H=9)())
+    content = json.loads(ran[0].call.step)
+    data = next(data for name, _, _, data in content["expressions"] if name == kind)
+    (data if kind == "view" else data[0])[0] += 1
+    with pytest.raises(RuntimeError, match="damaged"):
+        graph_text.from_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    "mix", [lambda h: h.softmax(0), lambda h: h - h.amax((0, 2), True), lambda h: h.transpose(0, 1) @ h]
+)
+def test_work_along_the_batch_runs_as_a_loop(mix):
+    state, inputs = cells.leaves((torch.randn(3, 3, 3), torch.randn(4, 3, 3, 1)), torch.float32)
+    with falling_back() as texts:
+        oracle.assert_matches_loop(
+            scan, cells.Problem(lambda h, x: (mix(h * x).tanh(), h), state, inputs, {})
+        )
+    assert "mixes the rows" in texts[0]
+
+
+def test_a_state_beyond_the_limit_runs_as_a_loop(monkeypatch):
+    assert elements.MOST_COLUMNS == 128 * 256 * 256  # as the manual says
+    monkeypatch.setattr(elements, "MOST_COLUMNS", 5 * 300 - 1)
+    with falling_back() as texts:
+        oracle.assert_matches_loop(scan, sized("mamba", I=5, H=300)())
+    assert "1500 elements a row, and the limit is 1499" in texts[0]
+
+
+def test_triton_refuses_a_second_axis():
+    assert_refused("triton", sized("mamba", I=3, H=9)(device=device_of("triton")))

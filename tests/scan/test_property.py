@@ -10,6 +10,7 @@ from tests.helpers.compare import assert_matches
 from tests.scan import oracle
 from tests.scan.checks import scan
 from tests.scan.random_cells import RandomCell
+from tests.scan.random_matrix_cells import RandomMatrixCell
 
 SEEDS = {"reference": "0:40", "cpu": "0:40", "triton": "0:8"}
 CASES = [
@@ -21,7 +22,15 @@ CASES = [
 
 @pytest.mark.parametrize(("backend", "seed"), CASES)
 def test_random_cell_matches_its_loop(backend, seed):
-    cell = RandomCell(seed)
+    assert_matches_its_loop(RandomCell(seed), backend)
+
+
+@pytest.mark.parametrize(("backend", "seed"), [case for case in CASES if case[0] == "cpu"])
+def test_random_cell_with_more_axes_matches_its_loop(backend, seed):
+    assert_matches_its_loop(RandomMatrixCell(seed), backend)
+
+
+def assert_matches_its_loop(cell, backend):
     print(cell)
     exact = oracle.run(oracle.loop, cell.problem(torch.float64), **cell.options)
     rounded = oracle.run(oracle.loop, cell.problem(torch.float32), **cell.options)

@@ -31,22 +31,17 @@ def _positions(rules: Rules, x: Tensor, axis: int) -> Tensor:
     return rules.elements.label(row, Layout(1, 0, count), shape) | DETACHED
 
 
-def _index(
-    extremum: Callable[..., Tensor], rules: Rules, x: Tensor, axis: int | None = None, keepdim: bool = True
-) -> Tensor:
+def _index(extremum: Any, rules: Rules, x: Tensor, axis: int | None = None, keepdim: bool = True) -> Tensor:
     """As in PyTorch, the first of those that tie, and a NaN beats any number."""
     if axis is None or not x.dim():
         raise mixes_rows()
     x = x | DETACHED
     wins = rules.map("logical_or", rules.map("eq", x, extremum(rules, x, [axis])), rules.map("isnan", x))
-    return _amin(
-        rules, rules.map("where", wins, _positions(rules, x, axis), rules.elements.constant(math.inf)), [axis]
-    )
+    places = rules.map("where", wins, _positions(rules, x, axis), rules.elements.constant(math.inf))
+    return _amin(rules, places, [axis])
 
 
-def _with_index(
-    extremum: Callable[..., Tensor], rules: Rules, x: Tensor, axis: int | None = None, keepdim: bool = True
-) -> Tensor | tuple[Tensor, Tensor]:
+def _with_index(extremum: Any, rules: Rules, x: Tensor, axis: int | None = None, keepdim: bool = True) -> Any:
     """`max` or `min`. The whole gradient goes to the index that it returns."""
     if axis is None:
         return extremum(rules, x)

@@ -30,9 +30,7 @@ class _Backward:
         # is broadcast may get a wider term, whose sum over the columns is left until after the loop.
         self.grads: dict[Expr, dict[tuple[int, int], Expr]] = defaultdict(dict)
         self.terms: dict[int | Expr, Terms] = defaultdict(list)  # of each input, product and custom function
-        self.viewed: dict[Expr, dict[Index, Expr]] = defaultdict(
-            dict
-        )  # the gradients of an expression's views
+        self.viewed: dict[Expr, dict[Index, Expr]] = defaultdict(dict)  # the gradients of its views
         self.gradients: list[Gradient] = []
         self.matrix_gradients: list[MatrixGradient] = []
         self.tallies: list[Tally] = []
@@ -132,9 +130,7 @@ class _Backward:
         match expr:
             case ex.Load() if grad.width <= expr.width:
                 self.terms[expr.source.number].append((expr.start + start, grad))
-            case ex.Load() if (
-                self.step.by_axes
-            ):  # for all steps, the wider term would be as large as the states
+            case ex.Load() if self.step.by_axes:  # kept for all steps, it would be as large as the states
                 self.through(expr, 0, ex.reduce("sum", (grad,), Index.of(0, [(grad.width, 0)]), 1))
             case ex.Load():
                 self.gradients.append(Gradient(expr.source.number, expr.start, 1, (grad,)))
@@ -167,9 +163,8 @@ class _Backward:
         if isinstance(expr, ex.Reduce) and expr.op == "sum":
             self.add_row(row, (ex.view(grad, index),))
         elif isinstance(expr, ex.Reduce):  # as in `amax`, the columns that tie share the gradient
-            ties = ex.combine(
-                functools.partial(ex.apply, "eq"), self.values(row), (ex.view((self.value(expr),), index),)
-            )
+            largest = ex.view((self.value(expr),), index)
+            ties = ex.combine(functools.partial(ex.apply, "eq"), self.values(row), (largest,))
             shares = ex.combine(operator.truediv, grad, (ex.reduce("sum", ties, index, expr.width),))
             self.add_row(row, ex.combine(operator.mul, (ex.view(shares, index),), ties))
         else:

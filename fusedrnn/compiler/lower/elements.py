@@ -133,9 +133,7 @@ class Elements:
 
     def check_size(self, elements: int) -> None:
         if self.by_axes and elements > self.rows * MOST_COLUMNS:
-            raise Unsupported(
-                f"has {elements // self.rows} elements for a sequence, and the limit is {MOST_COLUMNS}"
-            )
+            raise Unsupported(f"has {elements // self.rows} elements a row, and the limit is {MOST_COLUMNS}")
 
     def row(self, labels: Tensor, layout: Layout) -> Row:
         """The expressions for one row's elements, having checked that every row is made in the same way."""

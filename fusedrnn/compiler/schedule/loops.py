@@ -33,9 +33,7 @@ class _Write(NamedTuple):
     target: Source
     start: int
     mode: Any  # as in a `Store`
-    index: Index | None = (
-        None  # from `start` on, the target's column for each of the value's, as in a `Reduce`
-    )
+    columns: Index | None = None  # where the value's columns go, if this writes a `Reduce`
     earliest: int = 0  # of the stages that may do it
 
 
@@ -96,9 +94,7 @@ class LoopBuilder:
         if isinstance(expr, ex.Slice):
             return ex.select(self._flatten(expr.operands[0]), expr.start, expr.width)
         if isinstance(expr, ex.View):
-            viewed = (
-                self._viewed(self._flatten(expr.operands[0]), expr.index) if len(expr.operands) == 1 else None
-            )
+            viewed = len(expr.operands) == 1 and self._viewed(self._flatten(expr.operands[0]), expr.index)
             return viewed or ex.view((self._stored(expr.operands),), expr.index)
         if isinstance(expr, ex.Apply) and self._has_axes:
             operands = tuple(map(self._flatten, expr.operands))
@@ -159,7 +155,7 @@ class LoopBuilder:
         return frozenset[int]().union(*map(self._cuts, exprs)) if self._has_axes else frozenset()
 
     def _cuts_for(self, writes: list[_Write]) -> frozenset[int]:
-        return self._cuts_in(x.value for x in writes).union(*(x.index.cuts for x in writes if x.index))
+        return self._cuts_in(x.value for x in writes).union(*(x.columns.cuts for x in writes if x.columns))
 
     def _stage(self, expr: Expr) -> int:
         """The first stage in which an expression can be computed."""
@@ -199,14 +195,11 @@ class LoopBuilder:
         own = self._scratch | {NUMBERS: Buffer("shared", len(self._numbers))}
         own |= {source: Buffer("shared", source.number) for source in sources if source.role == ex.POSITIONS}
         buffers = tuple(own.get(source) or self._buffer_of(source) for source in sources)
-        given = tuple(
-            None if source.role in ("scratch", "replay") or buffer.kind == "replayed" else source
-            for source, buffer in zip(sources, buffers, strict=True)
-        )
+        internal = [x for x, k in sources.items() if x.role == "replay" or buffers[k].kind == "replayed"]
+        given = tuple(None if source in self._scratch or source in internal else source for source in sources)
         loop = Loop(buffers, stages, None, pairs, replay)
-        return BoundLoop(
-            cut_into_strips(loop) if by_strips else loop, given, tuple(matrices), tuple(self._numbers)
-        )
+        loop = cut_into_strips(loop) if by_strips else loop
+        return BoundLoop(loop, given, tuple(matrices), tuple(self._numbers))
 
     def _passes(self, writes: list[_Write]) -> list[list[_Write]]:
         """Group a stage's writes into passes.
@@ -299,9 +292,8 @@ def _as_pass(writes: list[_Write], cuts: frozenset[int], number: Callable[[Sourc
                 raise AssertionError(f"a pass cannot compute a {type(expr).__name__}")
 
     def store(write: _Write) -> Store:
-        strides = (
-            write.index.strides_along(shape) if write.index else in_one if write.mode == "sum" else in_order
-        )
+        plain = in_one if write.mode == "sum" else in_order
+        strides = write.columns.strides_along(shape) if write.columns else plain
         return Store(places[write.value], number(write.target), write.start, write.mode, strides)
 
     return Pass(shape, tuple(values), tuple(map(store, writes)))

@@ -46,25 +46,19 @@ def for_replay(graph: Graph, before: dict[Source, int]) -> Saved:
     sources, loads = dict[Expr, Source](), dict[Expr, Expr]()
 
     def note(expr: Expr) -> Expr | None:
+        costly = isinstance(expr, _COSTLY) or (isinstance(expr, ex.Apply) and expr.op not in CHEAP)
+        held, start = expr, 0
         if isinstance(expr, Load) and graph.kind_loaded(expr) == "state":
-            held: Expr = ex.load(expr.source, 0, graph.inputs[expr.source.number].width)
-            start = expr.start
-        elif expr not in gradients and (
-            isinstance(expr, _COSTLY) or (isinstance(expr, ex.Apply) and expr.op not in CHEAP)
-        ):
-            held, start = expr, 0
-        else:
+            held, start = ex.load(expr.source, 0, graph.inputs[expr.source.number].width), expr.start
+        elif expr in gradients or not costly:
             return None
         loads[expr] = ex.load(sources.setdefault(held, Source("saved", len(sources))), start, expr.width)
         return expr
 
-    visit = ex.rewriter(note)
-    for root in roots:
-        visit(root)
+    graph.with_backward(ex.rewriter(note))
+    rows: dict[Source, Row] = {source: (held,) for held, source in sources.items()}
     operands = {row: cast(Load, row[0]) for _, row, _ in graph.matrix_gradients}  # each is a step's input
-    return Saved(
-        {source: (x,) for x, source in sources.items()}, frozenset(before), loads, operands, frozenset()
-    )
+    return Saved(rows, frozenset(before), loads, operands, frozenset())
 
 
 def _saving(graph: Graph, activations: bool) -> Saved:

@@ -8,25 +8,16 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from fusedrnn.records.loops import PRIVATE, Buffer, Load, Loop, Pass, Stage, Store
 
 _REPEATED_SHARE = 0.25  # of the widest carry. Every strip repeats the passes that lack the axis
 
 
-class _Axis(NamedTuple):
-    passes: list[Pass]  # each has the axis right after the strip axes that were found before
-    strides: dict[int, int]  # in each private buffer that has the axis
-
-
 def cut_into_strips(loop: Loop) -> Loop:
     """Where no axis at all is crossed, as in Mamba, the one with the most sums along it stays whole."""
     cut = _cut(loop)
-    sizes, widest = (
-        cut.strips or (),
-        max((x for x in cut.buffers if x.kind == "carry"), key=lambda x: x.width),
-    )
+    sizes, widest = cut.strips or (), cut.widest_carry
     if len(sizes) < 2 or math.prod(sizes) < widest.width:
         return cut
 
@@ -43,48 +34,29 @@ def cut_into_strips(loop: Loop) -> Loop:
 
 def _cut(loop: Loop, whole: int = 0) -> Loop:
     """`whole` is the stride, in the widest carry, of an axis that is not to be cut."""
-    passes, buffers, sizes = loop.passes, loop.buffers, list[int]()
-    carries = [k for k, buffer in enumerate(buffers) if buffer.kind == "carry"]
-    width = max(buffers[k].width for k in carries)
-    widest = [k for k in carries if buffers[k].width == width]
-    cuts = {1, width}
-    for work in passes:
-        for access in (x for x in work.accesses if x.buffer in widest):
-            cuts.update(stride for stride in access.strides if stride)
-            cuts.update(
-                size * stride for size, stride in zip(work.shape, access.strides, strict=True) if stride
-            )
+    passes, buffers, sizes, width = loop.passes, list(loop.buffers), list[int](), loop.widest_carry.width
+    widest = [k for k, buffer in enumerate(buffers) if (buffer.kind, buffer.width) == ("carry", width)]
+    accesses = [(work.shape, x.strides) for work in passes for x in work.accesses if x.buffer in widest]
+    axes = [axis for each in accesses for axis in zip(*each, strict=True) if axis[1]]
+    cuts = {1, width, *(stride for _, stride in axes), *(size * stride for size, stride in axes)}
     for outer, stride in itertools.pairwise(sorted(cuts, reverse=True)):
-        if (
-            stride != whole
-            and outer % stride == 0
-            and (axis := _follow(passes, buffers, widest, stride, outer // stride, len(sizes)))
-        ):
-            sizes.append(outer // stride)
-            passes = axis.passes
-            buffers = tuple(
-                replace(x, strip_strides=(*x.strip_strides, axis.strides.get(k, 0)))
-                if x.kind in PRIVATE
-                else x
-                for k, x in enumerate(buffers)
-            )
-    remaining = iter(passes)
-
-    def rebuilt(stages: Sequence[Stage]) -> tuple[Stage, ...]:
-        return tuple(
-            Stage(tuple(x for _ in stage.passes for x in _parted(next(remaining), buffers, len(sizes))), ())
-            for stage in stages
-        )
-
-    return replace(
-        loop, buffers=buffers, replay=rebuilt(loop.replay), stages=rebuilt(loop.stages), strips=tuple(sizes)
+        may_cut = stride != whole and outer % stride == 0
+        if may_cut and (found := _follow(passes, buffers, widest, stride, outer // stride, len(sizes))):
+            (passes, strides), sizes = found, [*sizes, outer // stride]
+            for k in (k for k, buffer in enumerate(buffers) if buffer.kind in PRIVATE):
+                buffers[k] = replace(buffers[k], strip_strides=(*buffers[k].strip_strides, strides.get(k, 0)))
+    parted = (_parted(work, buffers, len(sizes)) for work in passes)
+    replay, stages = (
+        tuple(Stage(tuple(x for _ in stage.passes for x in next(parted)), ()) for stage in each)
+        for each in (loop.replay, loop.stages)
     )
+    return Loop(tuple(buffers), stages, tuple(sizes), loop.kept, replay)
 
 
 def _follow(
     passes: list[Pass], buffers: Sequence[Buffer], widest: list[int], stride: int, size: int, place: int
-) -> _Axis | None:
-    """The axis that has this stride and size in the widest carries, unless it is crossed."""
+) -> tuple[list[Pass], dict[int, int]] | None:
+    """The passes with the axis at this place, and its stride in private buffers. None if it is crossed."""
     private = {k for k, buffer in enumerate(buffers) if buffer.kind in PRIVATE}
     strides, moved = dict[int, int](), dict[int, Pass]()
     for carry in widest:
@@ -118,7 +90,7 @@ def _follow(
                 return None
             if not _stays_in_strip(moved[number], access, place, buffers[access.buffer].width):
                 return None
-    return _Axis([moved[number] for number in range(len(passes))], strides)
+    return [moved[number] for number in range(len(passes))], strides
 
 
 def _axes(work: Pass) -> list[tuple[int, int, int]]:

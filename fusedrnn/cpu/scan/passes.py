@@ -7,49 +7,22 @@ it, and a sum stays in registers for as long as its column stays the same.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
+from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from fusedrnn.cpu.runtime.vectors import (
-    I32,
-    I64,
-    INDICES,
-    LANES,
-    VECTOR,
-    emit_address,
-    emit_broadcast,
-    emit_call,
-    emit_load,
-    emit_store,
-    vector_constant,
-)
+from fusedrnn.cpu.runtime import vectors
+from fusedrnn.cpu.runtime.vectors import I32, I64, INDICES, LANES, vector_constant
 from fusedrnn.cpu.scan.primitives import EMITTERS
 from fusedrnn.records.loops import Apply, Load, Pass, Store
 
 Access = Load | Store
-Vectors = list[
-    Any
-]  # one for each vector of a block, or one in all for a value that is the same in every lane
 
 MOST_VECTORS = 4  # in a block. Their sums do not wait for each other, and they share the work on scalars
 _MOST_VALUES = 64  # a pass with more has blocks of one vector, to keep its code small
-
-
-def emit_pass(
-    b: Any,
-    work: Pass,
-    pointer_of: Callable[[Access], Any],
-    prefetch: Callable[[Access, Any], None] | None = None,
-    gradients: Container[int] = (),
-) -> None:
-    """`pointer_of` gives the row that an access starts from. `prefetch` is told each vector's column.
-
-    What is computed from the buffers `gradients` is never compared with a saved value, so it may round less.
-    """
-    _Nest(b, work, pointer_of, prefetch, gradients).emit(0, {}, [], {})
 
 
 def _cost_along(work: Pass, axis: int) -> float:
@@ -60,201 +33,162 @@ def _cost_along(work: Pass, axis: int) -> float:
     return ((len(work.values) + one_by_one) * -(-size // LANES) + across_lanes) / size
 
 
-def _fused_sums(work: Pass, gradients: Container[int]) -> dict[int, tuple[int, int]]:
-    """For each sum of a gradient that has a product for a term: that product, and the other term."""
-    derived, fused = set[int](), {}
-    for number, value in enumerate(work.values):
-        if isinstance(value, Load) and value.buffer in gradients:
-            derived.add(number)
-        elif isinstance(value, Apply) and derived.intersection(value.operands):
-            derived.add(number)
-            for first, second in itertools.permutations(value.operands if value.op == "add" else (), 2):
-                if getattr(work.values[first], "op", None) == "mul":
-                    fused[number] = first, second
-    return fused
+@dataclass
+class Nest:
+    b: Any
+    work: Pass
+    pointer_of: Callable[[Access], Any]  # gives the row that an access starts from
+    prefetch: Callable[[Access, Any], None] | None = None  # is told the column of each vector
+    gradients: Container[int] = ()  # buffers. What comes from these is never compared, and may round less
 
-
-class _Nest:
-    def __init__(
-        self,
-        b: Any,
-        work: Pass,
-        pointer_of: Callable[[Access], Any],
-        prefetch: Any,
-        gradients: Container[int],
-    ) -> None:
-        self.b, self.work, self.prefetch = b, work, prefetch
-        self.pointers = {access: pointer_of(access) for access in work.accesses}
+    def __post_init__(self) -> None:
+        work = self.work
+        self.pointers = {access: self.pointer_of(access) for access in work.accesses}
         axes = [axis for axis, size in enumerate(work.shape) if size > 1]
         self.lanes = lanes = min(reversed(axes), key=functools.partial(_cost_along, work), default=0)
         self.block = LANES * (1 if work.plain or len(work.values) > _MOST_VALUES else MOST_VECTORS)
-
-        def sums_along(axis: int) -> int:
-            return sum(not store.strides[axis] for store in work.stores)
-
         # The axes that are summed go innermost. With no sums, the blocks do, which reads memory in order.
-        others = sorted((axis for axis in axes if axis != lanes), key=sums_along)
-        blocks_first = work.shape[lanes] <= self.block or (
-            any(map(sums_along, others)) and not sums_along(lanes)
-        )
+        sums = [sum(not store.strides[axis] for store in work.stores) for axis in range(len(work.shape))]
+        others = sorted((axis for axis in axes if axis != lanes), key=sums.__getitem__)
+        blocks_first = work.shape[lanes] <= self.block or (any(sums[k] for k in others) and not sums[lanes])
         self.order = [lanes, *others] if blocks_first else [*others, lanes]
+
         self.depths: list[int] = []  # for each value, the number of loops that it must lie inside
+        self.is_gradient: list[bool] = []
         for value in work.values:
-            inherited = [self.depths[k] for k in value.operands] if isinstance(value, Apply) else []
-            self.depths.append(self._depth(value) if isinstance(value, Load) else max(inherited, default=0))
-        self.fused = _fused_sums(work, gradients)
+            if isinstance(value, Apply):
+                self.depths.append(max(self.depths[k] for k in value.operands))
+                self.is_gradient.append(any(self.is_gradient[k] for k in value.operands))
+            else:
+                self.depths.append(self._depth(value) if isinstance(value, Load) else 0)
+                self.is_gradient.append(isinstance(value, Load) and value.buffer in self.gradients)
+
+        # The state of the loops that are open. A value has a vector for each of the block's, or one for all.
+        self.places: dict[int, Any] = {}  # along each axis
+        self.counts: list[int] = []  # of the lanes in use, in each vector of the block
+        self.values: dict[int, list[Any]] = {}
         self.totals: dict[Store, list[Any]] = {}  # the variables in which a store's terms are combined
 
     def _depth(self, access: Access) -> int:
         return max((depth + 1 for depth, axis in enumerate(self.order) if access.strides[axis]), default=0)
 
-    def emit(self, depth: int, places: dict[int, Any], counts: list[int], known: dict[int, Vectors]) -> None:
-        """What lies inside the first `depth` loops. `counts` has the lanes in use in each vector."""
-        b, values = self.b, dict(known)
-        for number, value in enumerate(self.work.values):
-            if self.depths[number] != depth:
-                continue
-            if isinstance(value, Load):
-                values[number] = self._load(value, places, counts)
-            elif number in self.fused:
-                product, other = self.fused[number]
-                each = range(max(len(values[product]), len(values[other])))
-                values[number] = [
-                    self._plus(values[other][k % len(values[other])], product, values, k) for k in each
-                ]
-            elif isinstance(value, Apply):
-                operands = [values[k] for k in value.operands]
-                each = range(max(map(len, operands)))
-                values[number] = [EMITTERS[value.op](b, *(x[k % len(x)] for x in operands)) for k in each]
-            else:
-                values[number] = [vector_constant(value.value)]
+    def emit(self, depth: int = 0) -> None:
+        """What lies inside the first `depth` loops."""
+        b, innermost = self.b, depth == len(self.order)
+        for number in (number for number, own in enumerate(self.depths) if own == depth):
+            self.values[number] = self._computed(number)
         totals = [x for x in self.work.stores if x.mode != "set" and self._depth(x) == depth]
-        vectors = len(counts) or -(-min(self.block, self.work.shape[self.lanes]) // LANES)
         for store in totals:
-            # A sum across the lanes needs several totals only to keep a loop's turns from waiting for each other.
-            count = vectors if store.strides[self.lanes] else min(vectors, 1 + (depth < len(self.order)))
-            self.totals[store] = [cgutils.alloca_once_value(b, _neutral(store)) for _ in range(count)]
-
-        if depth == len(self.order):
+            # A sum across the lanes has a second total only so that a loop's turns need not wait in line.
+            count = len(self.counts) if store.strides[self.lanes] else 1 + (not innermost)
+            neutral = vector_constant(-math.inf if store.mode == "max" else -0.0)  # adding -0 costs nothing
+            self.totals[store] = [cgutils.alloca_once_value(b, neutral) for _ in range(count)]
+        if innermost:
             for store in self.work.stores:
-                self._take(store, values, places, counts)
+                self._take(store)
         elif (axis := self.order[depth]) != self.lanes:
             with cgutils.for_range(b, I64(self.work.shape[axis])) as loop:
-                self.emit(depth + 1, places | {axis: loop.index}, counts, values)
+                self.places[axis] = loop.index
+                self.emit(depth + 1)
         else:
             size = self.work.shape[axis]
-            whole = size - size % self.block if size > self.block else 0
-            if whole:
+            if whole := size - size % self.block if size > self.block else 0:
                 with cgutils.for_range_slice(b, I64(0), I64(whole), I64(self.block)) as (first, _):
-                    self.emit(depth + 1, places | {axis: first}, [LANES] * (self.block // LANES), values)
+                    self.places[axis], self.counts = first, [LANES] * (self.block // LANES)
+                    self.emit(depth + 1)
             if rest := [min(LANES, size - first) for first in range(whole, size, LANES)]:
-                self.emit(depth + 1, places | {axis: I64(whole)}, rest, values)
-
+                self.places[axis], self.counts = I64(whole), rest
+                self.emit(depth + 1)
+        self.places = {axis: self.places[axis] for axis in self.order[:depth]}
         for store in totals:
-            self._finish(store, places, counts)
+            self._finish(store)
 
-    def _take(
-        self, store: Store, values: dict[int, Vectors], places: dict[int, Any], counts: list[int]
-    ) -> None:
-        """Write a block of a store's value, or combine it with the terms before."""
-        b = self.b
-        results = [values[store.value][k % len(values[store.value])] for k in range(len(counts))]
-        if store.mode == "set":
-            self._store(store, places, counts, results)
-            return
-        for k, (variable, count) in enumerate(zip(itertools.cycle(self.totals[store]), counts)):
-            before = b.load(variable)
-            if store.mode == "max" or self.work.plain:
-                after = _combined(b, store, before, results[k])
-            else:
-                after = self._plus(before, store.value, values, k)
-            if count < LANES and not store.strides[self.lanes]:
-                after = b.select(
-                    ir.VectorType(ir.IntType(1), LANES)([k < count for k in range(LANES)]), after, before
-                )
-            b.store(after, variable)
+    def _vector_of(self, number: int, k: int) -> Any:
+        return self.values[number][k % len(self.values[number])]
 
-    def _plus(self, total: Any, number: int, values: dict[int, Vectors], k: int) -> Any:
-        """`total` plus vector k of a value. The products in it are not rounded before they are added."""
+    def _computed(self, number: int) -> list[Any]:
         value = self.work.values[number]
-        if isinstance(value, Apply) and self.depths[number] == len(self.order):
-            if value.op == "mul":
-                return emit_call(
-                    self.b, "fmuladd", *(values[x][k % len(values[x])] for x in value.operands), total
-                )
-            if value.op == "add" and all(
-                getattr(self.work.values[x], "op", None) == "mul" for x in value.operands
-            ):
-                return self._plus(
-                    self._plus(total, value.operands[0], values, k), value.operands[1], values, k
-                )
-        return self.b.fadd(total, values[number][k % len(values[number])])
+        if not isinstance(value, Apply):
+            return self._load(value) if isinstance(value, Load) else [vector_constant(value.value)]
+        block = range(max(len(self.values[operand]) for operand in value.operands))
+        if value.op == "add" and self.is_gradient[number]:
+            other, last = sorted(value.operands, key=lambda operand: bool(self._factors(operand)))
+            return [self._plus(self._vector_of(other, k), last, k) for k in block]
+        return [EMITTERS[value.op](self.b, *(self._vector_of(x, k) for x in value.operands)) for k in block]
 
-    def _finish(self, store: Store, places: dict[int, Any], counts: list[int]) -> None:
+    def _factors(self, number: int) -> tuple[int, ...]:
+        value = self.work.values[number]
+        return value.operands if isinstance(value, Apply) and value.op == "mul" else ()
+
+    def _plus(self, total: Any, number: int, k: int) -> Any:
+        """`total` plus vector k of a value. If that is a product, it is not rounded first."""
+        if factors := self._factors(number):
+            return vectors.emit_call(self.b, "fmuladd", *(self._vector_of(x, k) for x in factors), total)
+        return self.b.fadd(total, self._vector_of(number, k))
+
+    def _combined(self, store: Store, x: Any, y: Any) -> Any:
+        return EMITTERS["maximum" if store.mode == "max" else "add"](self.b, x, y)
+
+    def _take(self, store: Store) -> None:
+        """Write a block of a store's value, or combine it with the terms before."""
+        if store.mode == "set":
+            return self._store(store, [self._vector_of(store.value, k) for k in range(len(self.counts))])
+        for k, (variable, count) in enumerate(zip(itertools.cycle(self.totals[store]), self.counts)):
+            before = self.b.load(variable)
+            if store.mode == "max" or self.work.plain:
+                after = self._combined(store, before, self._vector_of(store.value, k))
+            else:
+                after = self._plus(before, store.value, k)
+            if count < LANES and not store.strides[self.lanes]:
+                in_use = ir.VectorType(ir.IntType(1), LANES)([lane < count for lane in range(LANES)])
+                after = self.b.select(in_use, after, before)
+            self.b.store(after, variable)
+
+    def _finish(self, store: Store) -> None:
         """Write the terms that have been combined. Loops further out may bring more for the same columns."""
-        b, combine = self.b, functools.partial(_combined, self.b, store)
+        b, combine = self.b, functools.partial(self._combined, store)
         results = [b.load(variable) for variable in self.totals[store]]
         if not store.strides[self.lanes]:
             total, step = functools.reduce(combine, results), LANES
             while step := step // 2:
-                total = combine(
-                    total, b.shuffle_vector(total, total, INDICES([k ^ step for k in range(LANES)]))
-                )
+                swapped = b.shuffle_vector(total, total, INDICES([lane ^ step for lane in range(LANES)]))
+                total = combine(total, swapped)
             results = [total]
-        outer = [place for axis, place in places.items() if not store.strides[axis]]
-        if store.mode == "add" or outer:
-            joined = [*map(combine, self._load(store, places, counts), results)]
-            is_first = b.icmp_signed(
-                "==", functools.reduce(b.or_, outer, I64(int(store.mode == "add"))), I64(0)
-            )
-            results = [b.select(is_first, x, y) for x, y in zip(results, joined, strict=True)]
-        self._store(store, places, counts, results)
+        earlier = [place for axis, place in self.places.items() if not store.strides[axis]]
+        if store.mode == "add":
+            results = [*map(combine, self._load(store), results)]
+        elif earlier:
+            is_first = b.icmp_signed("==", functools.reduce(b.or_, earlier), I64(0))
+            pairs = zip(self._load(store), results, strict=True)
+            results = [b.select(is_first, new, combine(old, new)) for old, new in pairs]
+        self._store(store, results)
 
-    def _column(self, access: Access, places: dict[int, Any], lane: int = 0) -> Any:
+    def _address(self, access: Access, lane: int = 0, whole: bool = False) -> Any:
+        """That of one lane of the block, or with `whole` that of the vector which starts there."""
+        b, pointer = self.b, self.pointers[access]
         column = I64(access.start + lane * access.strides[self.lanes])
-        for axis, place in places.items():
-            column = self.b.add(column, self.b.mul(place, I64(access.strides[axis])))
-        return column
-
-    def _element(self, access: Access, places: dict[int, Any], lane: int = 0) -> Any:
-        return self.b.gep(self.pointers[access], [self._column(access, places, lane)])
-
-    def _vector(self, access: Access, places: dict[int, Any], lane: int) -> Any:
-        column = self._column(access, places, lane)
-        if self.prefetch:
+        for axis, place in self.places.items():
+            column = b.add(column, b.mul(place, I64(access.strides[axis])))
+        if whole and self.prefetch:
             self.prefetch(access, column)
-        return emit_address(self.b, self.pointers[access], column)
+        return vectors.emit_address(b, pointer, column) if whole else b.gep(pointer, [column])
 
-    def _load(self, access: Access, places: dict[int, Any], counts: Sequence[int]) -> Vectors:
-        b, stride = self.b, access.strides[self.lanes]
+    def _load(self, access: Access) -> list[Any]:
+        b, stride, counts = self.b, access.strides[self.lanes], list(enumerate(self.counts))
         if not stride:
-            return [emit_broadcast(b, b.load(self._element(access, places)))]
+            return [vectors.emit_broadcast(b, b.load(self._address(access)))]
         if stride == 1:
-            return [
-                emit_load(b, self._vector(access, places, k * LANES), I64(n)) for k, n in enumerate(counts)
-            ]
-        vectors = [VECTOR(None)] * len(counts)
-        for lane in range(sum(counts)):
-            element = b.load(self._element(access, places, lane))
-            vectors[lane // LANES] = b.insert_element(vectors[lane // LANES], element, I32(lane % LANES))
-        return vectors
+            return [vectors.emit_load(b, self._address(access, k * LANES, True), I64(n)) for k, n in counts]
+        block = [vector_constant(0)] * len(counts)
+        for k, lane in (divmod(place, LANES) for place in range(sum(self.counts))):
+            block[k] = b.insert_element(block[k], b.load(self._address(access, k * LANES + lane)), I32(lane))
+        return block
 
-    def _store(self, store: Store, places: dict[int, Any], counts: Sequence[int], vectors: Vectors) -> None:
+    def _store(self, store: Store, block: list[Any]) -> None:
         b, stride = self.b, store.strides[self.lanes]
         if stride == 1:
-            for k, count in enumerate(counts):
-                emit_store(b, self._vector(store, places, k * LANES), I64(count), vectors[k])
+            for k, count in enumerate(self.counts):
+                vectors.emit_store(b, self._address(store, k * LANES, True), I64(count), block[k])
             return
-        for lane in range(sum(counts) if stride else 1):
-            b.store(
-                b.extract_element(vectors[lane // LANES], I32(lane % LANES)),
-                self._element(store, places, lane),
-            )
-
-
-def _neutral(store: Store) -> Any:
-    return vector_constant(-math.inf if store.mode == "max" else -0.0)  # LLVM leaves out an addition of -0
-
-
-def _combined(b: Any, store: Store, x: Any, y: Any) -> Any:
-    return EMITTERS["maximum" if store.mode == "max" else "add"](b, x, y)
+        for k, lane in (divmod(place, LANES) for place in range(sum(self.counts) if stride else 1)):
+            b.store(b.extract_element(block[k], I32(lane)), self._address(store, k * LANES + lane))

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from fusedrnn.cpu.runtime.machine_code import Library, object_file, optimized
 from fusedrnn.cpu.runtime.recurrence import row_stride
 from fusedrnn.cpu.runtime.vectors import I64, emit_prefetch
-from fusedrnn.cpu.scan.passes import Access, emit_pass
+from fusedrnn.cpu.scan.passes import Access, Nest
 from fusedrnn.records.loops import Buffer, Loop, Pass, Store
 
 _FLOATS = ir.FloatType().as_pointer()
@@ -121,6 +121,6 @@ def _emit_pass(module: Any, name: str, work: Pass, step_widths: tuple[int, ...])
             ahead = b.add(column, b.mul(function.args[-1], I64(width)))
             emit_prefetch(b, b.gep(function.args[access.buffer], [ahead]))
 
-    emit_pass(b, work, lambda access: function.args[access.buffer], prefetch)
+    Nest(b, work, lambda access: function.args[access.buffer], prefetch).emit()
     b.ret_void()
     return function

@@ -24,7 +24,7 @@ from fusedrnn.cpu.runtime.machine_code import Library, object_file, optimized
 from fusedrnn.cpu.runtime.memory import LINE
 from fusedrnn.cpu.runtime.recurrence import row_stride
 from fusedrnn.cpu.runtime.vectors import I64, LANES, emit_prefetch
-from fusedrnn.cpu.scan.passes import MOST_VECTORS, Access, emit_pass
+from fusedrnn.cpu.scan.passes import MOST_VECTORS, Access, Nest
 from fusedrnn.records.loops import PRIVATE, STRETCH, Constant, Load, Loop, Pass, Stage, Store
 
 _FLOATS = ir.FloatType().as_pointer()
@@ -36,6 +36,7 @@ _STEPS_AHEAD, _MOST_PREFETCHED = (
     256,
 )  # a strip's share of a step is too short for the processor to prefetch
 _OUTSIDE = -1  # in place of a buffer: the tensor at the other end of a carry's copy
+_Passes = list[tuple[Pass, Pass]]  # each as the loop has it, and as a strip has it
 
 
 class StripWork(NamedTuple):
@@ -50,9 +51,8 @@ def compile_strip_work(loop: Loop) -> StripWork:
     sizes, lane_axis = loop.strips or (), _lane_axis(loop)
     extents = [1] * len(sizes)
     if lane_axis is not None:
-        widest = max((x for x in loop.buffers if x.kind == "carry"), key=lambda x: x.width)
-        vectors = min(max(_STATE_FLOATS * math.prod(sizes) // (widest.width * LANES), 1), MOST_VECTORS)
-        extents[lane_axis] = min(vectors * LANES, sizes[lane_axis])
+        vectors = _STATE_FLOATS * math.prod(sizes) // (loop.widest_carry.width * LANES)
+        extents[lane_axis] = min(min(max(vectors, 1), MOST_VECTORS) * LANES, sizes[lane_axis])
     counts = [-(-size // extent) for size, extent in zip(sizes, extents, strict=True)]
 
     module = ir.Module()
@@ -62,9 +62,7 @@ def compile_strip_work(loop: Loop) -> StripWork:
         b.mul(b.urem(b.udiv(number, I64(math.prod(counts[axis + 1 :]))), I64(counts[axis])), I64(extent))
         for axis, extent in enumerate(extents)
     ]
-    if lane_axis is not None and (
-        rest := sizes[lane_axis] % extents[lane_axis]
-    ):  # the last strip is narrower
+    if lane_axis is not None and (rest := sizes[lane_axis] % extents[lane_axis]):  # a narrower last strip
         with b.if_then(b.icmp_signed("==", firsts[lane_axis], I64(sizes[lane_axis] - rest))):
             _Strip(b, loop, lane_axis, rest, firsts).emit()
             b.ret_void()
@@ -87,18 +85,6 @@ def _crosses_strips(loop: Loop, store: Store) -> bool:
     return outside and store.mode != "set" and 0 in store.strides[: len(loop.strips or ())]
 
 
-def _needs_halves(loop: Loop, carry: int) -> bool:
-    """Whether a step could read a column of this carry after writing it. If not, it is updated in place."""
-    written = False
-    for work in loop.passes:
-        own = [access for access in work.accesses if access.buffer == carry]
-        loads, stores = (any(isinstance(x, kind) for x in own) for kind in (Load, Store))
-        if loads and (written or (stores and len({(x.start, x.strides) for x in own}) > 1)):
-            return True
-        written |= stores
-    return False
-
-
 class _Strip:
     """Emits the code for a strip that has `lanes` places of the lane axis, and starts at `firsts`."""
 
@@ -108,16 +94,13 @@ class _Strip:
         self.addresses, self.memory, self.steps, self.rows, reverse, self.row, _ = b.function.args
         self.reverse = b.icmp_signed("!=", reverse, I64(0))
         self.floats = 0
-        carries = [k for k, x in enumerate(loop.buffers) if x.kind == "carry"]
-        self.doubled = {k for k in carries if _needs_halves(loop, k)}
-        self.carries = [
-            k for k in carries if not (loop.replay and k in dict(loop.kept))
-        ]  # those with tensors
-        self.gradients = self.carries if loop.replay else []
+        restored = [carry for carry, _ in loop.kept if loop.replay]
+        self.carries = [k for k, x in enumerate(loop.buffers) if x.kind == "carry" and k not in restored]
+        self.kinds = {k: buffer.kind for k, buffer in enumerate(loop.buffers)}
         self.own: dict[int, tuple[Any, int]] = {}  # for each buffer in `memory`, its start and a copy's size
         for index, buffer in enumerate(loop.buffers):
             if buffer.kind in PRIVATE:
-                copies = {"carry": 1 + (index in self.doubled), "replayed": STRETCH}.get(buffer.kind, 1)
+                copies = {"carry": 2, "replayed": STRETCH}.get(buffer.kind, 1)
                 self._allocate(index, self._in_memory(index, buffer.width), copies)
         self.staged: dict[tuple[Access, tuple[int, ...]], Access] = {}
         self.opening: list[Pass] = []  # these run before the first step, and the next after the last
@@ -137,24 +120,18 @@ class _Strip:
 
     def _local(self, work: Pass) -> Pass:
         """The strip's part of a pass, with each access as it is in `memory` if its columns are there."""
-        count = len(self.sizes)
-        shape = tuple(
-            min(n, self.lanes) if k == self.lane_axis else 1 for k, n in enumerate(work.shape[:count])
-        )
-        shape += work.shape[count:]
+        count, axis = len(self.sizes), self.lane_axis
+        own = (min(n, self.lanes) if k == axis else 1 for k, n in enumerate(work.shape[:count]))
+        shape = *own, *work.shape[count:]
 
         def moved(access: Access) -> Access:
-            kind = None if access.buffer == _OUTSIDE else self.loop.buffers[access.buffer].kind
+            kind = self.kinds.get(access.buffer)
             if kind in PRIVATE:
-                along = (int(k == self.lane_axis and x > 0) for k, x in enumerate(access.strides[:count]))
+                along = (int(k == axis and x > 0) for k, x in enumerate(access.strides[:count]))
                 strides = *along, *(self._in_memory(access.buffer, x) for x in access.strides[count:])
                 return replace(access, start=self._in_memory(access.buffer, access.start), strides=strides)
-            if (
-                kind in ("shared", "sequence")
-                and self.lane_axis is not None
-                and access.strides[self.lane_axis]
-            ):
-                return self._staged(access, shape, self.lane_axis)
+            if kind in ("shared", "sequence") and axis is not None and access.strides[axis]:
+                return self._staged(access, shape, axis)
             if kind and isinstance(access, Store) and _crosses_strips(self.loop, access):
                 return replace(access, mode="add")
             return access
@@ -175,9 +152,8 @@ class _Strip:
             first = access if isinstance(access, Load) else Constant(0.0)
             self.opening.append(Pass(sizes, (first,), (Store(0, buffer, 0, "set", tuple(strides)),)))
             if isinstance(access, Store):
-                self.closing.append(
-                    Pass(sizes, (Load(buffer, 0, tuple(strides)),), (replace(access, value=0),))
-                )
+                total = Load(buffer, 0, tuple(strides))
+                self.closing.append(Pass(sizes, (total,), (replace(access, value=0),)))
         return self.staged[access, shape]
 
     def _tensor(self, buffer: int, time: Any = None, end: int = 0) -> Any:
@@ -188,11 +164,10 @@ class _Strip:
         return start if self.loop.buffers[buffer].kind == "shared" else b.gep(start, [b.mul(row, I64(width))])
 
     def _pointer(self, access: Access, t: Any, half: Any, outside: Any = None) -> Any:
-        b = self.b
-        kind = self.loop.buffers[access.buffer].kind if 0 <= access.buffer < len(self.loop.buffers) else None
+        b, kind = self.b, self.kinds.get(access.buffer)
         if access.buffer in self.own:
             (start, size), copy = self.own[access.buffer], I64(0)
-            if access.buffer in self.doubled:
+            if kind == "carry":
                 copy = b.xor(half, I64(int(isinstance(access, Store))))
             elif kind == "replayed":
                 copy = b.urem(t, I64(STRETCH))
@@ -203,44 +178,26 @@ class _Strip:
         return pointer
 
     def _run(self, work: Pass, t: Any = None, half: Any = None, outside: Any = None) -> None:
-        emit_pass(
-            self.b, work, lambda access: self._pointer(access, t, half, outside), gradients=self.gradients
-        )
+        gradients = self.carries if self.loop.replay else ()
+        Nest(self.b, work, lambda access: self._pointer(access, t, half, outside), None, gradients).emit()
 
     def _copy(self, carry: int, tensor: Any, half: Any, inward: bool) -> None:
         """Copy between a row of a tensor, and the half of a carry that the next step reads."""
         buffer, (source, target) = self.loop.buffers[carry], (_OUTSIDE, carry)[:: 1 if inward else -1]
-        strips = [
-            (size if stride else 1, 0, stride)
-            for size, stride in zip(self.sizes, buffer.strip_strides, strict=True)
-        ]
-        cuts = sorted(cut for size, _, stride in strips if stride for cut in (stride, size * stride))
-        others = [
-            (outer // inner, 0, inner)
-            for inner, outer in zip([1, *cuts[1::2]], [*cuts[::2], buffer.width], strict=True)
-        ]
+        strips = [(n if x else 1, 0, x) for n, x in zip(self.sizes, buffer.strip_strides, strict=True)]
+        cuts = [1, *sorted(cut for n, _, step in strips if step for cut in (step, n * step)), buffer.width]
+        between = [(outer // inner, 0, inner) for inner, outer in zip(cuts[::2], cuts[1::2], strict=True)]
         work = Pass((buffer.width,), (Load(source, 0, (1,)),), (Store(0, target, 0, "set", (1,)),))
-        self._run(
-            self._local(work.rearranged([*strips, *reversed(others)])),
-            None,
-            self.b.xor(half, I64(int(inward))),
-            tensor,
-        )
+        work = self._local(work.rearranged([*strips, *reversed(between)]))
+        self._run(work, None, self.b.xor(half, I64(int(inward))), tensor)
 
     def _prefetch(self, passes: Sequence[Pass], t: Any) -> None:
         lines: dict[tuple[int, tuple[int, ...], int], Access] = {}
         for work, access in ((each, x) for each in passes for x in each.accesses):
-            axes = [
-                range(0, n * stride, stride)
-                for n, stride in zip(work.shape, access.strides, strict=True)
-                if stride
-            ]
-            timed = access.buffer not in self.own and self.loop.buffers[access.buffer].kind == "step"
-            if timed and math.prod(map(len, axes)) <= _MOST_PREFETCHED:
-                for column in map(sum, itertools.product(*axes)):
-                    lines[
-                        access.buffer, access.strides[: len(self.sizes)], (access.start + column) // LINE
-                    ] = access
+            axes = [range(0, n * x, x) for n, x in zip(work.shape, access.strides, strict=True) if x]
+            if self.kinds.get(access.buffer) == "step" and math.prod(map(len, axes)) <= _MOST_PREFETCHED:
+                for line in {(access.start + sum(steps)) // LINE for steps in itertools.product(*axes)}:
+                    lines[access.buffer, access.strides[: len(self.sizes)], line] = access
         for (_, _, line), access in lines.items():
             emit_prefetch(self.b, self.b.gep(self._pointer(access, t, None), [I64(line * LINE)]))
 
@@ -252,10 +209,8 @@ class _Strip:
             place = b.select(backwards, b.sub(b.sub(count, I64(1)), loop.index), loop.index)
             yield loop.index, b.add(first, place)
 
-    def _stretch(
-        self, passes: Sequence[tuple[Pass, Pass]], first: Any, count: Any, backwards: Any, half: Any
-    ) -> None:
-        """Run these passes at each step. Each is given as the loop has it, and as this strip has it."""
+    def _stretch(self, passes: _Passes, first: Any, count: Any, backwards: Any, half: Any) -> None:
+        """Run these passes at each of `count` steps."""
         b = self.b
         with self._counting(first, count, backwards) as (taken, t):
             ahead = b.add(t, b.select(backwards, I64(-_STEPS_AHEAD), I64(_STEPS_AHEAD)))
@@ -268,7 +223,7 @@ class _Strip:
                         conditions.enter_context(b.if_then(b.icmp_signed("==", place, I64(0))))
                     self._run(local, t, b.and_(b.add(half, taken), I64(1)))
 
-    def _passes(self, stages: Sequence[Stage]) -> list[tuple[Pass, Pass]]:
+    def _passes(self, stages: Sequence[Stage]) -> _Passes:
         return [(work, self._local(work)) for stage in stages for work in stage.passes]
 
     def emit(self) -> int:
@@ -286,12 +241,8 @@ class _Strip:
             left = b.sub(self.steps, first)
             count = b.select(b.icmp_signed("<", left, I64(STRETCH)), left, I64(STRETCH))
             for carry, kept in loop.kept:
-                self._copy(
-                    carry,
-                    self._tensor(kept, stretch),
-                    I64(0) if replay else b.load(half),
-                    inward=bool(replay),
-                )
+                read = I64(0) if replay else b.load(half)
+                self._copy(carry, self._tensor(kept, stretch), read, inward=bool(replay))
             if replay:
                 self._stretch(replay, first, count, b.not_(self.reverse), I64(0))
             self._stretch(passes, first, count, self.reverse, b.load(half))

@@ -77,9 +77,8 @@ def run_strips(loop: Loop, direction: Direction, steps: int, rows: int) -> None:
         if loop.buffers[index].kind == "step":
             tensor.zero_()
     copies = [sums, *({k: torch.zeros_like(x) for k, x in sums.items()} for _ in range(1, parts))]
-    table = array.array(
-        "q", [a for own in copies for k, x in enumerate(tensors) for a in addresses_of(own.get(k, x))]
-    )
+    by_part = [own.get(k, x) for own in copies for k, x in enumerate(tensors)]
+    table = array.array("q", [address for x in by_part for address in addresses_of(x)])
     memory = floats(threads * code.floats)
     addresses = table.buffer_info()[0], 2 * len(tensors), memory.data_ptr(), code.floats
     strips.start([code.address, *addresses, steps, rows, direction.reverse, code.strips, parts], threads)

@@ -156,6 +156,27 @@ def test_ties_infinities_and_nan_come_out_as_in_pytorch(name):
     torch.testing.assert_close(got, oracle.run(oracle.loop, problem), equal_nan=True)
 
 
+def test_any_op_may_work_on_the_inputs_and_an_outer_product_still_stays_in_the_loop():
+    def step(S, x):
+        k, v = F.conv1d(x.unsqueeze(1), filters, padding=1).cumsum(2).unbind(1)
+        S = 0.9 * S + F.normalize(k).unsqueeze(2) * v.unsqueeze(1)
+        return S, S.sum(1)
+
+    filters, state, inputs = cells.leaves(
+        (torch.randn(2, 1, 3), torch.randn(2, 9, 9), torch.randn(4, 2, 9)), torch.float32
+    )
+    problem = cells.Problem(step, state, inputs, {"filters": filters})
+    with running_on("cpu"), loops_that_run() as ran:
+        oracle.assert_matches_loop(scan, problem)
+    assert {x.width for x in ran[0].schedule.graph.inputs if x.kind == "step"} == {9}
+
+
+@pytest.mark.parametrize("name", ["mamba2", "gated_delta_rule", "attention"])
+def test_a_large_batch_is_found_from_a_sample_of_its_elements(name, monkeypatch):
+    monkeypatch.setattr(elements, "_SAMPLED_ABOVE", 0)
+    assert_compiles_and_matches("cpu", sized(name, B=4, I=4, H=4))
+
+
 def test_backward_replays_the_same_dropout():
     def step(h, x):
         h = F.dropout(h, 0.3) * 0.7 * x.unsqueeze(2)

@@ -6,7 +6,6 @@ and the rest need no rule, and work that mixes rows shows as labels from two row
 """
 
 import bisect
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from fusedrnn.compiler.indexing import Index
 
 MOST_PIECES = 256  # into which a step may cut one row
 MOST_COLUMNS = 1 << 23  # that one sequence may have in a value with several axes
+_SAMPLED_ABOVE = 1 << 18  # elements
 
 # A label is column * COLUMN + (row + 1) * ROW + DETACHED if no gradient passes. The columns of all values
 # are numbered in one sequence. An element that belongs to no row has 0 in place of row + 1.
@@ -117,14 +117,16 @@ class Elements:
         """Where the rows lie in the result of element-wise work on labels of one shape."""
         shape, size = operands[0].shape, operands[0].numel()
         self.check_size(size)
-        rows = functools.reduce(torch.maximum, (_unrepeated(row_numbers(_unrepeated(x))) for x in operands))
-        if not rows.any():
+        # `row` checks every element later, so in a large tensor the edges from its first corner will do.
+        corner = (0,) * len(shape)
+        sampled = size > _SAMPLED_ABOVE and any(row_numbers(labels[corner]) for labels in operands)
+        if not sampled and not any(row_numbers(labels).any() for labels in operands):
             return Layout(1, 0, size)
-        expected, rows = torch.arange(1, self.rows + 1).unsqueeze(1), torch.atleast_1d(rows)
+        expected = torch.arange(1, self.rows + 1).unsqueeze(1)
         for axis, length in enumerate(shape or (1,)):
             if length % self.rows == 0:  # the batch may have been merged with the axis after or before it
-                after, along = math.prod(shape[axis + 1 :]), rows.movedim(axis, -1)
-                along = along.expand(*along.shape[:-1], length)
+                lines = (labels.movedim(axis, -1)[corner[1:] if sampled else ()] for labels in operands)
+                after, along = math.prod(shape[axis + 1 :]), torch.stack([*map(row_numbers, lines)]).amax(0)
                 for merged in (length // self.rows, 1):
                     found = along.reshape(-1, self.rows, merged)
                     if ((found == expected) | (found == 0)).all():
@@ -141,7 +143,7 @@ class Elements:
         first, own_row = table[0], row_numbers(table[0])
         # From row to row, a label may move to the next row of its value, or along a tensor that has no rows.
         step = table[1] - first if len(table) > 1 else own_row * ROW
-        regular = torch.equal(table, first + step * torch.arange(len(table)).unsqueeze(1))
+        regular = bool((table.diff(dim=0) == step).all())
         if (
             not regular
             or not torch.where(own_row > 0, (own_row == 1) & (step == ROW), step % COLUMN == 0).all()
@@ -175,15 +177,6 @@ class Elements:
             first, size, block = start, 1, stop - start
         result = view(value.read(first, size * block, stride), index._replace(start=start - first))
         return (elementwise(Detach, [result], False) if corner & DETACHED else result,)
-
-
-def _unrepeated(labels: Tensor) -> Tensor:
-    """The same numbers, with a size of 1 along each axis that only repeats them, as a broadcast does."""
-    for axis in range(labels.dim()):
-        first = labels.narrow(axis, 0, 1)
-        if labels.stride(axis) == 0 or torch.equal(labels, first.expand_as(labels)):
-            labels = first
-    return labels
 
 
 def index_of(labels: Tensor) -> Index | None:

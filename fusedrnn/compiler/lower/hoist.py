@@ -15,12 +15,14 @@ from torch import Tensor
 from fusedrnn.compiler.capture.calls import Call, FunctionCall, Record, per_step_copy
 from fusedrnn.compiler.capture.signatures import PRODUCTS, Signature, on_cpu
 from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.lower.elementwise import ELEMENTWISE
 from fusedrnn.compiler.lower.replay import Tensors, run_call
 
 # What leads up to one of these is hoisted, so that the product finds its operand ready for all steps.
 _JOINS_OR_MULTIPLIES = PRODUCTS | {"cat"}
 # In a loop with strips, every strip would repeat such a sum of an input, and its gradient would cross them.
 _SUMS = frozenset(["sum", "mean", "var", "linalg_vector_norm", "native_layer_norm", "_softmax"])
+_BROADCASTS = frozenset([*ELEMENTWISE, "bmm", "baddbmm", "expand"])  # unlike an embedding or a convolution
 
 
 class Split(NamedTuple):
@@ -69,14 +71,12 @@ def split(record: Record, everything: bool, by_axes: bool = False) -> Split:
 
 def _spreads(record: Record, call: Call | FunctionCall, has_rows: set[int]) -> bool:
     """Whether a call makes a matrix for each row out of smaller things. For all steps, that would be huge."""
-    given = [record.specs[number] for number in call.inputs]
     if not isinstance(call, Call) or call.signature.random or has_rows.isdisjoint(call.inputs):
         return False
-    if not all(spec.dtype.is_floating_point or spec.dtype == torch.bool for spec in given):
-        return False  # such as an embedding
-    largest = max(math.prod(spec.shape) for spec in given)
+    largest = max(math.prod(record.specs[number].shape) for number in call.inputs)
     shapes = [record.specs[number].shape for number in call.outputs]
-    return any(is_matrix(shape) and math.prod(shape) > largest for shape in shapes)
+    grows = any(is_matrix(shape) and math.prod(shape) > largest for shape in shapes)
+    return grows and not call.signature.ops.isdisjoint(_BROADCASTS)
 
 
 def is_matrix(shape: Sequence[int]) -> bool:

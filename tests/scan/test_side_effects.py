@@ -158,6 +158,16 @@ def in_a_default_dict():
     return lambda: table[len(table)], table.__len__
 
 
+def in_a_default_dict_through_operator():
+    table = collections.defaultdict(int)
+    return lambda: operator.getitem(table, len(table)), table.__len__
+
+
+def in_a_default_dict_through_itemgetter():
+    table = collections.defaultdict(int)
+    return lambda: operator.itemgetter(len(table))(table), table.__len__
+
+
 def behind_an_iterable():
     class Loader:
         def __iter__(self):
@@ -214,6 +224,8 @@ EFFECTS = {
     "queue_in_c": lambda: in_a_queue(queue.SimpleQueue),
     "mock": in_a_mock,
     "default_dict": in_a_default_dict,
+    "default_dict_through_operator": in_a_default_dict_through_operator,
+    "default_dict_through_itemgetter": in_a_default_dict_through_itemgetter,
     "iterable": behind_an_iterable,
     "extension": in_an_extension,
 }

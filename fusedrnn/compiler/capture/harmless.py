@@ -87,6 +87,7 @@ _WRITERS = frozenset(  # in those modules and among an array's methods. Each cha
     "setattr delattr setitem delitem next iadd isub imul itruediv iconcat ior iand ixor copyto put putmask "
     "fill sort partition resize itemset setflags setfield byteswap __setitem__ __iadd__ __imul__".split()
 )
+_CALLERS = frozenset("map filter reduce iter sorted min max".split())  # each may call one of its arguments
 _LOCKS = (_thread.LockType, _thread.RLock)
 MEMOIZED = type(functools.cache(len))
 
@@ -112,7 +113,9 @@ def is_harmless(function: Any, arguments: Sequence[Any], may_change: Callable[[A
         return _method(function, function.__name__, arguments, may_change)
     if kind is np.ufunc:  # what follows its inputs is `out`
         return _spares_arrays(arguments[function.nin :], may_change)
-    if type(kind.__call__) is FunctionType or kind in (operator.itemgetter, operator.attrgetter, weakref.ref):
+    if kind is operator.itemgetter:
+        return _function("operator", "getitem", arguments, may_change)
+    if type(kind.__call__) is FunctionType or kind in (operator.attrgetter, weakref.ref):
         return True
     is_numpy = kind.__name__ == "_ArrayFunctionDispatcher"
     return is_numpy and _function("numpy", function.__name__, arguments, may_change)
@@ -121,17 +124,11 @@ def is_harmless(function: Any, arguments: Sequence[Any], may_change: Callable[[A
 def _function(module: str, name: str, arguments: Sequence[Any], may_change: Callable[[Any], bool]) -> bool:
     if name in _NEVER or (name in _WRITERS and not (arguments and may_change(arguments[0]))):
         return False
+    if name == "getitem" and arguments and isinstance(arguments[0], collections.defaultdict):
+        return may_change(arguments[0])
     if module not in _MODULES:
         return bool(_NUMPY.match(module)) and _spares_arrays(arguments[1:], may_change)
-    calls_arguments = module == "itertools" or name in (
-        "map",
-        "filter",
-        "reduce",
-        "iter",
-        "sorted",
-        "min",
-        "max",
-    )
+    calls_arguments = module == "itertools" or name in _CALLERS
     return not calls_arguments or _are_harmless(arguments, may_change)
 
 

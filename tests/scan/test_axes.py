@@ -156,6 +156,23 @@ def test_ties_infinities_and_nan_come_out_as_in_pytorch(name):
     torch.testing.assert_close(got, oracle.run(oracle.loop, problem), equal_nan=True)
 
 
+@pytest.mark.parametrize("output_size", [1, 30], ids=["replayed", "saved"])
+def test_backward_finds_the_maximum_among_the_very_sums_that_forward_compared(output_size):
+    """A sum that was added up a second time, in another way, would differ in its last bit."""
+
+    def make(dtype, device):
+        def step(h, x):
+            largest = (h[:, :, None] * (h + x[:, None])[:, None]).sum(3).amax(2, keepdim=True)
+            return (h + largest / 5).tanh(), largest[:, :1, 0].expand(-1, output_size)
+
+        torch.manual_seed(0)
+        return cells.Problem(
+            step, *cells.leaves((torch.randn(3, 4, 5), torch.randn(2, 3, 5)), dtype, device), {}
+        )
+
+    assert_compiles_and_matches("cpu", make, lengths=[2, 2, 1])
+
+
 def test_any_op_may_work_on_the_inputs_and_an_outer_product_still_stays_in_the_loop():
     def step(S, x):
         k, v = F.conv1d(x.unsqueeze(1), filters, padding=1).cumsum(2).unbind(1)

@@ -70,10 +70,12 @@ class LoopBuilder:
 
     def write(self, target: Source, row: Row, mode: str = "set") -> int:
         """Returns the stage by which the row is complete."""
-        never_read = target not in self._scratch and self._buffer_of(target).kind in ("step", "sequence")
+        # A sum goes straight to a result, and so may cross strips. A saved one must be a copy of the very
+        # sum that the step has used, since backward may compare it with a maximum.
+        is_result = target.role in ("output", "gradient")
         writes = []
         for start, piece in ex.placed(row):
-            if never_read and (total := _as_sum(piece)):  # it goes straight there, so it may cross strips
+            if is_result and (total := _as_sum(piece)):
                 writes.append(self._reduction(total, target, start, "sum" if mode == "set" else mode))
             else:
                 writes.append(_Write(self._flatten(piece), target, start, mode))

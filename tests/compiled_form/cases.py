@@ -14,12 +14,14 @@ import torch
 import fusedrnn
 from fusedrnn.cli.command import main
 from fusedrnn.kernels.runtime.tiling import OPERAND_LEFT
+from fusedrnn.records.loops import STRETCH
 from tests.helpers import compare
 from tests.helpers.backends import running_on, triton_launches
 from tests.lstm.cases import assert_like_reference, random_state, with_peepholes
 from tests.lstm.plans import forced_plan
 from tests.rnnt import cases as rnnt
-from tests.scan import cells, oracle, triton_loops
+from tests.scan import cells, matrix_cells, oracle, triton_loops
+from tests.scan.checks import assert_compiles_and_matches
 
 TF32_TOLERANCE = compare.TOLERANCE[torch.float16]  # the two have the same number of digits
 CLIP = {"peephole": True, "clip_threshold": 1.5}
@@ -73,6 +75,14 @@ def local_cell(name, precision, one_row, **options):
 def projected_cell(mode, repeats):
     with triton_loops.forced_plan(mode, sm_count=4, any_dtype=False, repeats=repeats):
         cell(cells.ProjectedLSTM, "float32", H=36, clip_threshold=1.0)
+
+
+def step_with_axes(name, plan=None, *, T=STRETCH + 2, I=12, H=40, **options):  # noqa: E741
+    """`plan` makes a patch. Without it, the planner chooses as it would on the card."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    make = functools.partial(cells.build, matrix_cells.STEPS[name], T, 2, I, H)
+    with plan() if plan else contextlib.nullcontext():
+        assert_compiles_and_matches("triton", make, lengths=[T, T - 1], **options)
 
 
 def rotation(mode):
@@ -177,4 +187,21 @@ CASES |= {
         f"scan random loop {seed}": case(random_loop, seed, "resident" if seed < 2 else "streaming")
         for seed in range(4)
     },
+}
+for name in ("mamba", "gated_delta_rule", "mlstm", "crf"):
+    CASES[f"scan axes, {name}, chosen"] = case(step_with_axes, name, reverse=name == "mamba")
+    CASES[f"scan axes, {name}, in chunks"] = case(
+        step_with_axes, name, case(triton_loops.forced_strips, 64), T=3, I=70, H=3 if name != "crf" else 12
+    )
+CASES |= {
+    "scan axes, attention, chosen": case(step_with_axes, "attention", T=3),
+    "scan axes, attention, in chunks": case(
+        step_with_axes,
+        "attention",
+        case(triton_loops.forced_plan, "streaming", 2, False, True),
+        T=2,
+        I=3,
+        H=20,
+    ),
+    "scan axes, mamba, with a clip": case(step_with_axes, "mamba", T=3, clip_threshold=1.0),
 }

@@ -301,6 +301,15 @@ def forced_plan(mode, sm_count=8, any_dtype=True, narrow=False, repeats=False):
     return mock.patch.object(problem, "plans", plans)
 
 
+def forced_strips(elements, rows=1, warps=4):
+    """A patch under which a strip's tile has this many elements of a row. Two groups share the rows."""
+
+    def plans(call, *_):
+        return (planner.strip_plan(call.shape, rows, elements, warps)._replace(groups=2),)
+
+    return mock.patch.object(problem, "plans", plans)
+
+
 def forced_form(form):
     """A patch under which generated scans run on the card's best plan whose products have this form."""
 

@@ -39,11 +39,18 @@ def run(
     dtypes = [tensor.dtype for tensor in originals]
     schedule = schedule_of(loop, dtypes)
     given, heads = [aligned(tensor) for tensor in originals], 1 + len(schedule.heads.others)
-    scratch = given[0].new_empty(max(1, heads * rows * schedule.row_lengths["scratch"]), dtype=torch.float32)
     scalars = steps, rows, int(reverse)
 
     def run_plan(plan: Plan) -> None:
-        kernel, buffers = kernel_of(schedule, plan.tiles), (*given, scratch)
+        if schedule.strips:
+            with schedule.strips.memory(given, rows, plan.tiles.STRIP) as buffers:
+                run_kernel(plan, tuple(buffers))
+        else:
+            floats = max(1, heads * rows * schedule.row_lengths["scratch"])
+            run_kernel(plan, (*given, given[0].new_empty(floats, dtype=torch.float32)))
+
+    def run_kernel(plan: Plan, buffers: tuple[Tensor, ...]) -> None:
+        kernel = kernel_of(schedule, plan.tiles)
         if schedule.products:
             buffers += _set_up(schedule, plan, rows, [matrices[index] for index in schedule.matrices])
         if schedule.products and plan.tiles.MODE != LOCAL:
@@ -53,8 +60,8 @@ def run(
             launch(kernel, grid, buffers, (*scalars, 0, steps, 0), plan.tiles, plan.warps, plan.stages)
 
     # The interpreter's NumPy would warn of what happens in a tile's padding, such as 0 / 0.
-    with on_device(scratch), numpy.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext():
-        on_best_plan(run_plan, problem_of(like, loop, dtypes, rows, dtype), scratch.device)
+    with on_device(given[0]), numpy.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext():
+        on_best_plan(run_plan, problem_of(like, loop, dtypes, rows, dtype), given[0].device)
     for index, original, copy in zip(schedule.given, originals, given, strict=True):
         if copy is not original and index in schedule.written:
             original.copy_(copy)
@@ -73,6 +80,10 @@ def problem_of(
 ) -> Problem:
     """`dtypes` are those of the given tensors. Make their device current, since TF32 depends on it."""
     schedule = schedule_of(loop, dtypes)
+    if strips := schedule.strips:
+        dtypes = [
+            torch.float32 if k in strips.summed else x for k, x in zip(strips.given, dtypes, strict=True)
+        ]
     for_products = (dtype, torch.int64, *[dtype] * len(schedule.matrices)) if schedule.products else ()
     shape = Shape(schedule, rows, dtype.itemsize, uses_tf32(dtype, like))
     return Problem(shape, (*dtypes, torch.float32, *for_products))

@@ -14,7 +14,7 @@ from fusedrnn.kernels.scan.primitives import SOURCE
 from fusedrnn.kernels.scan.schedule import Schedule
 from fusedrnn.kernels.scan.spans import Span, loaded, span_of, stored
 from fusedrnn.kernels.scan.tiles import LOCAL, Tiles
-from fusedrnn.records.loops import Apply, Load, Pass
+from fusedrnn.records.loops import STRETCH, Apply, Load, Pass
 
 # For each kind of buffer, the index of a row where it is read, and where it is written. Steps use an
 # operand's two slots in turn, because a slow program may still be reading the previous step's.
@@ -25,6 +25,8 @@ _ROWS = {
     "step": ("(t * B + rows)", "(t * B + rows)"),
     "carry": ("(step % 2 * B + rows)", "((step + 1) % 2 * B + rows)"),
     "operand": ("", "(rows * 2 + step % 2)"),
+    "kept": ("(stretch * B + rows)",) * 2,
+    "replayed": (f"(t % {STRETCH} * B + rows)",) * 2,
 }
 
 
@@ -179,7 +181,7 @@ class PassPrinter:
             elif isinstance(value, Apply):
                 expression = SOURCE[value.op].format(*(names[operand] for operand in value.operands))
             else:
-                expression = _constant(value.value)
+                expression = constant(value.value)
             names.append(self.assign(expression))
 
         self.wait_for_warps([], [span for span in stored(work) if span not in self.totals])
@@ -196,8 +198,8 @@ class PassPrinter:
         return to_sum
 
 
-def _constant(value: float) -> str:
+def constant(value: float, rank: int = 2) -> str:
     if not math.isfinite(value):
         raise ValueError(f"a loop's constants must be finite, got {value}")
-    magnitude = f"tl.full((1, 1), {abs(float(value))!r}, tl.float32)"
+    magnitude = f"tl.full({(1,) * rank}, {abs(float(value))!r}, tl.float32)"
     return SOURCE["neg"].format(magnitude) if math.copysign(1, value) < 0 else magnitude

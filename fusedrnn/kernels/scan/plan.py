@@ -21,7 +21,7 @@ from fusedrnn.kernels.runtime.tiling import (
 )
 from fusedrnn.kernels.scan.schedule import DEEPEST_CHUNK, Schedule
 from fusedrnn.kernels.scan.spans import Span, loaded, passes_of, stored
-from fusedrnn.kernels.scan.tiles import LOCAL, ONE_ROW, Tiles
+from fusedrnn.kernels.scan.tiles import LOCAL, ONE_ROW, STRIPS, Tiles
 
 # With `product_time`, these model one program's step, in microseconds. The model is calculated, not fitted.
 _BARRIER_TIME = 1.8
@@ -35,6 +35,10 @@ _HELD_REGISTERS = 160  # of each thread's, for the tiles that a resident program
 _WEIGHT_REGISTERS = 48  # of each thread's, in a program that has one row. The largest may use twice as many
 _WARPS_ON_AN_SM = 16  # that have room at once, with 128 registers a thread
 _MOST_STEPS_AHEAD = 8  # the cheapest steps take about this many to last one trip to memory
+_STRIP_WIDTH, _STRIP_ELEMENTS = (
+    16,
+    512,
+)  # a strip should have this many places, and its tile this many elements
 
 
 class Shape(NamedTuple):
@@ -48,6 +52,8 @@ class Shape(NamedTuple):
 
 def ranked(shape: Shape, card: Card | None) -> list[Plan]:
     """The plans that run all the steps in one launch, the fastest first. Each has a name of its own."""
+    if shape.schedule.strips:
+        return _of_strips(shape, card)
     if card is None:
         return [_interpreted(shape, stepwise=False)]
     if shape.schedule.products:
@@ -62,6 +68,8 @@ def ranked(shape: Shape, card: Card | None) -> list[Plan]:
 
 def stepwise(shape: Shape, card: Card | None) -> Plan:
     """The last resort: the smallest tiles, and no program that waits for another."""
+    if shape.schedule.strips:
+        return _of_strips(shape, card)[-1]
     if card is None:
         return _interpreted(shape, stepwise=True)
     products = _product_tiles(shape, card, STREAMING, 16, 16)
@@ -144,6 +152,32 @@ def _without_products(shape: Shape, card: Card) -> Iterator[Plan]:
         yield Plan(tiles, 1, min(cdiv(shape.rows, rows), _MOST_GROUPS), warps, 1)
 
 
+def _of_strips(shape: Shape, card: Card | None) -> list[Plan]:
+    """Narrow strips give the card many programs, and wide ones leave fewer copies of a sum across strips."""
+    loop = shape.schedule.loop
+    if card is None:
+        return [strip_plan(shape, min(power_of_two(shape.rows), 16), 4096, 4)]
+    axes = len(loop.strips or ())
+    whole, inner = (max(math.prod(map(power_of_two, x.shape[n:])) for x in loop.passes) for n in (0, axes))
+    wanted = min(whole, max(_STRIP_WIDTH * inner, _STRIP_ELEMENTS))
+    warps = min(cdiv(wanted, 32 * 8), 8)
+    sizes = dict.fromkeys(min(wanted, 32 * warps * per_thread) for per_thread in (16, 8, 4, 2))
+    return [strip_plan(shape, 1, elements, warps) for elements in sizes]
+
+
+def strip_plan(shape: Shape, rows: int, elements: int, warps: int) -> Plan:
+    """A tile has this many elements of each row. The strip axes get what the other axes leave."""
+    loop, sizes, blocks = shape.schedule.loop, shape.schedule.loop.strips or (), list[int]()
+    room = elements // max(math.prod(map(power_of_two, work.shape[len(sizes) :])) for work in loop.passes)
+    for size in reversed(sizes):
+        blocks.insert(0, min(power_of_two(size), max(room, 1)))
+        room //= blocks[0]
+    tiles = _tiles(shape, STRIPS, rows, 1, (), 1, 1, 1)
+    tiles = dataclasses.replace(tiles, PASS_ROWS=rows, PASS_COLUMNS=elements, STRIP=tuple(blocks))
+    groups = min(power_of_two(cdiv(shape.rows, rows)), _MOST_GROUPS)
+    return Plan(tiles, math.prod(map(cdiv, sizes, blocks)), groups, warps, 1)
+
+
 def _local(shape: Shape, card: Card) -> list[Plan]:
     """The plans in which a program holds all the weights, if they fit. No exchange could be as fast.
 
@@ -151,6 +185,8 @@ def _local(shape: Shape, card: Card) -> list[Plan]:
     as the card has room for all such programs at once. Otherwise they lie in shared memory.
     """
     schedule, rows = shape.schedule, shape.rows * (1 + len(shape.schedule.heads.others))
+    if not schedule.loop.plain:
+        return []
     if schedule.by_columns and not schedule.products:
         return []  # its columns can be spread over the card too
     one_row = [plan for warps in (1, 2, 4, 8) if (plan := _local_plan(shape, card, 1, 1, warps))][:1]

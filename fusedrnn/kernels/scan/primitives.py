@@ -53,6 +53,13 @@ def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The maximum along an axis, which stays. Triton's own passes over a NaN."""
+    nans = tl.sum((x != x).to(tl.float32), AXIS, keep_dims=True)
+    return tl.where(nans > 0, float("nan"), tl.max(x, AXIS, keep_dims=True))
+
+
+@triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
     """Near zero this takes the series, because the difference would lose its digits to cancellation."""
     tail = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040 + x * (1 / 40320))))

@@ -15,12 +15,14 @@ from fusedrnn.kernels.runtime.device import INTERPRETED, Card
 from fusedrnn.kernels.runtime.launch import spilled_bytes
 from fusedrnn.kernels.runtime.tiling import STREAMING, Plan, power_of_two
 from fusedrnn.kernels.scan import plan as planner
+from fusedrnn.kernels.scan.axes_source import AxesPrinter
 from fusedrnn.kernels.scan.local_source import LocalPrinter
 from fusedrnn.kernels.scan.schedule import Schedule
 from fusedrnn.kernels.scan.source import KernelPrinter
 from fusedrnn.kernels.scan.source_files import kernel_from
 from fusedrnn.kernels.scan.spans import passes_of
-from fusedrnn.kernels.scan.tiles import LOCAL, Tiles
+from fusedrnn.kernels.scan.strip_source import StripPrinter
+from fusedrnn.kernels.scan.tiles import LOCAL, STRIPS, Tiles
 from fusedrnn.records.loops import Apply
 
 _FEW = 3  # the plans that are timed
@@ -70,7 +72,8 @@ def plans(problem: Problem, card: Card | None, first: str | None = None) -> tupl
 
 @functools.cache
 def kernel_of(schedule: Schedule, tiles: Tiles) -> Any:
-    printer = LocalPrinter if tiles.MODE == LOCAL else KernelPrinter
+    usual = KernelPrinter if schedule.loop.plain else AxesPrinter
+    printer = {LOCAL: LocalPrinter, STRIPS: StripPrinter}.get(tiles.MODE, usual)
     return kernel_from(printer(schedule, tiles).source())
 
 

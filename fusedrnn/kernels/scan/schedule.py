@@ -11,7 +11,8 @@ rows first  If only the passes before the first product need whole rows, as with
             by columns, and one more barrier ends the step.
 
 A loop with no product has a single phase, and so no barrier. Nor does a loop whose weights fit one program,
-which runs the phases of its own rows one after another.
+which runs the phases of its own rows one after another. A loop that is not plain goes by rows, unless it has
+strips, which `strips` divides among the programs.
 """
 
 import dataclasses
@@ -23,8 +24,9 @@ from typing import NamedTuple
 import torch
 
 from fusedrnn.kernels.runtime.tiling import round_up
-from fusedrnn.kernels.scan.heads import fold_heads
+from fusedrnn.kernels.scan.heads import Heads, fold_heads
 from fusedrnn.kernels.scan.spans import Span, loaded, passes_of, products_of, span_of, stored, written_buffers
+from fusedrnn.kernels.scan.strips import Strips
 from fusedrnn.records.loops import Load, Loop, Pass, Product, Stage, Store
 
 DEEPEST_CHUNK = 128  # each operand is padded to a multiple of this, so that it suits any product's tiles
@@ -64,20 +66,24 @@ class Schedule:
 
     def __init__(self, loop: Loop, dtypes: Sequence[torch.dtype]) -> None:
         self.digest = loop.digest
-        self.given = [i for i, each in enumerate(loop.buffers) if each.kind not in ("scratch", "operand")]
-        self.written = written_buffers(loop)
+        own = {i for i, each in enumerate(loop.buffers) if each.kind in ("scratch", "operand", "replayed")}
+        own |= {carry for carry, _ in loop.kept if loop.replay}
+        self.given = [i for i in range(len(loop.buffers)) if i not in own]
+        self.written = written_buffers(loop) | {kept for _, kept in loop.kept if not loop.replay}
+        self.strips = None if loop.strips is None else Strips(loop, self.given)
         self.matrices = sorted({product.matrix for product in products_of(loop)})
 
         # Cutting the passes is worth it if the columns are then independent, and the code is not much longer.
         whole = _rewritten(loop, _separate_adds)
         dtype_of = dict(zip(self.given, dtypes, strict=True))
-        forms = [fold_heads(whole, dtype_of), fold_heads(_cut_to_one_width(whole), dtype_of)]
+        forms = [fold_heads(x, dtype_of) for x in (whole, _cut_to_one_width(whole))] if loop.plain else []
         forms = [form for form in forms if _length(form.first) <= 2 * _length(whole)]
         independent = [form for form in forms if _columns_are_independent(form.first)]
-        self.heads = max(independent, key=lambda form: len(form.others), default=forms[0])
+        self.heads = max(independent, key=lambda form: len(form.others), default=(*forms, Heads(whole))[0])
         self.loop, self.by_columns = self.heads.first, bool(independent)
         opening, rest = _split_at_first_product(self.loop)
-        self.rows_first = not self.by_columns and bool(products_of(rest)) and _columns_are_independent(rest)
+        may_divide = loop.plain and not self.by_columns and bool(products_of(rest))
+        self.rows_first = may_divide and _columns_are_independent(rest)
         self.may_repeat = self.rows_first and _may_repeat(opening, rest)
         self.phases = _phases(self.loop, self.by_columns, self.rows_first)
         self.barriers = len(self.phases) - 1 + self.rows_first
@@ -85,7 +91,7 @@ class Schedule:
 
         # All the scratch buffers lie side by side in one tensor, and the operands in another.
         self.offsets: dict[int, int] = {}
-        self.row_lengths = {"scratch": 0, "operand": 0}
+        self.row_lengths = {} if self.strips else {"scratch": 0, "operand": 0}
         for index in sorted(written_buffers(self.loop)):
             kind, width = loop.buffers[index].kind, loop.buffers[index].width
             if kind in self.row_lengths:
@@ -175,7 +181,7 @@ def _piece_width(loop: Loop, buffer: int) -> int:
     """The widest equal pieces of a buffer such that no pass uses a part of one."""
     passes = passes_of(loop)
     spans = [span for span in loaded(*passes) + stored(*passes) if span.buffer == buffer]
-    return math.gcd(loop.buffers[buffer].width, *(n for span in spans for n in span[1:]))
+    return math.gcd(loop.buffers[buffer].width, *(n for span in spans for n in (span.start, span.width)))
 
 
 def _columns_are_independent(loop: Loop) -> bool:
@@ -202,11 +208,13 @@ def _columns_are_independent(loop: Loop) -> bool:
 
 def _rewritten(loop: Loop, rewrite: Callable[[Pass], Iterator[Pass]]) -> Loop:
     """The loop with each pass replaced by those that `rewrite` makes of it."""
-    stages = (
-        Stage(tuple(new for old in stage.passes for new in rewrite(old)), stage.products)
-        for stage in loop.stages
-    )
-    return Loop(loop.buffers, tuple(stages))
+
+    def rewritten(stages: Sequence[Stage]) -> tuple[Stage, ...]:
+        return tuple(
+            Stage(tuple(new for old in x.passes for new in rewrite(old)), x.products) for x in stages
+        )
+
+    return dataclasses.replace(loop, stages=rewritten(loop.stages), replay=rewritten(loop.replay))
 
 
 def _separate_adds(work: Pass) -> Iterator[Pass]:

@@ -38,7 +38,7 @@ from fusedrnn.kernels.runtime.product import product, resident_weights
 from fusedrnn.kernels.runtime.slices import columns_of, nth_slice, slices_owned
 from fusedrnn.kernels.scan.indexing import even_and_odd_columns, time_of, weight_rows
 from fusedrnn.kernels.scan.local import placed, product_of_blocks, weight_block
-from fusedrnn.kernels.scan.primitives import atan, divide, expm1, log1p, power, round_to_even
+from fusedrnn.kernels.scan.primitives import atan, divide, expm1, largest, log1p, power, round_to_even
 
 
 @triton.heuristics({"enable_fp_fusion": lambda _: False, "enable_reflect_ftz": lambda _: False})
@@ -49,7 +49,7 @@ _SIGNATURE = (
     "first_step: tl.int32, last_step: tl.int32, phase: tl.int32, TILES: tl.constexpr)"
 )
 # Hoisting addresses out of a loop spills registers, and pipelining it would read before a barrier.
-_PLAIN = "num_stages=1, disable_licm=True"
+PLAIN = "num_stages=1, disable_licm=True"
 
 
 class KernelPrinter(PassPrinter):
@@ -65,7 +65,7 @@ class KernelPrinter(PassPrinter):
             self._load_weights()
             self.line("passed = tl.zeros((), tl.int64)")
             self.line(f"tiles = tl.cdiv(B, {block_b}).to(tl.int32)")
-            with self.block(f"for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), {_PLAIN})"):
+            with self.block(f"for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), {PLAIN})"):
                 self.line(f"first_row = tl.full((), {block_b}, tl.int64) * tile")
                 if self.tiles.MODE == LOCAL or (self.tiles.RESIDENT and self.schedule.by_columns):
                     self._steps_in_registers()
@@ -114,7 +114,7 @@ class KernelPrinter(PassPrinter):
             self.line(f"counters_ptr = buffers[{counters}]")
 
     def _steps_through_memory(self) -> None:
-        with self.block(f"for step in tl.range(first_step, last_step, {_PLAIN})"):
+        with self.block(f"for step in tl.range(first_step, last_step, {PLAIN})"):
             self.line("t = time_of(step, T, reverse)")
             for number, phase in enumerate(self.schedule.phases):
                 if number:
@@ -142,7 +142,7 @@ class KernelPrinter(PassPrinter):
     def _own_slices(self, phase: Phase) -> None:
         tiles = self.tiles
         slices = cdiv(phase.width, tiles.BLOCK_H)
-        with self.block(f"for turn in tl.range(slices_owned({slices}, TILES), {_PLAIN})"):
+        with self.block(f"for turn in tl.range(slices_owned({slices}, TILES), {PLAIN})"):
             self._name_slice("nth_slice(turn)")
             self._products(phase)
             sizes = {work.width: tiles.BLOCK_B * tiles.BLOCK_H for work in phase.passes} | {1: tiles.BLOCK_B}
@@ -151,20 +151,24 @@ class KernelPrinter(PassPrinter):
                 self.print_pass(work, "columns")
 
     def _own_rows(self, phase: Phase) -> None:
-        count, most_columns = self.tiles.PASS_ROWS, self.tiles.PASS_COLUMNS
+        count = self.tiles.PASS_ROWS
         stop = f"tl.minimum(B - first_row, {self.tiles.BLOCK_B}).to(tl.int32)"
         turns = f"tl.program_id(0) * {count}, {stop}, tl.num_programs(0) * {count}"
         turns = f"0, {stop}, {count}" if self.repeating else turns
-        with self.block(f"for turn in tl.range({turns}, {_PLAIN})"):
-            self._name_rows("first_row + turn", count)
-            widths = sorted({1} | {work.width for work in phase.passes if work.width <= most_columns})
-            columns = {n: self.assign(f"tl.arange(0, {power_of_two(n)})[None, :]", "columns") for n in widths}
-            self.load_early(phase.passes, columns, {n: count * power_of_two(n) for n in widths})
-            for work in phase.passes:
-                if work.width in columns:
-                    self.print_pass(work, columns[work.width])
-                else:
-                    self.print_wide_pass(work)
+        with self.block(f"for turn in tl.range({turns}, {PLAIN})"):
+            self._passes_on_rows(phase)
+
+    def _passes_on_rows(self, phase: Phase) -> None:
+        count, most_columns = self.tiles.PASS_ROWS, self.tiles.PASS_COLUMNS
+        self._name_rows("first_row + turn", count)
+        widths = sorted({1} | {work.width for work in phase.passes if work.width <= most_columns})
+        columns = {n: self.assign(f"tl.arange(0, {power_of_two(n)})[None, :]", "columns") for n in widths}
+        self.load_early(phase.passes, columns, {n: count * power_of_two(n) for n in widths})
+        for work in phase.passes:
+            if work.width in columns:
+                self.print_pass(work, columns[work.width])
+            else:
+                self.print_wide_pass(work)
 
     def _steps_in_registers(self) -> None:
         passes = passes_of(self.schedule.loop)
@@ -207,7 +211,7 @@ class KernelPrinter(PassPrinter):
         """
         count, spans = self.tiles.STEPS_AHEAD, self.schedule.inputs(*passes_of(self.schedule.loop))
         ahead = {x: [self.assign(self._input(x, str(n)), "ahead") for n in range(count)] for x in spans}
-        with self.block(f"for stretch in tl.range(first_step, last_step, {count}, {_PLAIN})"):
+        with self.block(f"for stretch in tl.range(first_step, last_step, {count}, {PLAIN})"):
             queues = {span: [self.assign(name, "queued") for name in names] for span, names in ahead.items()}
             for span, names in ahead.items():
                 for n, name in enumerate(names, count):
@@ -226,7 +230,7 @@ class KernelPrinter(PassPrinter):
     def _step_loop(self, bounds: str) -> Iterator[None]:
         """A loop over steps, each of which ends by giving the carries their new values."""
         carries = {span: name for span, name in self.known.items() if self.kind(span) == "carry"}
-        with self.block(f"for step in tl.range({bounds}, {_PLAIN})"):
+        with self.block(f"for step in tl.range({bounds}, {PLAIN})"):
             self.line("t = time_of(step, T, reverse)")
             yield
             for span, name in carries.items():

@@ -6,12 +6,33 @@ from typing import NamedTuple
 from fusedrnn.records.loops import Load, Loop, Pass, Product, Store
 
 
+class Axis(NamedTuple):
+    """An axis of a pass, as a tile holds it."""
+
+    dimension: int  # of the tile
+    size: int
+    stride: int
+    block: int  # the places that the tile has room for
+
+    @property
+    def whole(self) -> bool:
+        """Whether the tile has the same places in every strip and chunk."""
+        return 1 < self.size <= self.block
+
+
 class Span(NamedTuple):
-    """Some adjacent columns of a buffer."""
+    """Some adjacent columns of a buffer or, with `axes`, those among them that a tile holds."""
 
     buffer: int
     start: int
     width: int
+    axes: tuple[Axis, ...] | None = None
+
+    @property
+    def elements(self) -> "Span":
+        """Equal for spans whose tiles have the same elements in the same order, along any dimensions."""
+        axes = self.axes and tuple(x._replace(dimension=0) if x.whole else x for x in self.axes)
+        return self._replace(axes=axes)
 
     def overlaps(self, others: Iterable["Span"]) -> bool:
         return any(
@@ -21,8 +42,9 @@ class Span(NamedTuple):
 
 
 def span_of(access: Load | Store, work: Pass) -> Span:
-    one_column = access.broadcast if isinstance(access, Load) else access.mode == "sum"
-    return Span(access.buffer, access.start, 1 if one_column else work.width)
+    """From the first column of an access to its last."""
+    reach = sum((size - 1) * stride for size, stride in zip(work.shape, access.strides, strict=True))
+    return Span(access.buffer, access.start, 1 + reach)
 
 
 def loaded(*passes: Pass) -> list[Span]:
@@ -38,7 +60,7 @@ def stored(*passes: Pass, mode: str | None = None) -> list[Span]:
 
 
 def passes_of(loop: Loop) -> list[Pass]:
-    return [work for stage in loop.stages for work in stage.passes]
+    return loop.passes
 
 
 def products_of(loop: Loop) -> list[Product]:

@@ -9,6 +9,7 @@ from fusedrnn.kernels.scan.spans import Span
 # rows through all the steps by itself.
 LOCAL = "local"
 ONE_ROW = "one row"  # a form of its products: the weights stay in registers, and no tensor core is used
+STRIPS = "strips"  # the mode of a loop that has strips, in which a program carries one through all the steps
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -27,6 +28,7 @@ class Tiles(Constants):
     EARLY_ELEMENTS: int  # a phase begins by loading up to this many elements that its passes will need
     REPEATS: bool = False  # every program does the first phase for the whole tile, which saves a barrier
     STEPS_AHEAD: int = 0  # a program that waits for no other loads the inputs of this many steps at once
+    STRIP: tuple[int, ...] = ()  # a strip's size along each strip axis
 
     @property
     def name(self) -> str:

@@ -56,8 +56,6 @@ def choose(call: StepCall) -> ScanChoice:
         return ScanChoice(backend.Choice("reference", f"a loop is faster below {_FEWEST_STEPS} steps"))
     try:
         compiled = _compile(call)
-        if compiled.step.has_axes and choice.name == "triton":
-            raise Unsupported("it works along a second axis, and only the CPU's kernels do that")
     except Unsupported as failure:
         if isinstance(failure, TracingError) and backend.requested() != "auto":
             # If the step has a mistake, the user needs its own exception and not ours.

@@ -24,12 +24,13 @@ from fusedrnn.dispatch.self_check import Draw
 from fusedrnn.ops.scan import graphs
 from fusedrnn.ops.scan.buffers import dtype_of
 from fusedrnn.records.calls import ScanCall
-from fusedrnn.records.loops import Load
+from fusedrnn.records.loops import STRETCH, Load
 from fusedrnn.reference import scan_loop as reference
 
 MOST_OPERATIONS = 1200  # in one kernel. Triton takes about a minute to compile that many
 
 _FEWEST_ROWS, _MOST_ROWS = 33, 1025
+_STRIP_ROWS = 5  # a row of matrices is large, and has programs of its own
 _DRAWS = 4  # a row or a column must be spoiled in this many to show a fault
 _SPOILED_SHARE = 0.2  # a row or a column is spoiled if more than this share of its elements is wrong
 
@@ -139,13 +140,19 @@ def _fault(kernel: _Kernel, plan: Any) -> str | None:
     steps = max(plans.CHECKED_STEPS, plan.tiles.STEPS_AHEAD + 1)  # later inputs are loaded by other code
     # These rows fill every group of programs, and give one group a second batch tile.
     rows = min(max(plan.groups * plan.tiles.BLOCK_B + 1, _FEWEST_ROWS), _MOST_ROWS)
+    if bound.loop.strips is not None:
+        rows, steps = _STRIP_ROWS, steps + STRETCH  # replay begins a second stretch
     draw, tolerance, suspects = Draw(kernel.device, dtype, oracle=False), self_check.tolerance(dtype), None
 
     def results(backend: Any, tensors: Sequence[Tensor | None], matrices: Sequence[Tensor]) -> list[Tensor]:
         copies = [None if tensor is None else tensor.clone() for tensor in tensors]
         with plans.pinned(plan):  # the plan also says whether to use TF32
             backend.run_loop(bound.loop, copies, matrices, steps, rows, False, dtype)
-        return [copy.float() for copy in copies if copy is not None and copy.dim() > 1]
+        return [  # a carry that stays in registers is stored only once
+            (copy[steps % 2] if buffer.kind == "carry" else copy).float()
+            for copy, buffer in zip(copies, bound.loop.buffers, strict=True)
+            if copy is not None and buffer.kind != "shared"
+        ]
 
     def nudged(tensor: Tensor) -> Tensor:
         return tensor.float() * (1 + tolerance / 2 * (draw.uniform(*tensor.shape) - 0.5))
@@ -177,9 +184,10 @@ def _spoiled(got: Tensor, expected: Tensor, moved: Tensor, tolerance: float) -> 
 def _draw_tensors(kernel: _Kernel, steps: int, rows: int, draw: Draw) -> list[Tensor | None]:
     """Vectors and every other row are positive, which is inside the domain of most functions."""
     bound, loop = kernel.bound, kernel.bound.loop
-    values = [value for stage in loop.stages for work in stage.passes for value in work.values]
+    values = [value for work in loop.passes for value in work.values]
     scalars = {value.buffer for value in values if isinstance(value, Load) and value.broadcast}
     leading = {"shared": (), "sequence": (rows,), "step": (steps, rows), "carry": (2, rows)}
+    leading["kept"] = -(-steps // STRETCH), rows
     tensors: list[Tensor | None] = []
     for index, (buffer, dtype) in enumerate(zip(loop.buffers, kernel.dtypes, strict=True)):
         if dtype is None:

@@ -1,0 +1,118 @@
+"""The generated Triton kernels of steps with more axes: their values, barriers and compilation."""
+
+import contextlib
+import re
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+import fusedrnn
+from fusedrnn.kernels import scan as kernels
+from fusedrnn.kernels.runtime import launch
+from fusedrnn.records.loops import STRETCH
+from tests.helpers.child import in_child
+from tests.helpers.concurrent_grid import concurrent_grid
+from tests.helpers.dry_gpu import CARDS, DryGpu
+from tests.helpers.offsets import narrow_products
+from tests.scan import oracle
+from tests.scan.checks import assert_compiles_and_matches, scan
+from tests.scan.matrix_cells import STEPS
+from tests.scan.test_axes import sized
+from tests.scan.test_cells import EVERY_OPTION
+from tests.scan.triton_loops import forced_strips, interleaved
+
+# The programs' own threads meet 0 / 0 in a tile's padding.
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
+
+WITH_STRIPS = [name for name in STEPS if name != "attention"]
+# I and H, as models have them.
+REAL_SIZES = {"mamba": (16, 1536), "gated_delta_rule": (128, 128), "crf": (1, 32), "attention": (50, 256)}
+
+
+@contextlib.contextmanager
+def interleaved_strips(elements, rows=1):
+    with (
+        forced_strips(elements, rows),
+        contextlib.nullcontext() if torch.cuda.is_available() else concurrent_grid(0),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("name", WITH_STRIPS)
+def test_triton_step_matches_its_loop_over_two_stretches(name):
+    T, reverse = STRETCH + 2, name in ("mamba", "mlstm", "crf")
+    options = {"lengths": [T, STRETCH, 0], "reset": torch.arange(3 * T).view(T, 3) % 20 == 7}
+    assert_compiles_and_matches("triton", sized(name, T=T, I=3, H=5), **options, reverse=reverse)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_triton_step_matches_its_loop_with_every_option(name):
+    assert_compiles_and_matches("triton", sized(name, I=3, H=5), **EVERY_OPTION, reverse=len(name) > 5)
+
+
+@pytest.mark.parametrize("name", WITH_STRIPS)
+def test_triton_strips_never_meet(name):
+    """The last strip is partly empty. An even T leaves each carry in the half from which it started."""
+    with interleaved_strips(8, rows=2):
+        assert_compiles_and_matches("triton", sized(name, T=2, B=2, I=3, H=3))
+
+
+@pytest.mark.parametrize("name", ["linear_attention", "mlstm", "best_path"])
+def test_triton_state_that_is_larger_than_a_tile_goes_through_memory(name):
+    with interleaved_strips(2):
+        assert_compiles_and_matches("triton", sized(name, T=3, B=1, I=3, H=3 if name == "best_path" else 2))
+
+
+@pytest.mark.parametrize("mode", ["resident", "streaming", "stepwise"])
+def test_triton_attention_in_each_launch_mode(mode):
+    with interleaved(mode, sm_count=2 if mode == "streaming" else 8, narrow=mode == "streaming"):
+        assert_compiles_and_matches("triton", sized("attention", T=2, B=2, I=3, H=18), lengths=[2, 1])
+
+
+def compile_steps():
+    warnings.filterwarnings("error", ".*fusedrnn")  # a plan that does not fit must not fall back unseen
+    found = {}
+
+    def run(name, T):
+        I, H = REAL_SIZES[name]  # noqa: E741
+        gpu.launches.clear()
+        oracle.run(scan, sized(name, T=T, B=8, I=I, H=H)())
+        return [each for each in gpu.launches if each.binary.name == "scan_kernel"]
+
+    with (
+        DryGpu("h100") as gpu,
+        fusedrnn.use_backend("triton"),
+        mock.patch.object(kernels, "matmul", lambda a, b, *_, **__: a.new_zeros(*a.shape[:2], b.shape[2])),
+    ):
+        for name in REAL_SIZES:
+            with mock.patch.object(launch, "_compiled", {}):
+                launches = run(name, 2)
+                code = [x.asm for x in launch._compiled.values() if x.name == "scan_kernel"]
+            with mock.patch.object(gpu, "load_binary", wraps=gpu.load_binary) as load_binary:
+                longer = run(name, 2 * STRETCH + 1)
+            found[name] = {
+                "launches": [len(launches), len(longer)],
+                "compiled for a new T": load_binary.call_count,
+                "spills": [each.binary.stack_bytes for each in launches],
+                "fits": all(each.binary.shared_bytes <= CARDS["h100"].shared_bytes for each in launches),
+                "grid barriers": any("ld.global.gpu.acquire" in each["ptx"] for each in code),
+                "float atomics": any(re.search(r"\b(atom|red)\.\S*f(16|32)", each["ptx"]) for each in code),
+                "narrow offsets": [narrow_products(each["ttir"]) for each in code],
+            }
+    return found
+
+
+def test_kernels_compile_for_triton_steps_with_axes(subtests):
+    for name, found in in_child(compile_steps).items():
+        with subtests.test(name):
+            assert found == {
+                "launches": [2, 2],
+                "compiled for a new T": 0,
+                "spills": [0, 0],
+                "fits": True,
+                "grid barriers": name == "attention",
+                "float atomics": False,
+                "narrow offsets": [[], []],
+            }

@@ -21,7 +21,6 @@ from tests.lstm.cases import assert_like_reference, random_state, with_peepholes
 from tests.lstm.plans import forced_plan
 from tests.rnnt import cases as rnnt
 from tests.scan import cells, matrix_cells, oracle, triton_loops
-from tests.scan.checks import assert_compiles_and_matches
 
 TF32_TOLERANCE = compare.TOLERANCE[torch.float16]  # the two have the same number of digits
 CLIP = {"peephole": True, "clip_threshold": 1.5}
@@ -81,8 +80,11 @@ def step_with_axes(name, plan=None, *, T=STRETCH + 2, I=12, H=40, **options):  #
     """`plan` makes a patch. Without it, the planner chooses as it would on the card."""
     torch.backends.cuda.matmul.allow_tf32 = False
     make = functools.partial(cells.build, matrix_cells.STEPS[name], T, 2, I, H)
-    with plan() if plan else contextlib.nullcontext():
-        assert_compiles_and_matches("triton", make, lengths=[T, T - 1], **options)
+    options["lengths"] = [T, T - 1]
+    expected = oracle.run(oracle.loop, make(dtype=torch.float64), **options)
+    with running_on("triton"), plan() if plan else contextlib.nullcontext():
+        got = oracle.run(fusedrnn.functional.scan, make(), **options)
+    compare.assert_matches(got, expected)
 
 
 def rotation(mode):

@@ -15,10 +15,10 @@ from fusedrnn.compiler.lower import elements
 from fusedrnn.ops.scan import loops
 from fusedrnn.records.loops import STRETCH
 from fusedrnn.reference import scan_loop
-from tests.helpers.backends import device_of, running_on
+from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import cells, oracle
-from tests.scan.checks import assert_compiles_and_matches, assert_refused, falling_back, scan
+from tests.scan.checks import assert_compiles_and_matches, falling_back, scan
 from tests.scan.matrix_cells import STEPS
 from tests.scan.test_cells import OPTIONS
 
@@ -266,7 +266,3 @@ def test_a_state_beyond_the_limit_runs_as_a_loop(monkeypatch):
     with falling_back() as texts:
         oracle.assert_matches_loop(scan, sized("mamba", I=5, H=300)())
     assert "1500 elements a row, and the limit is 1499" in texts[0]
-
-
-def test_triton_refuses_a_second_axis():
-    assert_refused("triton", sized("mamba", I=3, H=9)(device=device_of("triton")))

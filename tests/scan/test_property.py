@@ -25,7 +25,7 @@ def test_random_cell_matches_its_loop(backend, seed):
     assert_matches_its_loop(RandomCell(seed), backend)
 
 
-@pytest.mark.parametrize(("backend", "seed"), [case for case in CASES if case[0] == "cpu"])
+@pytest.mark.parametrize(("backend", "seed"), [case for case in CASES if case[0] != "reference"])
 def test_random_cell_with_more_axes_matches_its_loop(backend, seed):
     assert_matches_its_loop(RandomMatrixCell(seed), backend)
 

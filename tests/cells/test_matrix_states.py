@@ -88,7 +88,7 @@ def results(function, arguments, dtype, **options):
     return with_gradients({"y": y, "last state": last}, arguments)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
 @pytest.mark.parametrize("everything", [False, True])
 def test_selective_scan(everything, backend):
     arguments, options = mamba_arguments(everything), {"delta_softplus": True, **RAGGED} if everything else {}
@@ -100,7 +100,7 @@ def test_selective_scan(everything, backend):
     assert_matches(got, expected)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
 @pytest.mark.parametrize("everything", [False, True])
 def test_gated_delta_rule(everything, backend):
     arguments = delta_arguments(everything)

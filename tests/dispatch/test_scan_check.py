@@ -15,7 +15,7 @@ from fusedrnn.dispatch import autotune
 from fusedrnn.kernels import scan as kernels
 from fusedrnn.kernels.runtime.device import Card
 from fusedrnn.kernels.runtime.plan_choice import on_best_plan
-from fusedrnn.kernels.scan import launch, like_cudnn, problem
+from fusedrnn.kernels.scan import launch, like_cudnn, pass_source, problem
 from fusedrnn.kernels.scan import plan as planner
 from fusedrnn.kernels.scan.source import KernelPrinter
 from fusedrnn.kernels.scan.source_files import kernel_from
@@ -25,7 +25,7 @@ from fusedrnn.reference import scan_loop
 from tests.helpers.backends import backends_that_run
 from tests.helpers.compare import assert_matches
 from tests.lstm.plans import renamed
-from tests.scan import cells, oracle
+from tests.scan import cells, matrix_cells, oracle
 
 pytestmark = pytest.mark.filterwarnings("error:fusedrnn")
 
@@ -283,3 +283,16 @@ def test_triton_runs_the_fastest_plan_and_remembers_it(monkeypatch, trials, new_
         assert len(timed) == 4 and trials.call_count == 6, "a later process checks only the winners"
         with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=True):
             assert modes_that_run(B=4) == ["resident", "resident"]
+
+
+@pytest.mark.parametrize("sound", [True, False])
+def test_triton_check_of_strips_reaches_the_second_stretch(trials, sound, monkeypatch):
+    if not sound:
+        rows = pass_source._ROWS | {"kept": ("rows", "rows")}  # every stretch uses the first one's state
+        monkeypatch.setattr(pass_source, "_ROWS", rows)
+        monkeypatch.setattr(launch, "kernel_of", launch.kernel_of.__wrapped__)
+    call = cells.build(matrix_cells.LinearAttention, T=2, I=3, H=5, device=torch.get_default_device())
+    with contextlib.nullcontext() if sound else pytest.warns(RuntimeWarning, match="failed its check"):
+        with backends_that_run() as ran:
+            oracle.assert_matches_loop(fusedrnn.functional.scan, call)
+    assert trials.called and ("reference" not in ran) == sound

@@ -11,17 +11,19 @@ import torch
 import fusedrnn
 from fusedrnn.kernels import scan as kernels
 from fusedrnn.kernels.runtime import launch
-from fusedrnn.records.loops import STRETCH
+from fusedrnn.records.loops import STRETCH, Buffer, Load, Loop, Pass, Stage, Store
+from tests.helpers.backends import device_of, running_on
 from tests.helpers.child import in_child
+from tests.helpers.compare import assert_matches
 from tests.helpers.concurrent_grid import concurrent_grid
 from tests.helpers.dry_gpu import CARDS, DryGpu
 from tests.helpers.offsets import narrow_products
-from tests.scan import oracle
+from tests.scan import cells, oracle
 from tests.scan.checks import assert_compiles_and_matches, scan
 from tests.scan.matrix_cells import STEPS
-from tests.scan.test_axes import sized
+from tests.scan.test_axes import CORNERS, sized
 from tests.scan.test_cells import EVERY_OPTION
-from tests.scan.triton_loops import forced_strips, interleaved
+from tests.scan.triton_loops import assert_like_interpreter, forced_strips, interleaved
 
 # The programs' own threads meet 0 / 0 in a tile's padding.
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
@@ -63,6 +65,43 @@ def test_triton_strips_never_meet(name):
 def test_triton_state_that_is_larger_than_a_tile_goes_through_memory(name):
     with interleaved_strips(2):
         assert_compiles_and_matches("triton", sized(name, T=3, B=1, I=3, H=3 if name == "best_path" else 2))
+
+
+def test_triton_carry_in_memory_starts_a_stretch_from_either_half():
+    with forced_strips(2):
+        make = sized("linear_attention", T=STRETCH + 1, B=1, I=3, H=2)
+        assert_compiles_and_matches("triton", make, reverse=True)
+
+
+def test_triton_strips_that_add_to_the_same_columns_have_copies():
+    """The first strip adds to a weight's whole gradient in one pass, and each to its own part in another."""
+    inputs, total, buffers = 0, 1, (Buffer("step", 4), Buffer("sequence", 4))
+    passes = (
+        Pass(shape, (Load(inputs, 0, strides),), (Store(0, total, 0, "add", strides),))
+        for shape, strides in (((4,), (1,)), ((1, 4), (0, 1)))
+    )
+    with interleaved_strips(4):
+        assert_like_interpreter(Loop(buffers, (Stage(tuple(passes), ()),), strips=(4,)))
+
+
+@pytest.mark.parametrize("name", ["max", "logsumexp"])
+def test_triton_maximum_over_chunks_passes_infinities_and_nan_on(name):
+    inf, nan, device = torch.inf, torch.nan, device_of("triton")
+    state = torch.tensor([[[1, 2, 2], [-inf, -inf, -inf], [1, inf, 0], [nan, 1, 3]]] * 2, device=device)
+    inputs = torch.zeros(1, 2, 1, device=device)
+    problem = cells.Problem(lambda h, x: (h, CORNERS[name](h)), state.requires_grad_(), inputs, {})
+    with running_on("triton"), forced_strips(2, rows=2):
+        got = oracle.run(scan, problem)
+    torch.testing.assert_close(got, oracle.run(oracle.loop, problem), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["mamba2", "attention"])
+def test_triton_step_in_half_precision(name):
+    make = sized(name, T=2, I=3, H=5)
+    expected = oracle.run(oracle.loop, make(dtype=torch.float64))
+    with running_on("triton") as device:
+        got = oracle.run(scan, make(dtype=torch.float16, device=device))
+    assert_matches(got, expected, torch.float16)
 
 
 @pytest.mark.parametrize("mode", ["resident", "streaming", "stepwise"])

@@ -10,12 +10,11 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from fusedrnn.kernels.runtime.tiling import power_of_two
-from fusedrnn.kernels.scan.pass_source import constant
 from fusedrnn.kernels.scan.primitives import SOURCE
 from fusedrnn.kernels.scan.schedule import Phase
 from fusedrnn.kernels.scan.source import PLAIN, KernelPrinter
 from fusedrnn.kernels.scan.spans import Axis, Span, span_of
-from fusedrnn.records.loops import PRIVATE, Apply, Load, Pass, Store
+from fusedrnn.records.loops import PRIVATE, Load, Pass, Store
 
 # For each mode of a store: the value of no terms, the function that reduces an axis, and the primitive that
 # joins two chunks.
@@ -134,7 +133,7 @@ class AxesPrinter(KernelPrinter):
             for x in (stores if reduced else ())
         }
         with self._chunks(reduced):
-            names = self._values(work)
+            names = self.print_values(work, lambda load: self.fetch(self.view(load, work)), self.rank)
             for store in *stores, *others:
                 name = self._reduced(store, work, names[store.value])
                 if total := totals.get(store):
@@ -151,18 +150,6 @@ class AxesPrinter(KernelPrinter):
                 header = f"for first{x.dimension} in tl.range(0, {x.size}, {x.block}, {PLAIN})"
                 loops.enter_context(self.block(header))
             yield
-
-    def _values(self, work: Pass) -> list[str]:
-        names: list[str] = []
-        for value in work.values:
-            if isinstance(value, Load):
-                expression = f"{self.fetch(self.view(value, work))}.to(tl.float32)"
-            elif isinstance(value, Apply):
-                expression = SOURCE[value.op].format(*(names[operand] for operand in value.operands))
-            else:
-                expression = constant(value.value, self.rank)
-            names.append(self.assign(expression))
-        return names
 
     def _reduced(self, store: Store, work: Pass, name: str) -> str:
         """The mask leaves out the padding, and spreads a value that is the same along an axis."""

@@ -7,7 +7,7 @@ It calls the loop's buffer 3 `b3_ptr`.
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fusedrnn.kernels.runtime.tiling import cdiv
 from fusedrnn.kernels.scan.primitives import SOURCE
@@ -170,20 +170,24 @@ class PassPrinter:
     def _store_sum(self, span: Span, terms: str) -> None:
         self.store(span, None, self.assign(f"tl.sum({terms}, 1, keep_dims=True)"))
 
+    def print_values(self, work: Pass, variable_of: Callable[[Load], str], rank: int = 2) -> list[str]:
+        """Returns the variable of each of the pass's values. Tiles have `rank` dimensions."""
+        names: list[str] = []
+        for value in work.values:
+            if isinstance(value, Load):
+                expression = f"{variable_of(value)}.to(tl.float32)"
+            elif isinstance(value, Apply):
+                expression = SOURCE[value.op].format(*(names[operand] for operand in value.operands))
+            else:
+                expression = _constant(value.value, rank)
+            names.append(self.assign(expression))
+        return names
+
     def _element_wise(self, work: Pass, columns: str) -> dict[Span, str]:
         """Print the values and the stores of a pass, apart from its sums. Returns the values to sum."""
         for span in self._from_memory(work):
             self.load(span, columns)
-        names: list[str] = []
-        for value in work.values:
-            if isinstance(value, Load):
-                expression = f"{self.known[span_of(value, work)]}.to(tl.float32)"
-            elif isinstance(value, Apply):
-                expression = SOURCE[value.op].format(*(names[operand] for operand in value.operands))
-            else:
-                expression = constant(value.value)
-            names.append(self.assign(expression))
-
+        names = self.print_values(work, lambda load: self.known[span_of(load, work)])
         self.wait_for_warps([], [span for span in stored(work) if span not in self.totals])
         to_sum = {}
         for store in work.stores:
@@ -198,7 +202,7 @@ class PassPrinter:
         return to_sum
 
 
-def constant(value: float, rank: int = 2) -> str:
+def _constant(value: float, rank: int) -> str:
     if not math.isfinite(value):
         raise ValueError(f"a loop's constants must be finite, got {value}")
     magnitude = f"tl.full({(1,) * rank}, {abs(float(value))!r}, tl.float32)"

@@ -67,11 +67,14 @@ class KernelPrinter(PassPrinter):
             self.line(f"tiles = tl.cdiv(B, {block_b}).to(tl.int32)")
             with self.block(f"for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), {PLAIN})"):
                 self.line(f"first_row = tl.full((), {block_b}, tl.int64) * tile")
-                if self.tiles.MODE == LOCAL or (self.tiles.RESIDENT and self.schedule.by_columns):
-                    self._steps_in_registers()
-                else:
-                    self._steps_through_memory()
+                self._all_steps()
         return _HEADER + self.text()
+
+    def _all_steps(self) -> None:
+        if self.tiles.MODE == LOCAL or (self.tiles.RESIDENT and self.schedule.by_columns):
+            self._steps_in_registers()
+        else:
+            self._steps_through_memory()
 
     def _load_weights(self) -> None:
         for each in self.schedule.products:

@@ -59,7 +59,7 @@ class StripPrinter(AxesPrinter):
             offset = f"B * {starts.get(index, 0)} + B * {slices} * {buffer.width} * {copy}"
             self.line(f"b{index}_ptr = buffers[{place}] + ({offset})")
 
-    def _steps_through_memory(self) -> None:
+    def _all_steps(self) -> None:
         loop = self.schedule.loop
         self.name_tile_rows("first_row")
         self.line("taken = tl.zeros((), tl.int32)")

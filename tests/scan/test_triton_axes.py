@@ -3,10 +3,12 @@
 import contextlib
 import re
 import warnings
+from collections import defaultdict
 from unittest import mock
 
 import pytest
 import torch
+from triton.runtime import interpreter
 
 import fusedrnn
 from fusedrnn.kernels import scan as kernels
@@ -15,7 +17,6 @@ from fusedrnn.records.loops import STRETCH, Buffer, Load, Loop, Pass, Stage, Sto
 from tests.helpers.backends import device_of, running_on
 from tests.helpers.child import in_child
 from tests.helpers.compare import assert_matches
-from tests.helpers.concurrent_grid import concurrent_grid
 from tests.helpers.dry_gpu import CARDS, DryGpu
 from tests.helpers.offsets import narrow_products
 from tests.scan import cells, oracle
@@ -34,10 +35,36 @@ REAL_SIZES = {"mamba": (16, 1536), "gated_delta_rule": (128, 128), "crf": (1, 32
 
 
 @contextlib.contextmanager
-def interleaved_strips(elements, rows=1):
+def strips_that_never_meet(elements, rows=1):
+    """In the interpreter, this fails if a program touches an address that another of its launch writes.
+
+    The programs may then run in any order.
+    """
+    builder, users, written = interpreter.interpreter_builder, defaultdict(set), set()
+
+    def noting(name, mask_place):
+        access = getattr(builder, name)
+
+        def noted(*args, **kwargs):
+            for address in args[0].data[args[mask_place].data.astype(bool)].tolist():
+                users[address].add(builder.grid_idx)
+                written.update([address] if name.endswith("store") else [])
+            return access(*args, **kwargs)
+
+        return mock.patch.object(builder, name, noted)
+
+    def checked(*args):
+        users.clear()
+        written.clear()
+        launch.launch(*args)
+        assert written or torch.cuda.is_available()
+        assert all(len(users[address]) == 1 for address in written), "two programs meet"
+
     with (
         forced_strips(elements, rows),
-        contextlib.nullcontext() if torch.cuda.is_available() else concurrent_grid(0),
+        noting("create_masked_load", 1),
+        noting("create_masked_store", 2),
+        mock.patch.object(kernels.launch, "launch", checked),
     ):
         yield
 
@@ -57,13 +84,13 @@ def test_triton_step_matches_its_loop_with_every_option(name):
 @pytest.mark.parametrize("name", WITH_STRIPS)
 def test_triton_strips_never_meet(name):
     """The last strip is partly empty. An even T leaves each carry in the half from which it started."""
-    with interleaved_strips(8, rows=2):
-        assert_compiles_and_matches("triton", sized(name, T=2, B=2, I=3, H=3))
+    with strips_that_never_meet(16, rows=2):
+        assert_compiles_and_matches("triton", sized(name, T=2, B=2, I=3, H=7))
 
 
 @pytest.mark.parametrize("name", ["linear_attention", "mlstm", "best_path"])
 def test_triton_state_that_is_larger_than_a_tile_goes_through_memory(name):
-    with interleaved_strips(2):
+    with strips_that_never_meet(2):
         assert_compiles_and_matches("triton", sized(name, T=3, B=1, I=3, H=3 if name == "best_path" else 2))
 
 
@@ -80,7 +107,7 @@ def test_triton_strips_that_add_to_the_same_columns_have_copies():
         Pass(shape, (Load(inputs, 0, strides),), (Store(0, total, 0, "add", strides),))
         for shape, strides in (((4,), (1,)), ((1, 4), (0, 1)))
     )
-    with interleaved_strips(4):
+    with strips_that_never_meet(4):
         assert_like_interpreter(Loop(buffers, (Stage(tuple(passes), ()),), strips=(4,)))
 
 

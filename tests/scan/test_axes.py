@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import fusedrnn
 from fusedrnn.compiler import graph_text
-from fusedrnn.compiler.lower import elements
+from fusedrnn.compiler.lower import elements, rules
 from fusedrnn.ops.scan import loops
 from fusedrnn.records.loops import STRETCH
 from fusedrnn.reference import scan_loop
@@ -266,3 +266,15 @@ def test_a_state_beyond_the_limit_runs_as_a_loop(monkeypatch):
     with falling_back() as texts:
         oracle.assert_matches_loop(scan, sized("mamba", I=5, H=300)())
     assert "1500 elements a row, and the limit is 1499" in texts[0]
+
+
+def test_a_product_of_matrices_with_too_many_terms_in_the_batch_runs_as_a_loop(monkeypatch):
+    assert rules.MOST_TERMS == 1 << 25  # as the manual says
+    monkeypatch.setattr(rules, "MOST_TERMS", 7)
+    state, inputs = cells.leaves((torch.randn(3, 2, 5), torch.randn(4, 3, 5, 5)), torch.float32)
+    with falling_back() as texts:
+        oracle.assert_matches_loop(scan, cells.Problem(lambda h, x: ((h @ x).tanh(), h), state, inputs, {}))
+    assert "150 terms in all, and the limit is 7" in texts[0]
+    with running_on("cpu"):
+        by_vector = cells.Problem(lambda h, x: ((h + h @ x[:, :, :1]).tanh(), h), state, inputs, {})
+        oracle.assert_matches_loop(scan, by_vector)

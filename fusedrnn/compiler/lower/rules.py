@@ -28,6 +28,7 @@ from fusedrnn.compiler.lower.elements import (
 from fusedrnn.compiler.lower.inputs import Inputs
 
 _MOST_VECTORS = 32  # of a row, that get a product each in a step that is lowered by axes
+MOST_TERMS = 1 << 25  # of a product of two matrices, in the whole batch. Lowering takes 30 bytes for each
 
 
 class Rules:
@@ -183,6 +184,9 @@ class Rules:
 
     def _sum_of_products(self, left: Tensor, right: Tensor) -> Tensor:
         """A product of a sequence's own values. Its terms lie in the order of the larger operand."""
+        count, sizes = left.numel() * right.shape[2], (*left.shape[1:], right.shape[2])
+        if count > MOST_TERMS and min(sizes) > 1:  # with a vector, PyTorch too holds a tensor of this size
+            raise Unsupported(f"multiplies matrices with {count} terms in all, and the limit is {MOST_TERMS}")
         larger = max(left, right, key=Tensor.numel)
         in_order = 1 in larger.shape[1:] or bool(larger[0, 0, 1] <= larger[0, 1, 0])
         order = (0, 1, 2, 3) if in_order else (0, 2, 1, 3) if larger is left else (0, 1, 3, 2)

@@ -90,7 +90,7 @@ class _Kernel(NamedTuple):
 
     def fault(self, plan: Any) -> str | None:
         # These rows fill every group of programs, and give one group a second batch tile.
-        rows, kernel = plan.groups * plan.tiles.BLOCK_B + 1, launchers("triton", "lstm")
+        rows, kernel = plan.groups * plan.tiles.BLOCK_B + 1, launchers("triton", "lstm.passes")
 
         def trial(draw: Draw) -> Sequence[Tensor]:
             call = _draw_call(self.variant, plans.CHECKED_STEPS, rows, draw)

@@ -48,7 +48,7 @@ def _is_by_hand(call: ScanCall) -> bool:
 
 
 def _kernel(call: ScanCall) -> Kernel:
-    return launchers("triton", "lstm") if _is_by_hand(call) else generated
+    return launchers("triton", "lstm.passes") if _is_by_hand(call) else generated
 
 
 def passes_check(call: ScanCall, backward: bool) -> bool:

@@ -52,6 +52,8 @@ class Layout(NamedTuple):
         self, lengths: flags.Lengths, reset: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The input [T, B, I], with its checked lengths [B] and reset [T, B]."""
+        if self._is_full():
+            return self.data.unflatten(0, (self.steps, self.rows)), None, None
         if self.packed is not None:
             padded = self.data.new_zeros(self.steps * self.rows, self.data.shape[-1])
             input = padded.index_copy_(0, self._places(), self.data).unflatten(0, (self.steps, self.rows))
@@ -63,6 +65,8 @@ class Layout(NamedTuple):
         return input, None if lengths is None else flags.checked_lengths(lengths, input), reset
 
     def from_time_major(self, output: Tensor) -> Tensor:
+        if self._is_full():
+            return output.flatten(0, 1)
         if self.packed is not None:
             return output.flatten(0, 1).index_select(0, self._places())
         return output.transpose(0, 1) if self.batch_first else output
@@ -76,6 +80,12 @@ class Layout(NamedTuple):
         if self.unbatched:
             return output.squeeze(0 if self.batch_first else 1), tuple(tensor.squeeze(1) for tensor in state)
         return output, state
+
+    def _is_full(self) -> bool:
+        """Whether packed rows have one length, and so need no padding. A GPU would compile for that anew."""
+        if self.packed is None or torch.compiler.is_compiling() or not torch_compat.runs_eagerly():
+            return False
+        return self.data.is_cpu and self.data.shape[0] == self.steps * self.rows
 
     def _places(self) -> Tensor:
         """Where each packed row lies among the T * B padded ones."""

@@ -47,8 +47,10 @@ def agree_if_comparable(got, expected):
         agree(got, expected)
 
 
-def test_lstm_cell(race, like, precision, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision == "tf32")  # as its peer has it
+def test_lstm_cell(race, like, precision, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "allow_tf32", matmul.allow_tf32))
+    matmul.allow_tf32 = precision == "tf32"  # as its peer has it
     ours, input = Stack([fusedrnn.Recurrent(nn.LSTMCell(*SPEECH.widths, **like))]), sequence(SPEECH, like)
     built_in = Stack([fusedrnn.LSTM(*SPEECH.widths, **like)])
     built_in[0].load_state_dict({f"{name}_l0": x for name, x in ours[0].cell.state_dict().items()})

@@ -1,11 +1,14 @@
 """The `frames` recipe."""
 
 import json
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from fusedrnn.reference.scan import scan
 from fusedrnn.trainer.recipes.frames import FrameClassification, FrameSettings
 from fusedrnn.trainer.speech.training import deal
 from tests.helpers.backends import OURS, running_on
@@ -133,7 +136,9 @@ def test_kaldi_2015_is_the_model_of_the_recipe(folder):
     assert recipe.natural.state_dict().keys() >= {"layers.2.peephole", "output.input"}
 
 
-def test_the_back_ends_take_the_same_steps(folder, tmp_path):
+def test_the_back_ends_take_the_same_steps(folder, tmp_path, monkeypatch):
+    # `saturation` is a Python loop on every back end, so its loop alone is kept from `running_on`.
+    monkeypatch.setattr(sys.modules["fusedrnn.nn.saturation"], "loop", SimpleNamespace(scan=scan))
     flags = "--preset kaldi-2015 --layers 1 --nonrec-proj-size 2 --max-steps 2 --batch-size 11".split()
     models = []
     for backend in OURS:

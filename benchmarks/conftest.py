@@ -82,6 +82,14 @@ def precision(request):
     return request.param
 
 
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def _milliseconds(times):
     """The median, and the distance between the quartiles."""
     low, median, high = statistics.quantiles(times, n=4)

@@ -25,14 +25,6 @@ STREAMED = {
 }
 
 
-@pytest.fixture
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def streaming(module, frames):
     @torch.no_grad()
     def run():

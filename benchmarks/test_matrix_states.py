@@ -52,14 +52,6 @@ def installed(package, module, name):
     return getattr(importlib.import_module(module), name) if importlib.util.find_spec(package) else None
 
 
-@pytest.fixture
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture(scope="module")
 def strips_c(tmp_path_factory):
     if ON_GPU or not shutil.which("gcc"):

@@ -8,13 +8,14 @@ your own from a copy.
 from fusedrnn.cells.layer_norm import LayerNormGRUCell, LayerNormLSTMCell
 from fusedrnn.cells.slstm import SLSTMCell
 from fusedrnn.cells.zoneout import Zoneout
+from fusedrnn.ops.scan import nests as _nests
 from fusedrnn.ops.scan import step as _step
 
 __all__ = ["LayerNormGRUCell", "LayerNormLSTMCell", "SLSTMCell", "Zoneout"]
 
 _step.START_FROM_ZEROS |= {
-    LayerNormGRUCell.forward: _step.ALONE,
+    LayerNormGRUCell.forward: _nests.ALONE,
     LayerNormLSTMCell.forward: _step.PAIR,
-    SLSTMCell.forward: _step.Form(tuple, 4),
+    SLSTMCell.forward: _nests.tuple_of(*[_nests.ALONE] * 4),
     Zoneout.forward: "cell",
 }

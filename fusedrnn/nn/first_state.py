@@ -24,21 +24,21 @@ from fusedrnn.dispatch import gpu
 from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.onnx import scan as onnx_scan
 from fusedrnn.ops.scan import choice as scan_choice
-from fusedrnn.ops.scan.step import ALONE, NOTHING, START_FROM_ZEROS, Form, Step, StepCall, flatten, widened
+from fusedrnn.ops.scan.nests import ALONE, NOTHING, Form, flatten, tuple_of
+from fusedrnn.ops.scan.step import START_FROM_ZEROS, Step, StepCall, widened
 from fusedrnn.records.scan import CLEAR, SKIP
 
-Cell = Callable[[Any, Any], Any]  # takes the input and the state
-StepOf = Callable[[Cell], Callable[..., Any]]  # makes a step of `scan` from a cell
-Inputs = tuple[Tensor, Tensor, Tensor]  # a step's input, the rows that start, and the rows that go on
+Function = Callable[[Any, Any], Any]  # a step of `scan`: from a state and an input to a state and an output
+Inputs = tuple[Any, Tensor, Tensor]  # a step's input, the rows that start, and the rows that go on
 
 
 class _NeedsState(TypeError):
     """The cell cannot take None."""
 
 
-def with_first_state(call: StepCall, cell: nn.Module, step_of: StepOf, resets: bool) -> StepCall:
-    """`call` runs `step_of(cell)`, and has no states if `hx` is None. This never runs the cell for real."""
-    has_hx, (x,) = bool(call.states), call.inputs
+def with_first_state(call: StepCall, cell: nn.Module, resets: bool) -> StepCall:
+    """`call` runs the cell, and has no states if `hx` is None. This never runs the cell for real."""
+    has_hx, x, function = bool(call.states), call.inputs[0], call.step.function
     if has_hx and not resets:
         return call
     starts_late = resets or (call.options.reverse and call.flags is not None)
@@ -46,7 +46,8 @@ def with_first_state(call: StepCall, cell: nn.Module, step_of: StepOf, resets: b
         form, width = stock
         return call if has_hx else _from(call, form, [x.new_zeros(x.shape[1], width)] * form.size)
 
-    step = Step(step_of(functools.partial(_called, cell)), NOTHING, ALONE, call.step.autocast)
+    checked = functools.partial(_called, function, type(cell).__name__)
+    step = Step(checked, NOTHING, call.step.inputs, call.step.autocast)
     from_none, with_none, with_state = call._replace(step=step, states=()), History(), History()
     if call.flags is None and scan_choice.loop_is_faster(x):
         return from_none._replace(recorded=Unsupported("it has too few steps"))
@@ -69,13 +70,13 @@ def with_first_state(call: StepCall, cell: nn.Module, step_of: StepOf, resets: b
         if call.flags is None:
             return from_none._replace(recorded=failure)
         starts = _Starts(call, has_hx, starts_late)
-        return starts.told(call, step_of(_Restarting(cell, starts)))._replace(recorded=failure)
+        return starts.told(call, _Restarting(checked, starts))._replace(recorded=failure)
 
     found = first_state(with_none, with_state)
     with_none.release()
     with_state.release()
     if found is None:
-        return _with_both_branches(plain, cell, step_of, _Starts(call, has_hx, starts_late))
+        return _with_both_branches(plain, _Starts(call, has_hx, starts_late))
     if all(each is None for each in found):
         return plain._replace(recorded=recorded)
     pairs = zip(found, plain.states, strict=True)
@@ -83,7 +84,7 @@ def with_first_state(call: StepCall, cell: nn.Module, step_of: StepOf, resets: b
     plain = plain if has_hx else plain._replace(states=first)
     if not resets:
         return plain._replace(recorded=recorded and (recorded[0].with_states(first), recorded[1]))
-    restarting = step_of(functools.partial(_from_first, cell, first))
+    restarting = functools.partial(_from_first, function, plain.step.state.holding(first))
     return _Starts(call, has_hx, starts_late).told(plain, restarting)
 
 
@@ -102,6 +103,8 @@ def _from_default(call: StepCall, cell: nn.Module) -> StepCall | None:
     """Most cells begin `if h is None: h = ...`. Running only that spares a whole record with None."""
     bound: Any = cell.forward
     forward = getattr(bound, "__func__", None)
+    if call.step.inputs is not ALONE:
+        return None
     if type(forward) is not FunctionType or (code := default_of_state(forward.__code__)) is None:
         return None
     if any(torch_compat.has_forward_hooks(cell)) or type(cell).__call__ is not nn.Module.__call__:
@@ -127,7 +130,7 @@ def _from_default(call: StepCall, cell: nn.Module) -> StepCall | None:
 
 
 def _from(call: StepCall, form: Form, states: Sequence[Tensor]) -> StepCall:
-    step = Step(call.step.function, form, ALONE, call.step.autocast)
+    step = Step(call.step.function, form, call.step.inputs, call.step.autocast)
     return call._replace(step=step, states=[*map(widened, states)] if step.autocast else states)
 
 
@@ -140,7 +143,7 @@ def _trace(call: StepCall, history: History | None = None) -> Any:
     onnx_export.refuse_torchscript("a cell's loop over time")
     history.varying = set()  # placeholders would fix the exported batch size
     step = functools.partial(onnx_scan.run_once, call.step)
-    run_with_history(step, [x.clone() for x in call.states], [call.inputs[0][0].clone()], history)
+    run_with_history(step, [x.clone() for x in call.states], [x[0].clone() for x in call.inputs], history)
     return None
 
 
@@ -160,9 +163,9 @@ class _Starts:
     """Which rows of each step get None, and which go on from their state. Padding does neither."""
 
     def __init__(self, call: StepCall, has_hx: bool, starts_late: bool) -> None:
-        (self.input,), self.reverse = call.inputs, call.options.reverse
+        self.inputs, self.form, self.reverse = call.inputs, call.step.inputs, call.options.reverse
         self.has_hx, self.starts_late, self.has_flags = has_hx, starts_late, call.flags is not None
-        zeros = self.input.new_zeros(self.input.shape[:2], dtype=torch.uint8)
+        zeros = call.inputs[0].new_zeros(call.inputs[0].shape[:2], dtype=torch.uint8)
         flags = zeros if call.flags is None else call.flags
         live, self.start = flags & SKIP == 0, flags & CLEAR != 0
         if not has_hx:
@@ -170,13 +173,25 @@ class _Starts:
             self.start = self.start | (live & ~before)
         self.go_on = live & ~self.start
         self.readable = torch_compat.runs_eagerly() and not (
-            torch.compiler.is_compiling() or gpu.capturing(self.input.device)
+            torch.compiler.is_compiling() or gpu.capturing(zeros.device)
         )
 
-    def told(self, call: StepCall, function: Callable[..., Any]) -> StepCall:
+    def told(self, call: StepCall, function: Function) -> StepCall:
         """The call with another step, which gets `Inputs`."""
-        step = Step(function, call.step.state, Form(tuple, 3), call.step.autocast)
-        return call._replace(step=step, inputs=[self.input, self.start, self.go_on])
+        step = Step(function, call.step.state, tuple_of(self.form, ALONE, ALONE), call.step.autocast)
+        return call._replace(step=step, inputs=[*self.inputs, self.start, self.go_on])
+
+    def an_input(self, rows: Tensor) -> Any:
+        """What the cell gets in one of these rows, [T, B], as an input of one row."""
+        place = rows.flatten().int().argsort(descending=True)[:1]
+        return self.form.holding(
+            [
+                x.detach().flatten(0, 1).index_select(0, place)
+                if x.dim() > 1
+                else x.detach().index_select(0, place // rows.shape[1]).squeeze(0)
+                for x in self.inputs
+            ]
+        )
 
     def plan(self) -> list[tuple[bool, bool]]:
         """For each step, in the loop's order: whether any row starts, and whether any goes on."""
@@ -197,41 +212,37 @@ class _Starts:
                 raise ValueError(message)
 
 
-def _with_both_branches(call: StepCall, cell: Cell, step_of: StepOf, starts: _Starts) -> StepCall:
+def _with_both_branches(call: StepCall, starts: _Starts) -> StepCall:
     """A branch that no row takes is left out, so that its parameters get no gradient."""
     starts.refuse_empty_rows()
     if starts.readable and starts.has_hx and not starts.start.any():
         return call
     if starts.readable and (not starts.go_on.any() if starts.has_flags else len(starts.go_on) == 1):
-        return starts.told(call, step_of(lambda inputs, _: cell(inputs[0], None)))
-    return starts.told(call, step_of(_Branches(cell, starts)))
+        return starts.told(call, lambda _, inputs: call.step.function(None, inputs[0]))
+    return starts.told(call, _Branches(call.step.function, starts))
 
 
-def _where(rows: Tensor, chosen: Any, otherwise: Sequence[Tensor]) -> Any:
-    """The result is held as `chosen` is."""
+def _where(rows: Tensor, chosen: Any, otherwise: Any) -> Any:
+    """For two nests of one form. A 0-d tensor belongs to all rows, and is chosen if any row is."""
     tensors, form = flatten("the state", chosen)
-    pairs = zip(tensors, otherwise, strict=True)
-    return form.holding([torch.where(rows[(..., *[None] * (x.dim() - 1))], x, y) for x, y in pairs])
+    pairs = zip(tensors, form.tensors_of("the state", otherwise), strict=True)
+    return form.holding(
+        [torch.where(rows[(..., *[None] * (x.dim() - 1))] if x.dim() else rows.any(), x, y) for x, y in pairs]
+    )
 
 
-def _from_first(cell: Cell, first: Sequence[Tensor], inputs: Inputs, state: Any) -> Any:
+def _from_first(step: Function, first: Any, state: Any, inputs: Inputs) -> Any:
     x, _, go_on = inputs
-    return cell(x, _where(go_on, state, first))
+    return step(_where(go_on, state, first), x)
 
 
-def _tensors(state: Any) -> Sequence[Tensor]:
-    return flatten("the state that the cell returns", state)[0]
-
-
-def _called(cell: Cell, x: Tensor, state: Any) -> Any:
+def _called(step: Function, cell_name: str, state: Any, x: Any) -> Any:
     try:
-        return cell(x, state)
+        return step(state, x)
     except (TypeError, AttributeError) as error:
         if state is not None:
             raise
-        raise _NeedsState(
-            f"pass hx: {type(cell).__name__} cannot take None for its state ({error})"
-        ) from error
+        raise _NeedsState(f"pass hx: {cell_name} cannot take None for its state ({error})") from error
 
 
 class _Branches:
@@ -241,79 +252,79 @@ class _Branches:
     give it an input that it really gets at some step, and a state that the cell has really made.
     """
 
-    def __init__(self, cell: Cell, starts: _Starts) -> None:
-        self.cell, self.starts, tokens = cell, starts, starts.input.detach()
-        places = [rows.flatten().int().argsort(descending=True)[:1] for rows in (starts.start, starts.go_on)]
-        self.first_input, self.later_input = (tokens.flatten(0, 1).index_select(0, k) for k in places)
+    def __init__(self, step: Function, starts: _Starts) -> None:
+        self.step, self.starts = step, starts
+        self.first_input, self.later_input = map(starts.an_input, (starts.start, starts.go_on))
 
-    def __call__(self, inputs: Inputs, state: Any) -> Any:
-        started = _tensors(self.cell(self.starting(inputs), None))
-        return _where(inputs[2], self.cell(*self.going_on(inputs, state, started)), started)
+    def __call__(self, state: Any, inputs: Inputs) -> Any:
+        started = self.step(None, self.starting(inputs))
+        return _where(inputs[2], self.step(*self.going_on(state, inputs, started)), started)
 
-    def starting(self, inputs: Inputs) -> Tensor:
+    def starting(self, inputs: Inputs) -> Any:
         x, start, _ = inputs
-        return _where(start, x, [self.first_input])
+        return _where(start, x, self.first_input)
 
-    def going_on(self, inputs: Inputs, state: Any, started: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        x, _, go_on = inputs
-        return _where(go_on, x, [self.later_input]), _where(go_on, state, [y.detach() for y in started])
+    def going_on(self, state: Any, inputs: Inputs, started: Any) -> tuple[Any, Any]:
+        """`started` is the step's result for None."""
+        (x, _, go_on), (made, form) = inputs, flatten("the state", started[0])
+        state = _where(go_on, state, form.holding([y.detach() for y in made]))
+        return state, _where(go_on, x, self.later_input)
 
 
 class _Restarting(_Branches):
     """The cell for a Python loop, which may have side effects, and so is called as seldom as can be."""
 
-    def __init__(self, cell: Cell, starts: _Starts) -> None:
-        super().__init__(cell, starts)
+    def __init__(self, step: Function, starts: _Starts) -> None:
+        super().__init__(step, starts)
         self.plan = starts.plan()[::-1]
-        self.started: Sequence[Tensor] = ()  # what the cell last returned for None
+        self.started: Any = ()  # what the step last returned for None
         self.with_none = History()
         self.takes_zeros: bool | None = None  # whether None means zeros, once that is known
 
-    def __call__(self, inputs: Inputs, state: Any) -> Any:
+    def __call__(self, state: Any, inputs: Inputs) -> Any:
         """The loop has cleared the state of the rows that start."""
-        new = self._step(inputs, state, *self.plan.pop())
+        new = self._next(state, inputs, *self.plan.pop())
         if not (self.plan or self.takes_zeros):
             self.starts.refuse_empty_rows()
         return new
 
-    def _step(self, inputs: Inputs, state: Any, some_start: bool, some_go_on: bool) -> Any:
+    def _next(self, state: Any, inputs: Inputs, some_start: bool, some_go_on: bool) -> Any:
         x, _, go_on = inputs
         all_start = some_start and not some_go_on and self.started  # None then costs no second call
         if (self.takes_zeros and not all_start) or not (state is None or some_start or self.started):
-            return self.cell(x, state)
+            return self.step(state, x)
         if some_start and some_go_on and self.started and self.takes_zeros is None:
-            new = self._comparing(x, state)  # this may spare the call with None
+            new = self._comparing(state, x)  # this may spare the call with None
             if self.takes_zeros:
                 return new
         if some_start or state is None:
             try:
-                started, self.with_none = self._with_history(self.starting(inputs), None)
+                self.started, self.with_none = self._with_history(None, self.starting(inputs))
             except _NeedsState:
                 if not self.starts.has_hx:
                     raise
                 self.takes_zeros = True
-                return self.cell(x, state)
-            self.started = _tensors(started)
+                return self.step(state, x)
             if not self.with_none.makes_zeros():
                 self.takes_zeros = False
             if state is None or not some_go_on:
-                return started
-        run = self._comparing if self.takes_zeros is None else self.cell
-        new = run(*self.going_on(inputs, state, self.started))
+                return self.started
+        run = self._comparing if self.takes_zeros is None else self.step
+        new = run(*self.going_on(state, inputs, self.started))
         return _where(go_on, new, self.started) if some_start else new
 
-    def _comparing(self, x: Tensor, state: Any) -> Any:
+    def _comparing(self, state: Any, x: Any) -> Any:
         """Call the cell, and see whether it does just what it did with the zeros that it made for None."""
-        new, with_state = self._with_history(x, state)
+        new, with_state = self._with_history(state, x)
         self.takes_zeros = first_state(self.with_none, with_state) is not None
         return new
 
-    def _with_history(self, x: Tensor, state: Any) -> tuple[Any, History]:
+    def _with_history(self, state: Any, x: Any) -> tuple[Any, History]:
         new, history = [], History()
 
         def step(*_: Any) -> Sequence[Tensor]:
-            new.append(_called(self.cell, x, state))
-            return _tensors(new[0])
+            new.append(self.step(state, x))
+            return flatten("the cell's result", new[0])[0]
 
-        run_with_history(step, () if state is None else _tensors(state), [x], history)
+        run_with_history(step, flatten("the state", state)[0], flatten("the input", x)[0], history)
         return new[0], history

@@ -21,17 +21,20 @@ from fusedrnn.ops.scan import call as scan_call
 from fusedrnn.ops.scan import choice as scan_choice
 from fusedrnn.ops.scan.buckets import Bucket, buckets_of, run_buckets
 from fusedrnn.ops.scan.flags import GradWindow, Lengths
-from fusedrnn.ops.scan.layout import Layout, layout_of
-from fusedrnn.ops.scan.step import StepCall, flatten
+from fusedrnn.ops.scan.layout import Layout, layout_of_nest
+from fusedrnn.ops.scan.nests import flatten
+from fusedrnn.ops.scan.step import StepCall
 
 
 class Recurrent(CountsClipping):
     """Runs `state = cell(input[t], state)` for each step, compiled with its backward pass into one loop.
 
-    The state is a tensor [B, ...] or a tuple of them. The output is the state, or its first tensor. A cell
-    that does not compile runs as a Python loop, with a warning; `fusedrnn.explain` says why.
+    The state is a tensor [B, ...], or any nest of them in tuples, lists and dicts. The output is the state's
+    first tensor. A cell that does not compile runs as a Python loop, with a warning; `fusedrnn.explain` says
+    why.
 
     Args:
+        returns_output: the cell returns `(output, state)`, and the output may be any nest.
         reverse: run from each row's last step to its first.
         clip_threshold: for each row and step, limit the gradient that comes back to the state that the step
             wrote. The gradient of that step's output is added afterwards.
@@ -42,11 +45,13 @@ class Recurrent(CountsClipping):
 
     _option_names = ("clip_threshold", "clip_mode", "bptt_steps", "grad_scale")
     __prepare_scriptable__ = refuse_script
+    returns_output = False
 
     def __init__(
         self,
         cell: nn.Module,
         *,
+        returns_output: bool = False,
         reverse: bool = False,
         batch_first: bool = False,
         clip_threshold: float | None = DEFAULTS["clip_threshold"],
@@ -61,6 +66,7 @@ class Recurrent(CountsClipping):
             )
         self.cell, self.reverse, self.batch_first, self.bptt_steps = cell, reverse, batch_first, bptt_steps
         self.clip_threshold, self.clip_mode, self.grad_scale = clip_threshold, clip_mode, grad_scale
+        self.returns_output = returns_output
         options.of(self)  # this raises for a bad value
         scan_call.check_clip_mode(clip_mode)
         self._create_counts(1, 1, torch.device("cpu"))
@@ -68,8 +74,8 @@ class Recurrent(CountsClipping):
     @torch_compat.outside_dynamo
     def forward(
         self,
-        input: Tensor | PackedSequence,
-        hx: Tensor | Sequence[Tensor] | None = None,
+        input: Any,
+        hx: Any = None,
         *,
         lengths: Lengths = None,
         reset: Tensor | None = None,
@@ -79,6 +85,7 @@ class Recurrent(CountsClipping):
         """Returns `output, state`. The input may be batched, unbatched or packed, as for `nn.LSTM`.
 
         Args:
+            input: a tensor or a nest of them. In a nest, a tensor of [T] is the same for all rows.
             hx: the first state, with no axis for layers. With None, the cell gets None at its first step.
             lengths, reset, grad_window: as for `fusedrnn.LSTM`. After a reset the cell gets None, or zeros if
                 it cannot take None.
@@ -86,7 +93,7 @@ class Recurrent(CountsClipping):
         """
         layout = self._layout(input, lengths, reset)
         hx = None if hx is None else _batched_state(hx, layout)
-        buckets = buckets_of(layout)
+        buckets = buckets_of(layout) if layout.nest is None else []
         if buckets and hx is None:  # the cell's own first state may differ from row to row
             whole = self._call(_first_rows(layout, layout.rows), None, None, None, None)
             hx = whole.step.state.holding(whole.states) if len(whole.inputs) == 1 else None
@@ -107,8 +114,8 @@ class Recurrent(CountsClipping):
             states
         )
 
-    def _layout(self, input: Tensor | PackedSequence, lengths: Lengths, reset: Tensor | None) -> Layout:
-        layout = layout_of(input, self.batch_first, "Recurrent")
+    def _layout(self, input: Any, lengths: Lengths, reset: Tensor | None) -> Layout:
+        layout = layout_of_nest(input, self.batch_first)
         if layout.packed is not None and (lengths is not None or reset is not None):
             raise ValueError("lengths and reset cannot go with packed input: pad it instead")
         if layout.steps == 0:
@@ -169,12 +176,12 @@ class Recurrent(CountsClipping):
         """`hx` is from `_batched_state`."""
         sequence, lengths, reset = layout.time_major(lengths, reset)
         given = options.of(self, lengths=lengths, reset=reset, grad_window=grad_window)
-
-        def step_of(cell: Callable[..., Any]) -> Callable[..., Any]:
-            return functools.partial(_step, cell, all_states)
-
-        call = scan_call.describe(step_of(self.cell), hx, sequence, self.reverse, given, owner=self)
-        return with_first_state(call, self.cell, step_of, resets=reset is not None)
+        if layout.nest is not None:
+            leaves, form = flatten("the input", layout.nest, (Tensor, PackedSequence))
+            sequence = form.holding([*map(layout.time_major_like, leaves)])
+        step = functools.partial(_step, self.cell, self.returns_output, all_states)
+        call = scan_call.describe(step, hx, sequence, self.reverse, given, owner=self)
+        return with_first_state(call, self.cell, resets=reset is not None)
 
     @classmethod
     def stack(
@@ -210,13 +217,21 @@ class Recurrent(CountsClipping):
         return self._stats([""], reset, clippers=["state"])
 
     def extra_repr(self) -> str:
-        switches = "".join(f", {name}=True" for name in ("reverse", "batch_first") if getattr(self, name))
+        names = "returns_output", "reverse", "batch_first"
+        switches = "".join(f", {name}=True" for name in names if getattr(self, name))
         return (switches + options.as_arguments(self)).removeprefix(", ")
 
 
-def _step(cell: Callable[..., Any], all_states: bool, state: Any, input: Any) -> tuple[Any, Any]:
-    state = cell(input, state)
-    return state, state[0] if isinstance(state, tuple | list) and state and not all_states else state
+def _step(cell: nn.Module, returns_output: bool, all_states: bool, state: Any, input: Any) -> tuple[Any, Any]:
+    result = cell(input, state)
+    if not returns_output:
+        output, state = next(iter(flatten("the state", result)[0]), None), result
+    elif isinstance(result, tuple | list) and len(result) == 2:
+        output, state = result
+    else:
+        got = flatten("the cell's result", result)[1]
+        raise ValueError(f"with returns_output=True the cell must return (output, state), got {got}")
+    return state, state if all_states else output
 
 
 def _first_rows(packed: Layout, rows: int) -> Layout:

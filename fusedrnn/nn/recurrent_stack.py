@@ -12,8 +12,9 @@ from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.ops.clip import ClipCounts
 from fusedrnn.ops.options import check_probability
 from fusedrnn.ops.scan.flags import is_integer
-from fusedrnn.ops.scan.layout import States, run_stack
-from fusedrnn.ops.scan.step import flatten
+from fusedrnn.ops.scan.nests import flatten
+
+_SEQUENCES = (Tensor, PackedSequence)
 
 
 class RecurrentStack(nn.Module):
@@ -55,36 +56,24 @@ class RecurrentStack(nn.Module):
 
         The keywords are those of `Recurrent`. `all_states` applies to the last layer, whose output this is.
         """
-        states, form = ((), None) if hx is None else flatten("hx", hx)
+        states, form = flatten("hx", hx)
         count = self.num_layers * len(self._names(0))
         if any(state.shape[:1] != (count,) for state in states):
             shapes = ", ".join(str(list(state.shape)) for state in states)
             raise ValueError(f"hx must be [{count}, ...], for layers times directions; got {shapes}")
-        packed = isinstance(input, PackedSequence)
-
-        def run_layer(layer: int, data: Any, initial: States) -> tuple[Any, States]:
-            nonlocal form
-            sequence = PackedSequence(data, *input[1:]) if packed else data
-            is_last, outputs, finals = layer == self.num_layers - 1, [], []
-            for direction, name in enumerate(self._names(layer)):
-                start = None if hx is None or form is None else form.holding([x[direction] for x in initial])
-                output, final = getattr(self, name)(
-                    sequence, start, all_states=all_states and is_last, **keywords
-                )
-                final, form = flatten("the state", final)
+        finals: list[list[Tensor]] = []
+        for layer in range(self.num_layers):
+            if layer and self.training and self.dropout:
+                input = _each(lambda x: torch.dropout(x, self.dropout, x.is_floating_point()), input)
+            whole_state, outputs = all_states and layer == self.num_layers - 1, []
+            for name in self._names(layer):
+                start = None if hx is None else form.holding([x[len(finals)] for x in states])
+                output, final = getattr(self, name)(input, start, all_states=whole_state, **keywords)
+                form = form if form.size else flatten("the state", final)[1]
+                finals.append(form.tensors_of("the state", final))
                 outputs.append(output)
-                finals.append(final)
-            output = _side_by_side(*outputs) if self.bidirectional else outputs[0]
-            return output.data if packed and not is_last else output, tuple(
-                map(torch.stack, zip(*finals, strict=True))
-            )
-
-        dropout = self.dropout if self.training else 0.0
-        output, states = run_stack(
-            run_layer, self.num_layers, input.data if packed else input, tuple(states), dropout
-        )
-        assert form is not None
-        return output, form.holding(states)
+            input = _side_by_side(input, *outputs) if self.bidirectional else outputs[0]
+        return input, form.holding([*map(torch.stack, zip(*finals, strict=True))])
 
     def clip_stats(self, reset: bool = False) -> dict[str, ClipCounts]:
         """Each clip's counts since the last reset, as "state_l0", "state_l0_reverse" and so on."""
@@ -99,15 +88,22 @@ class RecurrentStack(nn.Module):
         return f"dropout={self.dropout}" if self.dropout else ""
 
 
-def _side_by_side(forward: Any, reverse: Any) -> Any:
-    """The outputs of the two directions, with each of their tensors joined along its last axis."""
-    if isinstance(forward, Tensor):
-        return torch.cat([forward, reverse], -1)
-    if isinstance(forward, PackedSequence):
-        return PackedSequence(_side_by_side(forward.data, reverse.data), *forward[1:])
-    if isinstance(forward, dict):
-        return type(forward)({key: _side_by_side(forward[key], reverse[key]) for key in forward})
-    if forward is None:
-        return None
-    parts = map(_side_by_side, forward, reverse)
-    return type(forward)(*parts) if hasattr(forward, "_fields") else type(forward)(parts)
+def _each(function: Callable[..., Tensor], *nests: Any) -> Any:
+    """Apply the function to the nests' tensors, or to their data where they are packed."""
+    leaves, forms = zip(*(flatten("the output", nest, _SEQUENCES) for nest in nests), strict=True)
+    results = [
+        PackedSequence(function(*(x.data for x in each)), *each[0][1:])
+        if isinstance(each[0], PackedSequence)
+        else function(*each)
+        for each in zip(*leaves, strict=True)
+    ]
+    return forms[0].holding(results)
+
+
+def _side_by_side(input: Any, forward: Any, reverse: Any) -> Any:
+    """Join the directions' outputs along their last axis, or a new one if they have only time and batch."""
+    leaves = flatten("the input", input, _SEQUENCES)[0]
+    leading = 2 if any(isinstance(x, Tensor) and x.dim() > 2 for x in leaves) else 1
+    return _each(
+        lambda *pair: (torch.cat if pair[0].dim() > leading else torch.stack)(pair, -1), forward, reverse
+    )

@@ -31,6 +31,11 @@ _SCALARS = (int, float, bool, str)
 _MISSING = object()
 
 
+def may_be_changed(container: Any) -> Any:
+    """Returns a list or dict that was made for the step. A `Watch` that sees this call lets it be changed."""
+    return container
+
+
 class Watch:
     """`may_store(new, old)` says whether the tensor `new` may outlive the step, in the place of `old`."""
 
@@ -63,6 +68,9 @@ class Watch:
 
     def watches(self, frame: FrameType) -> bool:
         code = frame.f_code
+        if code is may_be_changed.__code__:
+            self._made.update((id(x), x) for x in frames.arguments(frame))
+            return False
         if self._class_called is not None and code.co_name == "__init__":
             instance = frames.arguments(frame)[0]
             if type(instance) is self._class_called and not inspect.isfunction(type(instance).__new__):

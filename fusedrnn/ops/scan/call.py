@@ -16,18 +16,19 @@ from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.scan import choice as scan_choice
 from fusedrnn.ops.scan import flags
 from fusedrnn.ops.scan.compiled import run_compiled
-from fusedrnn.ops.scan.step import NOTHING, Step, StepCall, flatten, widened
+from fusedrnn.ops.scan.nests import flatten
+from fusedrnn.ops.scan.step import Step, StepCall, widened
 from fusedrnn.records.scan import JOINT, NO_CLIP, SKIP, VALUE, ScanOptions
 from fusedrnn.reference import scan as reference
 
-State = TypeVar("State", bound=Tensor | Sequence[Tensor])
+State = TypeVar("State")
 
 
 @torch_compat.outside_dynamo
 def scan(
     step: Callable[[State, Any], tuple[State, Any]],
     state: State,
-    inputs: Tensor | Sequence[Tensor],
+    inputs: Any,
     *,
     reverse: bool = False,
     lengths: flags.Lengths = None,
@@ -63,15 +64,14 @@ def describe(
     step: Callable[..., Any], state: Any, inputs: Any, reverse: bool, given: dict[str, Any], owner: Any
 ) -> StepCall:
     """Check a call. `given` is from `options.in_use`. A cell's `state` may be None."""
-    states, state_form = ((), NOTHING) if state is None else flatten("the state", state)
+    states, state_form = flatten("the state", state)
     sequences, input_form = flatten("the inputs", inputs)
     T, B = _check_shapes(states, sequences)
     first, lengths, reset = sequences[0], given.get("lengths"), given.get("reset")
-    leading = first.new_empty(0).expand(T, B, 0) if first.dim() != 3 else first
-    lengths = None if lengths is None else flags.checked_lengths(lengths, leading)
+    lengths = None if lengths is None else flags.checked_lengths(lengths, first)
     if reset is not None:
         flags.check_reset(reset, (T, B))
-    step_flags = flags.step_flags(leading, lengths, reset, [bool(reverse)])
+    step_flags = flags.step_flags(first, lengths, reset, [bool(reverse)])
     if lengths is not None and step_flags is not None and B:
         sequences = [_without_padding(x, step_flags[0] & SKIP != 0, lengths) for x in sequences]
 

@@ -38,7 +38,7 @@ def window_bounds(grad_window: GradWindow, T: int) -> tuple[Any, Any]:
 
 def checked_lengths(lengths: Tensor | Sequence[int], input: Tensor) -> Tensor:
     """int64 [B] on the input's device. Lengths on a GPU are clamped: a check would wait for it."""
-    T, B, _ = input.shape
+    T, B = input.shape[:2]
     lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
     if lengths.numel() and (
         lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool
@@ -72,7 +72,7 @@ def step_flags(
     """[D, T, B], for checked `lengths` [B] and `reset` [T, B], and whether each direction is reversed."""
     if lengths is None and reset is None:
         return None
-    T, B, _ = input.shape
+    T, B = input.shape[:2]
     if lengths is None:
         skip = input.new_zeros(T, B, dtype=torch.bool)
     else:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import torch_compat
 from fusedrnn.ops.scan import flags
+from fusedrnn.ops.scan.nests import ALONE, flatten
 
 States = tuple[Tensor, ...]
 
@@ -23,6 +24,7 @@ class Layout(NamedTuple):
     batch_first: bool = False
     unbatched: bool = False
     packed: PackedSequence | None = None
+    nest: Any = None  # the caller's input, if `data` is only one of its tensors
 
     def checked_state(self, hx: States, shapes: Sequence[tuple[int, ...]]) -> States:
         """`batched_state`, for a state that must have these shapes once it has a batch axis."""
@@ -55,7 +57,7 @@ class Layout(NamedTuple):
         if self._is_full():
             return self.data.unflatten(0, (self.steps, self.rows)), None, None
         if self.packed is not None:
-            padded = self.data.new_zeros(self.steps * self.rows, self.data.shape[-1])
+            padded = self.data.new_zeros(self.steps * self.rows, *self.data.shape[1:])
             input = padded.index_copy_(0, self._places(), self.data).unflatten(0, (self.steps, self.rows))
             filled = torch.arange(self.rows, device="cpu") < self.packed.batch_sizes.unsqueeze(1)
             return input, flags.checked_lengths(filled.sum(0), input), None
@@ -63,6 +65,14 @@ class Layout(NamedTuple):
         if self.batch_first:
             input, reset = input.transpose(0, 1), None if reset is None else reset.T
         return input, None if lengths is None else flags.checked_lengths(lengths, input), reset
+
+    def time_major_like(self, other: Tensor | PackedSequence) -> Tensor:
+        """Another tensor of the caller's input as [T, B, ...], or as [T] if all rows share it."""
+        if isinstance(other, PackedSequence):
+            return self._replace(data=other.data).time_major(None, None)[0]
+        if other.dim() < 2:
+            return other
+        return other.unsqueeze(1) if self.unbatched else other.transpose(0, 1) if self.batch_first else other
 
     def from_time_major(self, output: Tensor) -> Tensor:
         if self._is_full():
@@ -111,6 +121,32 @@ def layout_of(input: Tensor | PackedSequence, batch_first: bool, layer_name: str
     first, second, _ = data.shape
     steps, rows = (second, first) if batch_first else (first, second)
     return Layout(data, steps, rows, batch_first, axes == 2)
+
+
+def layout_of_nest(input: Any, batch_first: bool) -> Layout:
+    """For `Recurrent`. The tensor that has the most axes says whether the input has a batch."""
+    leaves, form = flatten("the input", input, (Tensor, PackedSequence))
+    if not leaves:
+        raise ValueError(f"the input must hold a tensor, got {form}")
+    if any(isinstance(x, PackedSequence) for x in leaves):
+        if not all(_packed_alike(x, leaves[0]) for x in leaves[1:]):
+            raise ValueError(
+                "if one tensor of the input is packed, all must be, with the same lengths and order"
+            )
+        layout = layout_of(max(leaves, key=lambda x: x.data.dim() == 2), batch_first, "Recurrent")
+    elif (first := max(leaves, key=Tensor.dim)).dim() > 3:
+        steps, rows = first.shape[1::-1] if batch_first else first.shape[:2]
+        layout = Layout(first, steps, rows, batch_first)
+    else:
+        layout = layout_of(first, batch_first, "Recurrent")
+    return layout if form is ALONE else layout._replace(nest=input)
+
+
+def _packed_alike(first: Any, second: Any) -> bool:
+    if not (isinstance(first, PackedSequence) and isinstance(second, PackedSequence)):
+        return False
+    pairs = zip(first[1:3], second[1:3], strict=True)  # the batch sizes and the order
+    return all(x is y or (x is not None and y is not None and torch.equal(x, y)) for x, y in pairs)
 
 
 def check_state(hx: States, shapes: Sequence[tuple[int, ...]]) -> None:

@@ -6,35 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedrnn.ops.scan.nests import ALONE, NOTHING, Form, flatten, tuple_of
 from fusedrnn.records.scan import ScanOptions
 
 _HALVES = (torch.float16, torch.bfloat16)
 
-
-class Form(NamedTuple):
-    """How some tensors are held: alone, in a tuple or a list, or as None if there are none."""
-
-    type: Any
-    size: int
-
-    def holding(self, tensors: Sequence[Tensor]) -> Any:
-        if self.type is Tensor or self.type is None:
-            return tensors[0] if tensors else None
-        if type(tensors) is self.type:  # the recorder lets a step change the very list that it was given
-            return tensors
-        return self.type(*tensors) if hasattr(self.type, "_fields") else self.type(tensors)
-
-    def __str__(self) -> str:
-        return (
-            "a tensor"
-            if self.type is Tensor
-            else "None"
-            if self.type is None
-            else f"{self.size} tensors in a tuple"
-        )
-
-
-ALONE, PAIR, NOTHING = Form(Tensor, 1), Form(tuple, 2), Form(None, 0)
+PAIR = tuple_of(ALONE, ALONE)
 
 # Each `forward` that takes None for zeros of [B, hidden_size], and so need not be recorded with None, and
 # its state's form. For one that wraps a cell, this has that cell's name. `fusedrnn.cells` adds its own.
@@ -43,19 +20,6 @@ START_FROM_ZEROS: dict[Any, Form | str] = {
     nn.GRUCell.forward: ALONE,
     nn.LSTMCell.forward: PAIR,
 }
-
-
-def flatten(name: str, value: Any) -> tuple[Sequence[Tensor], Form]:
-    if isinstance(value, Tensor):
-        return (value,), ALONE
-    if not isinstance(value, (tuple, list)) or not all(isinstance(item, Tensor) for item in value):
-        kinds = (
-            [type(item).__name__ for item in value]
-            if isinstance(value, (tuple, list))
-            else type(value).__name__
-        )
-        raise TypeError(f"{name} must be a tensor or a tuple of tensors, got {kinds}")
-    return value, Form(type(value), len(value))
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -67,7 +31,8 @@ class Step:
 
     def __init__(self, function: Callable[..., Any], state: Form, inputs: Form, autocast: bool) -> None:
         self.function, self.state, self.inputs, self.autocast = function, state, inputs, autocast
-        self.returned = self.outputs = NOTHING  # how the last call held its new state, and its outputs
+        self.outputs = NOTHING  # as its first call held them
+        self.returned: Form | None = None  # how its last call held the new state
 
     def __call__(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         before = [(x.shape, x.dtype) for x in states]
@@ -79,26 +44,22 @@ class Step:
             raise TypeError(
                 f"the step must return (state, output), got {got.replace('Placeholder', 'Tensor')}"
             )
-        new, form = flatten("the state that the step returns", result[0])
-        outputs, self.outputs = (
-            ((), NOTHING) if result[1] is None else flatten("the step's output", result[1])
-        )
-        self.returned = form
+        if self.returned is None:
+            self.outputs = flatten("the output", result[1])[1]
+        new, self.returned = flatten("the state", result[0])
+        if not states:  # a cell has made its own first state
+            self.state = self.returned
+        elif self.returned != self.state:
+            new = self.state.tensors_of("the state", result[0])
+        outputs = self.outputs.tensors_of("the output", result[1])
         if self.autocast:
             new, outputs = [*map(widened, new)], [*map(widened, outputs)]
 
-        if not states:  # a cell has made its own first state
-            self.state = form
-            return [*new, *outputs]
-        if form.size != self.state.size or (form.type is Tensor) != (self.state.type is Tensor):
-            shapes = [list(shape) for shape, _ in before], [list(x.shape) for x in new]
-            raise ValueError(
-                f"the step was given a state of {self.state}, {shapes[0]}, and returned {form}, {shapes[1]}"
-            )
-        for index, (tensor, (shape, dtype)) in enumerate(zip(new, before, strict=True)):
+        for index, (tensor, (shape, dtype)) in enumerate(zip(new, before, strict=False)):
             if tensor.shape != shape or tensor.dtype != dtype:
+                name = [*self.state.names("the state")][index]
                 raise ValueError(
-                    f"the step must keep the shape and dtype of its state, but tensor {index} went from "
+                    f"{name} must keep its shape and dtype, but it went from "
                     f"{list(shape)} of {dtype} to {list(tensor.shape)} of {tensor.dtype}"
                 )
         return [*new, *outputs]

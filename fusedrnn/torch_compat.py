@@ -134,9 +134,14 @@ def scan_operator() -> Callable[..., Any]:
     return _find("torch._higher_order_ops.scan:scan_op")
 
 
-def own_tensor(module: nn.Module, name: str, default: Any) -> Any:
-    """The module's parameter or buffer of this name."""
-    return module._parameters.get(name, module._buffers.get(name, default))
+def own_member(module: nn.Module, name: str, default: Any) -> Any:
+    """The module's parameter, buffer or submodule of this name."""
+    return module._parameters.get(name, module._buffers.get(name, module._modules.get(name, default)))
+
+
+def buffers_of(owner: Any) -> Any:
+    """The dict in which a module keeps its buffers. Any other object is returned as it is."""
+    return owner._buffers if isinstance(owner, nn.Module) else owner
 
 
 def is_held_in_cpp(tensor: Tensor) -> bool:

@@ -18,7 +18,7 @@ from fusedrnn import torch_compat
 from fusedrnn.compiler.capture.calls import Call
 from fusedrnn.compiler.capture.frames import default_of_state, tests_for_none
 from fusedrnn.compiler.capture.history import History, first_state
-from fusedrnn.compiler.capture.record import record, run_with_history
+from fusedrnn.compiler.capture.record import run_with_history
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.dispatch import gpu
 from fusedrnn.ops.onnx import export as onnx_export
@@ -59,6 +59,9 @@ def with_first_state(call: StepCall, cell: nn.Module, resets: bool) -> StepCall:
         zeros = [x.new_zeros(x.shape[1], *each.shape[1:], dtype=each.dtype) for each in new]
         plain = call if has_hx else _from(call, step.state, zeros)
         recorded = _trace(plain, with_state)
+        found, assigned = first_state(with_none, with_state), [*plain.step.assignments.targets]
+        if assigned != [*step.assignments.targets] or (assigned and found is None):
+            raise Unsupported("it assigns an attribute, and has another formula for its first step")
     except _NeedsState:
         if has_hx:
             return call
@@ -72,7 +75,6 @@ def with_first_state(call: StepCall, cell: nn.Module, resets: bool) -> StepCall:
         starts = _Starts(call, has_hx, starts_late)
         return starts.told(call, _Restarting(checked, starts))._replace(recorded=failure)
 
-    found = first_state(with_none, with_state)
     with_none.release()
     with_state.release()
     if found is None:
@@ -117,6 +119,8 @@ def _from_default(call: StepCall, cell: nn.Module) -> StepCall | None:
         traced, constants = _trace(call._replace(step=step, states=[x[0]]))
         if traced.calls or not {*traced.results[1:]} <= {*traced.closed_over}:  # it differs from step to step
             return None
+        if step.assignments.targets:
+            return None
         first = [constants[traced.closed_over.index(number)] for number in traced.results[1:]]
         if {(each.shape[:1], each.device) for each in first} != {(x.shape[1:2], x.device)}:
             return None
@@ -139,7 +143,7 @@ def _trace(call: StepCall, history: History | None = None) -> Any:
     if history is None or not onnx_export.is_running():
         if torch_compat.under_transform() or torch.jit.is_tracing():
             raise Unsupported("it is under a transform or a trace")
-        return record(call.step, call.states, call.inputs, call.step.autocast, history)
+        return scan_choice.record_of(call, history)
     onnx_export.refuse_torchscript("a cell's loop over time")
     history.varying = set()  # placeholders would fix the exported batch size
     step = functools.partial(onnx_scan.run_once, call.step)

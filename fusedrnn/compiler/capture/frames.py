@@ -1,7 +1,8 @@
 """All that depends on the version of CPython: its instructions, and where a frame keeps their operands.
 
 A tracer is told which instruction comes next, but Python has no call that says what the instruction
-will act on. So this reads the frame's memory, as Dynamo and profilers do. It never writes there.
+will act on. So this reads the frame's memory, as Dynamo and profilers do. Its one write there
+is `substitute`.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import functools
 import inspect
 import re
 import sys
-from _ctypes import PyObj_FromPtr
+from _ctypes import Py_DECREF, Py_INCREF, PyObj_FromPtr
 from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -54,6 +55,21 @@ def operands(first: int, instruction: Instruction, unshared: dict[int, Any]) -> 
     return found
 
 
+def last_operand_id(first: int, instruction: Instruction) -> int:
+    return _WORDS[first + instruction.stop - 1] & ~_TAG
+
+
+def substitute(first: int, instruction: Instruction, old_id: int, new: Any) -> None:
+    """Give the instruction that is about to run `new` in place of an operand. Its slot owns a reference."""
+    slots = range(first + instruction.start, first + instruction.stop)
+    slot = next(slot for slot in slots if _WORDS[slot] & ~_TAG == old_id)
+    old, is_borrowed = PyObj_FromPtr(old_id), _WORDS[slot] & _TAG
+    Py_INCREF(new)
+    _WORDS[slot] = id(new)
+    if not is_borrowed:
+        Py_DECREF(old)
+
+
 def _variable_count(code: CodeType) -> int:
     own = code.co_varnames + code.co_cellvars
     return len(own if _VERSION == (3, 10) else set(own)) + len(code.co_freevars)
@@ -89,6 +105,8 @@ _KINDS = {
         "CALL_KW": ("calls", 3, 1),
         "CALL_FUNCTION_EX": ("calls_with_stars", 2 if _VERSION == (3, 10) else 3, 1),
         "SETUP_WITH BEFORE_WITH": ("enters", 1, 0),
+        "LOAD_ATTR LOAD_METHOD": ("gets_attribute", 1, 0),
+        "CONTAINS_OP": ("searches", 2, 0),
         "STORE_ATTR": ("sets_attribute", 2, 0),
         "STORE_SUBSCR": ("sets_item", 3, 0),
         "STORE_SLICE": ("sets_item", 4, 0),
@@ -99,7 +117,7 @@ _KINDS = {
         "STORE_DEREF": ("sets_cell", 1, 0),
         "DELETE_DEREF": ("sets_cell", 0, 0),
         "STORE_FAST STORE_FAST_LOAD_FAST COPY DUP_TOP LIST_APPEND MAP_ADD LIST_EXTEND": ("takes", 1, 0),
-        "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX SET_UPDATE CONTAINS_OP": ("takes", 1, 0),
+        "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX SET_UPDATE": ("takes", 1, 0),
         "STORE_FAST_STORE_FAST": ("takes", 2, 0),
         "BUILD_LIST BUILD_TUPLE": ("takes", 0, 1),
         "BUILD_CONST_KEY_MAP": ("takes", 1, 1),
@@ -116,7 +134,7 @@ _NEVER_GO_ON = frozenset(
 
 @functools.lru_cache(maxsize=4096)
 def instructions(code: CodeType) -> dict[int, Instruction]:
-    """Those that may have a side effect or take a new object, by the `f_lasti` that announces them."""
+    """Those that matter to a watcher, by the `f_lasti` that announces them."""
     found, offsets, depths = dict[int, Instruction](), [], _stack_depths(code)
     for each in dis.get_instructions(code):
         offsets.append(each.offset)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.compiler.capture.calls import Record
 from fusedrnn.compiler.capture.custom_functions import check_all_noted, function_calls
 from fusedrnn.compiler.capture.history import History
@@ -28,19 +29,21 @@ def record(
     inputs: Sequence[Tensor],
     autocast: bool,
     history: History | None = None,
+    assignments: Assignments | None = None,
 ) -> tuple[Record, list[Tensor]]:
     """The record of `step(states, inputs[t])`, and the tensors that it closes over.
 
     This has no side effect, even if it raises `Unsupported`. It fills `history`, if one is given.
+    Without `assignments` to fill, assigning a tensor to an attribute counts as a side effect.
     """
     exporting = torch.compiler.is_exporting()
     if exporting and not torch.is_grad_enabled():
         # The program may later be run with gradients. Unlike `enable_grad`, this leaves no node in it.
         with torch.inference_mode(False):
-            return record(step, states, inputs, autocast, history)
+            return record(step, states, inputs, autocast, history, assignments)
     recorder = Recorder(inputs[0].device, autocast, history, function_calls)
     try:
-        results = _run(recorder, step, states, inputs)
+        results = _run(recorder, step, states, inputs, assignments)
     except Exception as error:
         if torch.is_grad_enabled() != recorder.differentiable:  # the step was stopped before it switched back
             torch.set_grad_enabled(recorder.differentiable)
@@ -76,7 +79,11 @@ def run_with_history(
 
 
 def _run(
-    recorder: Recorder, step: Any, states: Sequence[Tensor], inputs: Sequence[Tensor]
+    recorder: Recorder,
+    step: Any,
+    states: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    assignments: Assignments | None,
 ) -> tuple[int, ...]:
     def placeholder(tensor: Tensor, shape: Sequence[int]) -> Placeholder:
         return recorder.placeholder(_contiguous(tuple(map(int, shape)), recorder.dtype_of(tensor)))
@@ -89,11 +96,14 @@ def _run(
     if torch_compat.saved_tensor_hooks(True):
         hooks = torch.autograd.graph.saved_tensors_hooks(_detached, lambda tensor: tensor)
     with hooks:
-        results = recorder.run_python(step, *arguments)
+        results = recorder.run_python(step, *arguments, to=assignments)
         if recorder.inside_functions:
             recorder.note_functions()
     if recorder.failure is not None:
         raise recorder.failure
+    if assignments is not None and assignments.targets:
+        assignments.check(recorder.read.keys() | map(id, results))
+        results = assignments.added_to(results, len(states), recorder.varies)
     if states:
         check_all_noted(recorder)
     if (history := recorder.history) is not None:

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.capture import tracing
+from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.compiler.capture.calls import Call, per_step_copy
 from fusedrnn.compiler.capture.harmless import is_extension
 from fusedrnn.compiler.capture.history import MAKE_ZEROS, Event, History
@@ -54,6 +55,7 @@ _LIKE_ARGUMENT = {
     **dict.fromkeys(_attributes("new new_empty new_zeros new_ones new_full new_tensor"), 0),
     **dict.fromkeys(_attributes("to type_as expand_as view_as reshape_as"), 1),
 }
+_EQUALITIES = _attributes("__eq__ __ne__")
 _DROPOUTS = frozenset([F.dropout, torch.dropout])
 _DRAWS = re.compile("rand|dropout|normal_?$|uniform|bernoulli|multinomial")
 # These reach into autograd or into memory, so a record of the calls would not show their effect.
@@ -63,6 +65,11 @@ _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backw
     torch.autograd.grad,
     torch.autograd.backward,
 }
+
+
+def _needs_no_values(function: Any, args: Any) -> bool:
+    """`x == None` is left to Python, which finds it false."""
+    return function in _METADATA or (function in _EQUALITIES and args[1] is None)
 
 
 class Placeholder(Tensor):
@@ -124,19 +131,22 @@ class Recorder(TorchFunctionMode):
         self.replaced: dict[int, Placeholder] = {}  # changed in place by a recorded call
         self.outdated: set[int] = set()  # these and their views, whose memory lacks that change
 
-    def run_python(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run_python(self, function: Callable[..., Any], *arguments: Any, to: Assignments | None = None) -> Any:
         """Run the user's code under this mode, as far as its first side effect."""
         with self:
-            return Watch(self.may_store).run(function, *arguments)
+            return Watch(self.may_store, to).run(function, *arguments)
 
     def may_store(self, new: Tensor, old: Tensor | None) -> bool:
         """Whether `new` is the same at all steps, and `old` unused. If so, `new` may change no more."""
-        if type(new) is Placeholder or id(new) in self.outdated or id(old) in self.read:
+        if self.varies(new) or id(old) in self.read:
             return False
         owner = self.owners.get(id(new))
         self.owners = {key: other for key, other in self.owners.items() if other != owner}
         with torch_compat.without_torch_function():
             return old is None or (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+
+    def varies(self, tensor: Tensor) -> bool:
+        return type(tensor) is Placeholder or id(tensor) in self.outdated
 
     def refuse(self, reason: str) -> None:
         self.failure = self.failure or Unsupported(reason).at(users_line(sys._getframe()))
@@ -205,7 +215,7 @@ class Recorder(TorchFunctionMode):
         return self.closed_over[key]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _METADATA:
+        if _needs_no_values(function, args):
             return function(*args, **(kwargs or {}))
         watcher = tracing.switch_off()
         try:
@@ -370,7 +380,7 @@ class Listener(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments, varying = (args, kwargs or {}), self.history.varying
-        if function in _METADATA:
+        if _needs_no_values(function, args):
             return function(*args, **arguments[1])
         # An array's `==` gives no bool.
         plain = mapped(template_of(arguments), lambda x: id(x) if isinstance(x, np.ndarray) else x)

@@ -12,7 +12,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,13 @@ from torch.autograd.function import FunctionCtx
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.capture import frames, tracing
+from fusedrnn.compiler.capture.assignments import (
+    MISSING,
+    Assignments,
+    can_stand_in,
+    has_own_setter,
+    holds_tensors,
+)
 from fusedrnn.compiler.capture.harmless import MEMOIZED, VALUES, is_harmless, trust_in
 from fusedrnn.compiler.capture.signatures import tensors_in
 from fusedrnn.compiler.errors import Unsupported, users_line
@@ -28,7 +35,8 @@ from fusedrnn.compiler.errors import Unsupported, users_line
 _CHANGES_AN_OBJECT = "it changes a Python object, which is a side effect"
 _USES_AN_ITERATOR = "it uses an iterator, whose items may differ from step to step"
 _SCALARS = (int, float, bool, str)
-_MISSING = object()
+# These look at no attribute of their arguments, or only at the one that they name.
+_READS_NO_MORE = frozenset("isinstance type id super callable len getattr hasattr setattr".split())
 
 
 def may_be_changed(container: Any) -> Any:
@@ -37,9 +45,14 @@ def may_be_changed(container: Any) -> Any:
 
 
 class Watch:
-    """`may_store(new, old)` says whether the tensor `new` may outlive the step, in the place of `old`."""
+    """`may_store(new, old)` says whether the tensor `new` may outlive the step, in the place of `old`.
 
-    def __init__(self, may_store: Callable[[Tensor, Any], bool]) -> None:
+    Given `assignments`, the step may assign any tensor to an attribute, and that goes there.
+    """
+
+    def __init__(self, may_store: Callable[[Tensor, Any], bool], assignments: Assignments | None = None):
+        self._assigns, self._assignments = assignments is not None, assignments or Assignments()
+        self._about_to_run: tuple[int, frames.Instruction]
         self._may_store, self._thread = may_store, threading.get_ident()
         self._failure: Unsupported | None = None
         self._made: dict[int, Any] = {}  # the objects that the step has made, by their `id`
@@ -91,6 +104,12 @@ class Watch:
 
     def allows(self, frame: FrameType, instruction: frames.Instruction, first_slot: int) -> bool:
         kind, name, _, _ = instruction
+        if kind == "gets_attribute":  # this is the commonest kind, and it needs only the object's `id`
+            owner = frames.last_operand_id(first_slot, instruction)
+            if stand_in := self._assignments.read(owner, name):
+                frames.substitute(first_slot, instruction, owner, stand_in)
+            return True
+        self._about_to_run = first_slot, instruction
         operands = frames.operands(first_slot, instruction, self._made)
         try:
             reason = None if kind == "takes" else _CHECKS[kind](self, frame, name, *operands)
@@ -111,10 +130,17 @@ class Watch:
 
     def _lets_pass(self, frame: FrameType, reason: str) -> bool:
         """A side effect is a failure, unless it belongs to a finalizer or to other code that interrupts."""
-        if self._collecting or any(map(_interrupts, _frames_of_step(frame))):
+        if self._is_interrupted(frame):
             return True
         self._failure = self._failure or Unsupported(reason).at(users_line(frame))
         return False
+
+    def _is_interrupted(self, frame: FrameType) -> bool:
+        return self._collecting or any(map(_interrupts, _frames_of_step(frame)))
+
+    def _redirect(self, owner: Any, stand_in: Any) -> None:
+        """The instruction that is about to run gets the stand-in, or its dict, in the owner's place."""
+        frames.substitute(*self._about_to_run, id(owner), vars(stand_in) if type(owner) is dict else stand_in)
 
     def _may_change(self, value: Any) -> bool:
         if isinstance(value, np.ndarray | np.void):  # a new one may be a view of an old one, or of a tensor
@@ -136,10 +162,15 @@ class Watch:
         elif type(function.__func__ if type(function) is MethodType else function) is MEMOIZED:
             self._cached_calls.add((id(frame), frame.f_lasti))
         name = getattr(function, "__name__", None)
+        if name not in _READS_NO_MORE and not isinstance(function, FunctionType | MethodType):
+            self._assignments.exposed.update(map(id, (*arguments, getattr(function, "__self__", None))))
+        if (function is getattr or function is hasattr) and len(arguments) > 1:
+            if stand_in := self._assignments.read(id(arguments[0]), arguments[1]):
+                self._redirect(arguments[0], stand_in)
         if name in ("setattr", "__setattr__"):
             bound = (function.__self__,) if name == "__setattr__" and hasattr(function, "__self__") else ()
             if len(given := (*bound, *arguments)) == 3:
-                return self._sets_attribute(frame, given[1], given[2], given[0])
+                return self._sets_attribute(frame, given[1], given[2], given[0], name == "__setattr__")
         if is_harmless(function, arguments, self._may_change):
             return None
         return f"it calls {name or type(function).__name__}, which may have a side effect or vary"
@@ -157,27 +188,52 @@ class Watch:
         return None if self._may_change(target) else _CHANGES_AN_OBJECT
 
     def _gets_item(self, frame: FrameType, _: Any, container: Any, key: Any) -> str | None:
+        if type(key) is str and (stand_in := self._assignments.read(id(container), key)):
+            self._redirect(container, stand_in)
         adds_key = isinstance(container, collections.defaultdict) and key not in container
         return self._changes(frame, None, container) if adds_key else None
 
+    def _searches(self, frame: FrameType, _: Any, key: Any, container: Any) -> None:
+        if type(container) is dict and type(key) is str and key not in container:
+            self._assignments.read(id(container), key)
+
     def _sets_item(self, frame: FrameType, _: Any, value: Any, container: Any, *key: Any) -> str | None:
+        is_attribute = frame.f_code.co_name == "__setattr__" and type(container) is dict
+        if is_attribute and not self._may_change(container) and key[0] in container:
+            return self._defers(frame, container, key[0], value, container[key[0]])
         return None if self._is_derived_weight(frame, value) else self._changes(frame, None, container)
 
-    def _sets_attribute(self, frame: FrameType, name: str, value: Any, owner: Any) -> str | None:
+    def _sets_attribute(
+        self, frame: FrameType, name: str, value: Any, owner: Any, skips_setter: bool = False
+    ) -> str | None:
         is_own = id(owner) in self._made and self._may_change(owner)
         if is_own or isinstance(owner, FunctionCtx) or self._is_derived_weight(frame, value):
             return None
-        old = getattr(owner, "__dict__", {}).get(name, _MISSING)
-        if old is _MISSING and isinstance(owner, nn.Module):
-            old = torch_compat.own_tensor(owner, name, _MISSING)
+        if not skips_setter and has_own_setter(owner, name):  # the setter is watched in its turn
+            return None
+        old = getattr(owner, "__dict__", {}).get(name, MISSING)
+        if old is MISSING and isinstance(owner, nn.Module):
+            old = torch_compat.own_member(owner, name, MISSING)
+        if (id(owner), name) in self._assignments.targets:
+            return _CHANGES_AN_OBJECT if skips_setter else self._defers(frame, owner, name, value, old)
         if value is old or (type(value) is type(old) in _SCALARS and value == old):
             return None
         # A tensor that is the same at all steps may replace one that the step has not read, and never will.
         if isinstance(value, Tensor) and isinstance(old, Tensor):
             holders = sys.getrefcount(old) - 2 - torch_compat.is_held_in_cpp(old)  # two references are ours
             if holders == 1 and self._may_store(value, old):
+                self._assignments.is_read_first.setdefault((id(owner), name), False)
                 return None
-        return _CHANGES_AN_OBJECT
+        if skips_setter or not can_stand_in(owner, name, old):
+            return _CHANGES_AN_OBJECT
+        return self._defers(frame, owner, name, value, old)
+
+    def _defers(self, frame: FrameType, owner: Any, name: str, value: Any, old: Any) -> str | None:
+        """Send an assignment to the owner's stand-in."""
+        if not (self._assigns and holds_tensors(value)) or self._is_interrupted(frame):
+            return _CHANGES_AN_OBJECT
+        self._redirect(owner, self._assignments.assign(owner, name, old, users_line(frame)))
+        return None
 
     def _is_derived_weight(self, frame: FrameType, value: Any) -> bool:
         """`weight_norm`, pruning and `parametrize.cached` store a weight that each step would store again."""

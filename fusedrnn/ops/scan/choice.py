@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.batch_size import does_the_same
+from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.compiler.capture.calls import Call, Record
+from fusedrnn.compiler.capture.history import History
 from fusedrnn.compiler.capture.record import record
 from fusedrnn.compiler.errors import TracingError, Unsupported
 from fusedrnn.compiler.lower.integers import holds_integers
@@ -20,7 +22,7 @@ from fusedrnn.dispatch import backend, gpu
 from fusedrnn.ops.plain_tensors import PLAIN_TYPES
 from fusedrnn.ops.scan import loop_trials
 from fusedrnn.ops.scan.step import StepCall
-from fusedrnn.records.scan import SKIP
+from fusedrnn.records.scan import NO_CLIP, SKIP
 
 _NO_NATIVE = "PyTorch has no op for a custom cell"
 
@@ -67,6 +69,11 @@ def choose(call: StepCall) -> ScanChoice:
     return ScanChoice(backend.Choice(choice.name, "the step compiled"), compiled)
 
 
+def record_of(call: StepCall, history: History | None = None) -> tuple[Record, list[Tensor]]:
+    call.step.assignments = Assignments(clips=call.options.clip_mode != NO_CLIP)
+    return record(call.step, call.states, call.inputs, call.step.autocast, history, call.step.assignments)
+
+
 def refuse_counted_padding(call: StepCall) -> StepCall:
     """Raise if `scale_grad_by_freq` would count the ids in the padding. It may record the call."""
     if (
@@ -77,7 +84,7 @@ def refuse_counted_padding(call: StepCall) -> StepCall:
         return call
     if call.recorded is None and not (torch_compat.under_transform() or torch.jit.is_tracing()):
         with contextlib.suppress(Unsupported):
-            call = call._replace(recorded=record(call.step, call.states, call.inputs, call.step.autocast))
+            call = call._replace(recorded=record_of(call))
     if isinstance(call.recorded, tuple):
         counts = any(isinstance(each, Call) and each.signature.counts_ids for each in call.recorded[0].calls)
     else:
@@ -97,12 +104,13 @@ def treats_rows_alike(calls: Iterable[StepCall]) -> bool:
     """Whether a batch may be divided, given the step's calls on the whole and then on each size of part.
 
     The step must keep rows apart, close over nothing that has rows, and do the same work in all the calls.
+    It must assign no attribute either, since that would keep only the last part's rows.
     """
     try:
-        whole, *parts = map(_compile, calls)
+        whole, *parts = map(_compile, calls := list(calls))
     except Unsupported:
         return False
-    return all(does_the_same(whole, part) for part in parts)
+    return not calls[0].step.assignments.targets and all(does_the_same(whole, part) for part in parts)
 
 
 def _compile(call: StepCall) -> Compiled:
@@ -114,7 +122,7 @@ def _compile(call: StepCall) -> Compiled:
         raise Unsupported("a tensor of its state is not of floating point")
     if isinstance(call.recorded, Unsupported):
         raise call.recorded
-    traced, closed_over = call.recorded or record(call.step, call.states, call.inputs, call.step.autocast)
+    traced, closed_over = call.recorded or record_of(call)
     _check_plain(closed_over, call.inputs[0].device)
     return Compiled(traced, compile_step(traced), closed_over)
 

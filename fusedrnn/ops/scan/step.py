@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.ops.scan.nests import ALONE, NOTHING, Form, flatten, tuple_of
 from fusedrnn.records.scan import ScanOptions
 
@@ -33,6 +34,7 @@ class Step:
         self.function, self.state, self.inputs, self.autocast = function, state, inputs, autocast
         self.outputs = NOTHING  # as its first call held them
         self.returned: Form | None = None  # how its last call held the new state
+        self.assignments = Assignments()  # those of its last record
 
     def __call__(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         before = [(x.shape, x.dtype) for x in states]

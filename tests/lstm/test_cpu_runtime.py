@@ -2,7 +2,9 @@
 
 import copy
 import ctypes
+import ctypes.util
 import multiprocessing
+import os
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -140,10 +142,77 @@ def threads_of_a_kernel():
     return openmp().addresses[1] == in_process
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="kernels have threads only on Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives PyTorch a preloaded runtime")
 def test_a_preloaded_openmp_runtime_is_the_one_that_runs(tmp_path):
     """A copy of PyTorch's runtime under another name stands in for Intel's or LLVM's."""
     loaded = next(x for x in Path("/proc/self/maps").read_text().split() if "libgomp" in x)
     other = tmp_path / "libother.so"
     other.write_bytes(Path(loaded).read_bytes().replace(b"libgomp", b"libgemp"))
     assert in_child(threads_of_a_kernel, env=PASSIVE | {"LD_PRELOAD": str(other)})
+
+
+def threads_created():
+    """Kernels that want two, three and five of the eight threads take turns with an op that uses them all."""
+    from fusedrnn.cpu.clip import _ELEMENTS_PER_THREAD, clipped
+
+    torch.set_num_threads(8)
+    large, seen = torch.ones(8, 1 << 16), set()
+    clipped(large, 1.0, False)
+    before = set(os.listdir("/proc/self/task"))
+    for threads in [2, 3, 5] * 10:
+        rows = torch.ones(threads - 1, _ELEMENTS_PER_THREAD)
+        assert clipped(rows, 0.5, True).eq(0.5).all()
+        large.neg_()
+        seen.update(os.listdir("/proc/self/task"))
+    return len(before), len(seen - before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists the threads in /proc")
+def test_kernels_that_want_few_threads_leave_the_pool_as_it_is():
+    before, created = in_child(threads_created, env=PASSIVE)
+    assert before >= 8 and created == 0
+
+
+def kernels_as_on(platform, libomp):
+    """LLVM's runtime answers to the names by which we look for PyTorch's on that platform."""
+    from fusedrnn.cpu.runtime import threads
+
+    llvm, load = ctypes.CDLL(libomp), ctypes.CDLL
+    if platform == "win32":
+        libraries = {"libiomp5md.dll": llvm, "kernel32.dll": mock.Mock(SwitchToThread=load(None).sched_yield)}
+    else:
+        libraries = {fusedrnn.torch_compat.extension_path(): llvm, None: load(None)}
+    with (
+        mock.patch.object(threads, "sys", mock.Mock(platform=platform)),
+        mock.patch.object(ctypes, "CDLL", libraries.get),
+        mock.patch.object(threads, "_gnu_parallel", side_effect=AssertionError),
+    ):
+        runtime = threads.openmp()
+    assert runtime.addresses[0] == ctypes.cast(llvm.omp_get_thread_num, ctypes.c_void_p).value
+
+    torch.set_num_threads(3)
+    torch.get_num_threads()
+    visits = []
+    visit = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(
+        lambda x: visits.append([llvm.omp_get_thread_num(), x.decode()])
+    )
+    runtime.parallel(ctypes.cast(visit, ctypes.c_void_p).value, b"argument")
+    random_cases_on_threads([2, 3], 6)
+    return sorted(visits)
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_the_threads_of_macos_and_windows_on_llvms_runtime(platform):
+    libomp = os.environ.get("FUSEDRNN_TEST_LIBOMP") or ctypes.util.find_library("omp")
+    if sys.platform != "linux" or not libomp:
+        pytest.skip("it needs Linux, with LLVM's libomp installed or named by FUSEDRNN_TEST_LIBOMP")
+    visits = in_child(kernels_as_on, platform, libomp, env=PASSIVE | {"LD_PRELOAD": libomp})
+    assert visits == [[thread, "argument"] for thread in range(3)]
+
+
+def test_a_runtime_that_is_missing_leaves_one_thread():
+    from fusedrnn.cpu.runtime import threads
+
+    with mock.patch.object(threads, "sys", mock.Mock(platform="win32")):
+        with mock.patch.object(ctypes, "CDLL", side_effect=OSError):
+            assert threads.openmp.__wrapped__() is None

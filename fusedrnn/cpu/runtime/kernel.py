@@ -38,9 +38,9 @@ _BY_ANNOTATION = {
     "float": _ArgumentType(types.float64, "d"),
 }
 
-# Each call's struct starts with this header. The first line of `_thread_main` names its five fields.
-_HEADER_FORMAT = "qqqqP"
-_HEADER_TYPE = types.Tuple([types.int64, types.int64, types.int64, types.int64, types.CPointer(types.int64)])
+# Each call's struct starts with this header. The first line of `_thread_main` names its six fields.
+_HEADER_FORMAT = "qqqqqP"
+_HEADER_TYPE = types.Tuple([*[types.int64] * 5, types.CPointer(types.int64)])
 _NO_OPENMP_ADDRESSES = (0, 0, 0)
 
 _FLOAT_BYTES = 4
@@ -51,11 +51,13 @@ def _thread_main(calls: Any) -> None:
 
     This is a template: `Kernel.compiled` copies it for every kernel, with that kernel as `_body`.
     """
-    get_thread_num, get_num_threads, sched_yield, num_calls, counters = calls[0][0]
+    get_thread_num, get_num_threads, sched_yield, most_threads, num_calls, counters = calls[0][0]
     thread, num_threads = 0, 1
     if get_num_threads:
         thread = numba.int64(call_address(get_thread_num))
-        num_threads = numba.int64(call_address(get_num_threads))
+        num_threads = min(most_threads, numba.int64(call_address(get_num_threads)))
+    if thread >= num_threads:
+        return
     num_groups = num_calls if num_threads % num_calls == 0 else 1
     group_size = num_threads // num_groups
     group_index, rank = divmod(thread, group_size)
@@ -63,6 +65,13 @@ def _thread_main(calls: Any) -> None:
         group = ThreadGroup(rank, group_size, at(counters, call * COUNTERS), sched_yield)
         _, arguments = calls[call]
         _body(group, *arguments)  # type: ignore[name-defined]  # noqa: F821
+
+
+class Prepared(NamedTuple):
+    """A launch whose arguments are packed. It may be run again and again, by one thread at a time."""
+
+    run: Callable[[], None]
+    kept_alive: tuple[Any, ...]  # what `run` knows only by its address
 
 
 class Kernel:
@@ -141,14 +150,17 @@ class Kernel:
         self, values: list[Any], threads: int, calls: int = 1, batch_strides: dict[int, int] | None = None
     ) -> None:
         """Run on flat arguments, with addresses for pointers. Nothing is checked."""
+        prepared = self.prepare(values, threads, calls, batch_strides)
+        prepared.run()
+
+    def prepare(
+        self, values: list[Any], threads: int, calls: int = 1, batch_strides: dict[int, int] | None = None
+    ) -> Prepared:
         threads = min(threads, torch.get_num_threads())
         runtime = openmp() if threads > 1 else None
         counters = (ctypes.c_int64 * (COUNTERS * calls))()
-        header = (
-            *(runtime.addresses if runtime else _NO_OPENMP_ADDRESSES),
-            calls,
-            ctypes.addressof(counters),
-        )
+        addresses = runtime.addresses if runtime else _NO_OPENMP_ADDRESSES
+        header = *addresses, threads, calls, ctypes.addressof(counters)
         packed = self._struct.pack(*header, *values)
         for _ in range(1, calls):
             for index, stride in (batch_strides or {}).items():
@@ -156,7 +168,5 @@ class Kernel:
             packed += self._struct.pack(*header, *values)
         # If two threads make the first call, the later one replaces `self.compiled`, which frees its code.
         compiled = self.compiled
-        if runtime:
-            runtime.parallel(compiled.address, packed, threads, 0)
-        else:
-            compiled.call(packed)
+        entry: Any = (runtime.parallel, compiled.address) if runtime else (compiled.call,)
+        return Prepared(functools.partial(*entry, packed), (counters, compiled))

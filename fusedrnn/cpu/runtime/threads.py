@@ -7,6 +7,7 @@ thread count, fixes the start method of multiprocessing, and does not survive a 
 import ctypes
 import functools
 import platform
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from numba.extending import intrinsic
 
 from fusedrnn import torch_compat
 from fusedrnn.cpu.runtime.compilation import device_function
+from fusedrnn.cpu.runtime.machine_code import Library, object_file, optimized
 from fusedrnn.cpu.runtime.pointers import Longs, at
 
 
@@ -39,27 +41,63 @@ _NEXT_TASK = 16
 COUNTERS = 32
 
 _SPINS = 1000  # polls of a barrier before a waiting thread starts to yield its core
+_CALLED_FROM_C = 2  # libomp's flag KMP_IDENT_KMPC
+_UNKNOWN_SOURCE = ctypes.create_string_buffer(b";unknown;unknown;0;0;;")  # file, function, line and column
 
 
 class OpenMP(NamedTuple):
     """The functions that we use from the OpenMP runtime that PyTorch has loaded."""
 
-    parallel: Callable[..., None]  # GOMP_parallel(function, argument, threads, flags)
+    # `parallel(function, argument)` has each of PyTorch's threads call the C function at that address. It
+    # never asks for fewer, because libgomp would end the others, and create them again for PyTorch's next op.
+    parallel: Callable[[int, bytes], None]
     addresses: tuple[int, ...]  # of omp_get_thread_num, omp_get_num_threads and sched_yield
 
 
 @functools.cache
 def openmp() -> OpenMP | None:
     """None where PyTorch has no OpenMP runtime that we can reach. Kernels then run on one thread."""
-    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+    if not torch.backends.openmp.is_available():
         return None
-    # The dynamic linker gives PyTorch a global runtime, such as a preloaded one, before the one it links.
-    runtime = ctypes.CDLL(None)
-    if not hasattr(runtime, "GOMP_parallel"):
-        runtime = ctypes.CDLL(torch_compat.extension_path())
-    runtime.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
-    functions = (runtime.omp_get_thread_num, runtime.omp_get_num_threads, runtime.sched_yield)
-    return OpenMP(runtime.GOMP_parallel, tuple(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
+    try:
+        if sys.platform == "win32":
+            runtime, sched_yield = ctypes.CDLL("libiomp5md.dll"), ctypes.CDLL("kernel32.dll").SwitchToThread
+        else:
+            # Linux gives PyTorch a global runtime, such as a preloaded one, before the one that it links.
+            process = ctypes.CDLL(None)
+            is_global = sys.platform == "linux" and hasattr(process, "GOMP_parallel")
+            runtime = process if is_global else ctypes.CDLL(torch_compat.extension_path())
+            sched_yield = process.sched_yield
+        parallel = _gnu_parallel(runtime) if sys.platform == "linux" else _llvm_parallel(runtime)
+        functions = runtime.omp_get_thread_num, runtime.omp_get_num_threads, sched_yield
+    except (OSError, AttributeError):  # PyTorch was built with another runtime, such as Microsoft's
+        return None
+    return OpenMP(parallel, tuple(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
+
+
+def _gnu_parallel(runtime: ctypes.CDLL) -> Callable[[int, bytes], None]:
+    """The entry of GNU's libgomp, which the other runtimes have too on Linux."""
+    parallel = runtime["GOMP_parallel"]
+    parallel.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
+    return lambda function, argument: parallel(function, argument, 0, 0)
+
+
+def _llvm_parallel(runtime: ctypes.CDLL) -> Callable[[int, bytes], None]:
+    """The entry of LLVM's libomp and Intel's libiomp5. It starts a task that takes two thread ids first."""
+    module, pointer = ir.Module(), ir.IntType(8).as_pointer()
+    kernel = ir.FunctionType(ir.VoidType(), [pointer]).as_pointer()
+    task = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer, pointer, kernel, pointer]), "task")
+    b = ir.IRBuilder(task.append_basic_block())
+    b.call(task.args[2], task.args[3:])
+    b.ret_void()
+    library = Library(object_file(optimized(module)))
+    start_of_task = functools.cache(lambda: library.address("task"))  # this keeps the library's code alive
+
+    fork = runtime["__kmpc_fork_call"]
+    fork.argtypes = (ctypes.c_char_p, ctypes.c_int32, ctypes.c_void_p)  # the task's arguments are variadic
+    ident = struct.pack("iiiiP", 0, _CALLED_FROM_C, 0, 0, ctypes.addressof(_UNKNOWN_SOURCE))
+    location = ctypes.create_string_buffer(ident)  # the runtime's `ident_t`, to which it may write
+    return lambda function, argument: fork(location, 2, start_of_task(), ctypes.c_void_p(function), argument)
 
 
 @intrinsic

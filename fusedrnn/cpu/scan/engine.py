@@ -45,6 +45,9 @@ _MATRIX, _DEPTH, _WIDTH, _DEPTH_STRIDE, _WIDTH_STRIDE, _PACKED = range(6)
 _OPERAND, _OPERAND_STRIDE, _RESULT, _RESULT_STRIDE = range(6, PRODUCT_FIELDS)
 _CARRY, _INITIAL, _FINAL, _CARRY_WIDTH = range(CARRY_FIELDS)
 _WRITTEN, _WRITTEN_WIDTH, _WRITTEN_STRIDE = range(WRITTEN_FIELDS)
+# Calls that keep their packed weights note how many threads packed them, and how many steps they have taken.
+NOTES = 2
+_PACKED_BY, _STEPS_TAKEN = range(NOTES)
 
 
 class EngineArgs(NamedTuple):
@@ -70,6 +73,7 @@ class EngineArgs(NamedTuple):
     widest: int  # the columns of the widest product
     weights: int  # the elements of all the matrices
     paired: int  # whether the matrices are packed as bfloat16
+    notes: Longs  # [NOTES]  zeros at first; or null, if the weights may have changed since the last call
 
 
 @intrinsic
@@ -184,22 +188,28 @@ def engine(group: ThreadGroup, args: EngineArgs) -> None:
     visits = at(longs_at(addresses[args.visits]), group.rank * args.visits_stride)
     own = partition(group, rows, args.widest, args.weights)
     _exchange_carries(args, own, carries, boolean(1))  # Numba would compile it anew for each literal
-    for index in range(args.products):
+    keeps = given(args.notes)
+    earlier_steps = args.notes[_STEPS_TAKEN] if keeps else args.earlier_steps
+    for index in range(0 if keeps and args.notes[_PACKED_BY] == group.size else args.products):
         product = at(first_product, index * PRODUCT_FIELDS)
         packed = floats_at(addresses[product[_PACKED]])
         pack_weights(own, _matrix(args, product), own_columns(own, product[_WIDTH]), packed)
     barrier(group)
+    if keeps and group.rank == 0:
+        args.notes[_PACKED_BY], args.notes[_STEPS_TAKEN] = group.size, earlier_steps + args.length
 
     for step in range(args.length):
         count, live = _list_visits(args, own, carries, step, visits)
-        slots, product = (own.row_start, own.row_start + live), first_product
+        slots, stage_products = (own.row_start, own.row_start + live), first_product
         for stage in range(args.stages):
             _call_stage(table[stage * STAGE_FIELDS], addresses, visits, count, step % 2, rows)
             products = table[stage * STAGE_FIELDS + 1]
             if products == 0:
                 continue
             row_barrier(group, own)
-            for _ in range(products):
+            for index in range(products):
+                turn = products - 1 - index if (earlier_steps + step) & 1 else index
+                product = at(stage_products, turn * PRODUCT_FIELDS)
                 columns, packed = own_columns(own, product[_WIDTH]), floats_at(addresses[product[_PACKED]])
                 step_product(
                     floats_at(addresses[product[_OPERAND]]),
@@ -208,8 +218,8 @@ def engine(group: ThreadGroup, args: EngineArgs) -> None:
                     weight_slice(own, _matrix(args, product), columns, packed),
                     floats_at(addresses[product[_RESULT]]),
                     product[_RESULT_STRIDE],
-                    args.earlier_steps + step,
+                    earlier_steps + step,
                 )
-                product = at(product, PRODUCT_FIELDS)
+            stage_products = at(stage_products, products * PRODUCT_FIELDS)
             row_barrier(group, own)
     _exchange_carries(args, own, carries, boolean(0))

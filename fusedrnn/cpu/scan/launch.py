@@ -2,15 +2,16 @@
 
 import array
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedrnn.cpu.runtime.kernel import Prepared
 from fusedrnn.cpu.runtime.memory import LINE, floats
 from fusedrnn.cpu.runtime.recurrence import Packing, packed_size, packing_for, whole_lines
-from fusedrnn.cpu.scan.engine import EngineArgs, engine
+from fusedrnn.cpu.scan.engine import NOTES, EngineArgs, engine
 from fusedrnn.cpu.scan.row_work import VISIT_FIELDS, RowWork, compile_row_work, stride_of
 from fusedrnn.records.loops import Carry, Columns, Direction, Loop
 from fusedrnn.records.scan import Windows
@@ -139,6 +140,7 @@ class Launch:
             widest=max((matrix.width for matrix in matrices), default=1),
             weights=weights,
             paired=shape.packing.paired,
+            notes=0,
         )
         self._places = [(place.tensor, place.offset * _FLOAT_BYTES) for place in places]
         # From one direction to the next, the first two arguments move by these amounts.
@@ -168,6 +170,25 @@ class Launch:
         self._steps_taken += self._arguments.length
         if self._scratch_floats <= _MOST_KEPT_FLOATS:
             self._spare_scratch["kept"] = scratch
+
+    def kept(self, tensors: Sequence[int]) -> tuple[Any, Callable[[int], Prepared]]:
+        """For many calls of one direction on matrices that never change, which only the first then packs.
+
+        Returns the array of the buffers' addresses, which the caller may change between calls, and a function
+        that prepares a call of any number of steps. Every step buffer must have a place.
+        """
+        scratch, notes = floats(self._scratch_floats), array.array("q", [0] * NOTES)
+        starts = [*tensors, scratch.data_ptr(), 0]
+        addresses = array.array("q", [starts[tensor] + offset for tensor, offset in self._places])
+        arguments = self._arguments._replace(
+            addresses=addresses.buffer_info()[0], notes=notes.buffer_info()[0]
+        )
+
+        def prepare(steps: int) -> Prepared:
+            run, kept_alive = engine.prepare([*arguments._replace(T=steps, length=steps)], self._threads)
+            return Prepared(run, (kept_alive, self, scratch, notes, addresses))
+
+        return addresses, prepare
 
 
 @functools.lru_cache(maxsize=256)

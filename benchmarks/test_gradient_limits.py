@@ -14,13 +14,15 @@ def test_clip_gradient(race, device, copy):
     def ours():
         return torch.autograd.grad(fusedrnn.functional.clip_gradient(input, 22.0, copy=copy), input, upstream)
 
-    def hooked():
-        output = input.view_as(input)
+    def hooked(on_copy=False):
+        output = input.clone() if on_copy else input.view_as(input)
         output.register_hook(lambda grad: grad * (22.0 / grad.norm(dim=1, keepdim=True)).clamp_(max=1))
         return torch.autograd.grad(output, input, upstream)
 
     torch.testing.assert_close(ours(), hooked())
-    race("clip_gradient, 4,000 rows of 512" + ("" if copy else ", copy=False"), ours, {"a hook": hooked})
+    # Only a hook on a copy lets its result be changed in place, as ours does by default.
+    peers = {"a hook": hooked} | ({"a hook on a copy": lambda: hooked(on_copy=True)} if copy else {})
+    race("clip_gradient, 4,000 rows of 512" + ("" if copy else ", copy=False"), ours, peers)
 
 
 def test_max_change(race, device):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedrnn.cpu.runtime.compilation import device_function
 from fusedrnn.cpu.runtime.kernel import Kernel
-from fusedrnn.cpu.runtime.memory import floats
+from fusedrnn.cpu.runtime.memory import LINE, on_huge_pages
 from fusedrnn.cpu.runtime.pointers import Floats, at
 from fusedrnn.cpu.runtime.threads import ThreadGroup, own_range
 from fusedrnn.cpu.runtime.vectors import LANES, clamp, load, prefetch, splat, store, sum_lanes
@@ -23,11 +23,15 @@ _TINY_THRESHOLD = 1e-12  # below this, squares that underflow float32 could deci
 def _norm(row: Floats, out: Floats, size: int, threshold: float) -> float:
     """A row's norm. Meanwhile `out`, where the row will be written, is fetched into the cache."""
     sums = splat(0.0)
-    for j in range(0, size, LANES):
-        prefetch(row, j + _FLOATS_AHEAD)
-        prefetch(out, j)
-        value = load(row, j, size - j)
-        sums += value * value
+    for j in range(0, size, 2 * LINE):
+        squares = splat(0.0)  # these are summed apart, so that few additions wait for the one before
+        for k in range(0, 2 * LINE, LANES):
+            value = load(row, j + k, size - j - k)
+            squares += value * value
+        for k in range(0, 2 * LINE, LINE):
+            prefetch(row, j + k + _FLOATS_AHEAD)
+            prefetch(out, j + k)
+        sums += squares
     square = 1.0 * sum_lanes(sums)
     if square == math.inf or threshold < _TINY_THRESHOLD:
         square = 0.0
@@ -56,6 +60,11 @@ def _clip(
 
 def clipped(grad: Tensor, threshold: float, by_element: bool) -> Tensor:
     """The clipped gradient, for a contiguous matrix that is not empty."""
-    result, threads = floats(*grad.shape), 1 + grad.numel() // _ELEMENTS_PER_THREAD
-    _clip(grad.to(torch.float32), result, grad.numel(), grad.shape[1], threshold, by_element, threads=threads)
-    return result.to(grad.dtype)
+    if grad.dtype is not torch.float32:
+        return clipped(grad.float(), threshold, by_element).to(grad.dtype)
+    if not grad.is_cpu:
+        raise TypeError(f"the CPU's clip needs a tensor on the CPU, got {grad.type()}")
+    result, count = on_huge_pages(torch.empty_like(grad)), grad.numel()
+    arguments = [grad.data_ptr(), result.data_ptr(), count, grad.shape[1], threshold, by_element]
+    _clip.start(arguments, threads=1 + count // _ELEMENTS_PER_THREAD)
+    return result

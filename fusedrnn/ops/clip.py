@@ -64,13 +64,10 @@ def clip_gradient(
         return placed_clip_op(input, mode == "value", scaled, None, False)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return clip_gradient_op(input, scaled, mode == "value")  # a registered op may not return a view
-    function = ClipGradientFunction if copy or not _allows_view(input) else _ClipViewFunction
-    return function.apply(input, scaled, mode == "value")
-
-
-def _allows_view(input: Tensor) -> bool:
-    """A `torch.func` transform would not know that the result is a view, and would miss a change in place."""
-    return input.layout == torch.strided and not (input.is_nested or torch_compat.transforms_active())
+    if torch_compat.transforms_active():  # it would not know of a view, and would miss a change in place
+        return ClipGradientFunction.apply(input, scaled, mode == "value")
+    copy = copy or input.layout != torch.strided or input.is_nested
+    return _EagerClipFunction.apply(input, scaled, mode == "value", copy)
 
 
 def _identity(input: Tensor, threshold: float, by_element: bool) -> Tensor:
@@ -88,6 +85,8 @@ def _trial(draw: self_check.Draw, size: int, by_element: bool) -> list[Tensor]:
 def _clipped(grad: Tensor, threshold: float, by_element: bool, backend: str) -> Tensor:
     if not grad.numel():
         return grad.new_empty(grad.shape)
+    if grad.dim() == 2:
+        return launchers(backend, "clip").clipped(grad.contiguous(), threshold, by_element)
     rows = grad.contiguous().view(-1, grad.shape[-1] if grad.dim() else 1)
     return launchers(backend, "clip").clipped(rows, threshold, by_element).view(grad.shape)
 
@@ -127,13 +126,18 @@ class ClipGradientFunction(torch.autograd.Function):
         )
 
 
-class _ClipViewFunction(ClipGradientFunction):
-    """Forward returns a view. Unlike with `detach`, autograd then refuses changes in place to either side."""
+class _EagerClipFunction(torch.autograd.Function):
+    """The same in the form that `torch.func` refuses, whose `apply` need not bind its arguments in Python."""
 
     @staticmethod
-    @with_signature
-    def forward(input: Tensor, threshold: float, by_element: bool) -> Tensor:
-        return input.view_as(input)
+    def forward(ctx: Any, input: Tensor, threshold: float, by_element: bool, copy: bool) -> Tensor:
+        ClipGradientFunction.setup_context(ctx, (input, threshold, by_element), input)
+        # With a view, unlike with `detach`, autograd refuses changes in place to either side.
+        return input.clone() if copy else input.view_as(input)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ClipGradientFunction.backward(ctx, grad), None
 
 
 def _passes_check(input: Tensor, by_element: bool) -> bool:

@@ -39,7 +39,7 @@ def scan(
     )
 
     def clip(t: int, number: int, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        floats = [x for x in tensors if x.is_floating_point()]
+        floats = _floats(tensors)
         if options.clip_mode == NO_CLIP or not (floats and options.start <= t < options.stop):
             return tensors
         counted = floats[0].new_ones(len(floats[0]), dtype=torch.bool)
@@ -54,7 +54,11 @@ def scan(
         )
         clipped = list(JointClipFunction.apply(*clipper, *floats))
         ties.extend(clipped)
-        return [clipped.pop(0) if x.is_floating_point() else x for x in tensors]
+        results = [clipped.pop(0) if _floats([x]) else x for x in tensors]
+        return [
+            torch.complex(*y.unbind(-1)) if x.is_complex() else y
+            for x, y in zip(tensors, results, strict=True)
+        ]
 
     outputs: list[Sequence[Tensor]] = [()] * T
     attached = {k for k, x in enumerate(states) if x.requires_grad and flags is not None}  # among the results
@@ -90,7 +94,7 @@ def scan(
         return results
     # The results are tied to each clipper, so that it always counts. They are tied to the arguments too, so
     # that a backward pass may follow whatever the window.
-    tie = _Tie.apply(*(x for x in ties if x.is_floating_point()))
+    tie = _Tie.apply(*_floats(ties))
     # `requires_grad` says nothing under a transform, nor of the tensors that a stored program will get.
     if (
         not attached
@@ -98,8 +102,14 @@ def scan(
         or torch.compiler.is_exporting()
         or torch.jit.is_tracing()
     ):
-        attached = {k for k, x in enumerate(results) if x.is_floating_point()}
+        attached = {k for k, x in enumerate(results) if _floats([x])}
     return [x + tie if k in attached else x.detach() for k, x in enumerate(results)]
+
+
+def _floats(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those that may have a gradient. A complex number counts as two real ones."""
+    reals = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors)
+    return [x for x in reals if x.is_floating_point()]
 
 
 def _where(rows: Tensor | None, chosen: Tensor, otherwise: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ def poisoned_memory():
     def poisoning(allocate):
         def poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() or tensor.is_complex():
                 tensor.data.fill_(torch.nan)
             elif tensor.dtype != torch.bool:
                 tensor.data.fill_(torch.iinfo(tensor.dtype).max)

@@ -19,7 +19,7 @@ from fusedrnn.compiler.capture.calls import Record
 from fusedrnn.compiler.capture.custom_functions import check_all_noted, function_calls
 from fusedrnn.compiler.capture.history import History
 from fusedrnn.compiler.capture.recorder import Listener, Placeholder, Recorder
-from fusedrnn.compiler.capture.signatures import Spec
+from fusedrnn.compiler.capture.signatures import Spec, has_gradients
 from fusedrnn.compiler.errors import Line, TracingError, Unsupported
 
 
@@ -54,7 +54,7 @@ def record(
     closed_over = [recorder.read[key] for key in recorder.closed_over]
     given = [*enumerate((*states, *inputs)), *zip(numbers, closed_over, strict=True)]
     # An exported program may later get inputs that require a gradient.
-    wanting = [k for k, x in given if x.requires_grad or (exporting and x.is_floating_point())]
+    wanting = [k for k, x in given if x.requires_grad or (exporting and has_gradients(x.dtype))]
     requires_grad = tuple(wanting) if recorder.differentiable else ()
     specs, calls = tuple(recorder.specs), tuple(recorder.calls)
     if history is None:

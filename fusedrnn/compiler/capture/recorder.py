@@ -30,6 +30,7 @@ from fusedrnn.compiler.capture.signatures import (
     Signature,
     Spec,
     filled,
+    has_gradients,
     mapped,
     name_of,
     signature_of,
@@ -159,7 +160,7 @@ class Recorder(TorchFunctionMode):
         one later. Autograd would otherwise make no node for a custom Function of it.
         """
         shape, strides, dtype = spec
-        requires_grad = self.differentiable and number is None and dtype.is_floating_point
+        requires_grad = self.differentiable and number is None and has_gradients(dtype)
         kind = spec, requires_grad, self.device, torch.is_inference_mode_enabled()
         try:
             tensor = _spares[kind].pop()

@@ -23,6 +23,10 @@ _PLAIN = frozenset([int, float, bool, str, type(None)])
 _TENSOR = object()  # stands for a tensor in a call's arguments or in its result
 
 
+def has_gradients(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 class Spec(NamedTuple):
     """All that the compiler knows of a tensor."""
 
@@ -33,7 +37,7 @@ class Spec(NamedTuple):
     def dummy(self) -> Tensor:
         """A tensor like this on the CPU. It holds 0.5 everywhere, or zero if its dtype is not a float."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        memory = torch.full((max(last + 1, 0),), _FILLER if self.dtype.is_floating_point else 0)
+        memory = torch.full((max(last + 1, 0),), _FILLER if has_gradients(self.dtype) else 0)
         return memory.to(self.dtype).as_strided(self.shape, self.strides)
 
 
@@ -211,7 +215,7 @@ def _try_on_dummies(signature: Signature) -> None:
         if (dummy.shape, dummy.stride()) != spec[:2]:  # a placeholder would go on showing its old shape
             signature.error = f"{signature.name} changes the shape of a tensor in place"
         # Batch norm changes its running statistics without declaring it.
-        undeclared = dummy.is_floating_point() and bool((dummy != _FILLER).any())
+        undeclared = has_gradients(dummy.dtype) and bool((dummy != _FILLER).any())
         if undeclared or (dummy.numel() and memory_of(dummy) in watcher.written):
             signature.mutated.append(index)
 

@@ -61,7 +61,8 @@ class Elements:
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # by address: a dummy, kept alive, and its labels
 
     def twin(self, tensor: Tensor) -> Tensor:
-        """The labels of a tensor, as a view that can be written to."""
+        """The labels of a tensor, as a view that can be written to. A complex one's have an axis more."""
+        tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
         if memory_of(tensor) not in self._twins:
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             self._twins[memory_of(tensor)] = tensor, torch.full((size,), DETACHED)
@@ -74,7 +75,10 @@ class Elements:
         if tensor.numel() and memory_of(tensor) not in self._twins:
             if tensor.dim():
                 raise Unsupported("reads a tensor that cannot be followed, such as an op's second result")
-            return self.constant(tensor.item())  # PyTorch has wrapped a number
+            number = tensor.item()  # PyTorch has wrapped it
+            if isinstance(number, complex):
+                return torch.stack([self.constant(number.real), self.constant(number.imag)])
+            return self.constant(number)
         differentiable = tensor.requires_grad and torch.is_grad_enabled()
         return self.twin(tensor) if differentiable else self.twin(tensor) | DETACHED
 

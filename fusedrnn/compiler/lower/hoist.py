@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.compiler.capture.calls import Call, FunctionCall, Record, per_step_copy
-from fusedrnn.compiler.capture.signatures import PRODUCTS, Signature, on_cpu
+from fusedrnn.compiler.capture.signatures import PRODUCTS, Signature, has_gradients, on_cpu
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.compiler.lower.elementwise import ELEMENTWISE
 from fusedrnn.compiler.lower.replay import Tensors, run_call
@@ -131,7 +131,7 @@ def _fused(record: Record, base: list[int], has_rows: set[int], in_core: set[int
             call.signature.random
             or (by_axes and not call.signature.ops.isdisjoint(_SUMS))
             or not has_rows.intersection(call.inputs)
-            or any(not dtype.is_floating_point and dtype != torch.bool for dtype in dtypes)
+            or any(not has_gradients(dtype) and dtype != torch.bool for dtype in dtypes)
             or any(base[number] in needed for number in _mutated(call))
             or any(k in read_by_hoisted or (base[k] in needed and not moves_rows(k)) for k in call.outputs)
         )
@@ -175,7 +175,7 @@ def check_hoisted(record: Record, split: Split) -> None:
 
     def varied(number: int) -> Tensor:
         dummy = record.specs[number].dummy().contiguous()
-        return dummy.uniform_(0.1, 0.9, generator=generator) if dummy.is_floating_point() else dummy
+        return dummy.uniform_(0.1, 0.9, generator=generator) if has_gradients(dummy.dtype) else dummy
 
     def results(inputs: list[Tensor]) -> list[Tensor]:
         with torch.random.fork_rng(devices=[]):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
-from fusedrnn.compiler.capture.signatures import leaves, memory_of
+from fusedrnn.compiler.capture.signatures import has_gradients, leaves, memory_of
 
 TOO_LARGE = "computes integers that may pass 2^24, where the kernels' float32 would round them"
 
@@ -63,7 +63,7 @@ class IntegerWork:
 
 
 def holds_integers(value: Any) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and not value.is_floating_point() and value.dtype != torch.bool
+    return isinstance(value, Tensor) and not has_gradients(value.dtype) and value.dtype != torch.bool
 
 
 def _bound(value: Tensor | float) -> float:

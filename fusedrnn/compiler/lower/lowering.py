@@ -12,23 +12,23 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.capture.calls import Call, FunctionCall, Record
-from fusedrnn.compiler.capture.signatures import mapped, memory_of, on_cpu, tensors_in
+from fusedrnn.compiler.capture.signatures import has_gradients, mapped, memory_of, on_cpu, tensors_in
 from fusedrnn.compiler.errors import Line, Unsupported
 from fusedrnn.compiler.expressions import Row
 from fusedrnn.compiler.graph import CustomFunction
 from fusedrnn.compiler.lower.along_axes import ALONG_AXES
+from fusedrnn.compiler.lower.complex_ops import lower_complex
 from fusedrnn.compiler.lower.elements import DETACHED, Elements, Layout, mixes_rows
 from fusedrnn.compiler.lower.elementwise import ELEMENTWISE, FILLS, ON_BOOLS
 from fusedrnn.compiler.lower.gradient_flow import Sources, sources_of
 from fusedrnn.compiler.lower.hoist import Split
 from fusedrnn.compiler.lower.inputs import Inputs
 from fusedrnn.compiler.lower.integers import IntegerWork, holds_integers
+from fusedrnn.compiler.lower.planes import in_planes, parts_axis
 from fusedrnn.compiler.lower.replay import Tensors, run_call
-from fusedrnn.compiler.lower.rules import RULES, Rules
+from fusedrnn.compiler.lower.rules import COPIES, RULES, Rules
 
-# These only copy elements, so they do to the labels what they do to the tensors.
-_COPIES = frozenset(["cat", "stack", "clone", "flip", "roll", "repeat"])
-_COMPILED = _COPIES.union(["_to_copy", "copy"], FILLS, ELEMENTWISE, RULES, ALONG_AXES)
+_COMPILED = COPIES.union(["_to_copy", "copy"], FILLS, ELEMENTWISE, RULES, ALONG_AXES)
 
 
 class Lowering(torch_compat.DispatchMode):
@@ -43,7 +43,7 @@ class Lowering(torch_compat.DispatchMode):
         super().__init__()
         self.record, self.rows, self.by_axes = record, record.specs[record.states].shape[0], by_axes
         self.elements, self.tensors = Elements(self.rows, by_axes), Tensors()
-        self.inputs = Inputs(record, self.rows, kinds)
+        self.inputs = Inputs(in_planes(record, split.has_rows), self.rows, kinds)
         self.rules = Rules(self.elements, self.inputs)
         self.lines: dict[str, Line] = {}  # where each ATen op was first called
         self.line: Line = None
@@ -67,23 +67,26 @@ class Lowering(torch_compat.DispatchMode):
 
     def _add_tensor(self, number: int, kind: str, has_rows: bool) -> None:
         """Give the step a dummy for a tensor that comes from outside the loop."""
-        shape, _, dtype = self.record.specs[number]
+        shape, dtype = self.inputs.record.specs[number].shape, self.record.specs[number].dtype
         size = math.prod(shape)
-        if dtype.is_complex or (dtype == torch.float64 and shape):
-            raise Unsupported(f"the kernels take float32, float16 and bfloat16, not {dtype}")
+        if dtype in (torch.complex32, torch.complex128) or (dtype == torch.float64 and shape):
+            raise Unsupported(f"the kernels take float32, float16, bfloat16 and complex64, not {dtype}")
 
         if has_rows:
             self.elements.check_size(size)
         read = functools.partial(self.inputs.read, number, kind, has_rows)
         layout = Layout(1, self.rows, size // self.rows) if has_rows else Layout(1, 0, size)
         labels = self.elements.label_reads(read, layout, shape, number if kind == "shared" else None)
+        if dtype.is_complex:
+            labels = labels.movedim(parts_axis(self.record, number, has_rows), -1)
         self._bind(number, labels, self.inputs.requires_grad(number), Sources([number]))
         if holds_integers(self.tensors[number]):
             self.integers.given[memory_of(self.tensors[number])] = number
 
     def _bind(self, number: int, labels: Tensor, requires_grad: bool, sources: Sources) -> None:
         """Make a new dummy with these labels. It is not a leaf, so that the step may change it in place."""
-        dummy = torch.ones(labels.shape, dtype=self.record.specs[number].dtype, requires_grad=requires_grad)
+        shape, _, dtype = self.record.specs[number]
+        dummy = torch.ones(shape, dtype=dtype, requires_grad=requires_grad)
         self.tensors[number], self.leaves[dummy] = dummy.clone(), sources
         self.elements.twin(self.tensors[number]).copy_(labels if requires_grad else labels | DETACHED)
 
@@ -100,7 +103,8 @@ class Lowering(torch_compat.DispatchMode):
         if holds_integers(tensor):  # no cast follows that would round it as the kernels do
             self.integers.add("add", (tensor, 0), {}, tensor)
         try:
-            return self._row(self.elements.labels(tensor))
+            labels = self.elements.labels(tensor)
+            return self._row(labels.movedim(-1, 1) if tensor.is_complex() and tensor.dim() else labels)
         except Unsupported as failure:
             raise Unsupported(f"a tensor that it returns {failure}").at(self.line) from None
 
@@ -130,6 +134,10 @@ class Lowering(torch_compat.DispatchMode):
                 )
 
     def _custom_function(self, call: FunctionCall) -> None:
+        if any(
+            self.record.specs[k].dtype.is_complex for k in (*call.inputs, *call.outputs, *call.grad_inputs)
+        ):
+            raise Unsupported("takes or returns a complex tensor")
         shapes = [self.record.specs[number].shape for number in call.grad_inputs]
         inputs = [self.elements.labels(self.tensors[number]) for number in call.inputs]
         # Autograd sums a gradient that is larger than its input, as if the input had been broadcast.
@@ -163,13 +171,19 @@ class Lowering(torch_compat.DispatchMode):
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise Unsupported("draws random numbers that depend on the state")
+        if (
+            name == "_conj"
+        ):  # PyTorch would resolve such a view later, by a copy that seems to have no gradient
+            op = torch.ops.aten.conj_physical.default
         result = op(*args, **kwargs)
         written, outputs = torch_compat.written_arguments(op, args, kwargs), tensors_in(result)
         if outputs and not outputs[0].numel():
             return result
         if outputs and (not written or torch.Tag.inplace_view in op.tags):
             viewed = [x for x in tensors_in(args) if memory_of(x) == memory_of(outputs[0])]
-            if viewed and viewed[0].dtype == outputs[0].dtype:
+            if viewed and (
+                viewed[0].dtype == outputs[0].dtype or name in ("view_as_real", "view_as_complex")
+            ):
                 return result
 
         self.lines.setdefault(name.removesuffix("_"), self.line)
@@ -183,13 +197,15 @@ class Lowering(torch_compat.DispatchMode):
         hidden_from_autograd = not (outputs[0].requires_grad and torch.is_grad_enabled())
         if written and hidden_from_autograd and not (target & DETACHED).all():
             raise Unsupported("changes a tensor in place where autograd does not see it")
-        differentiable = outputs[0].is_floating_point() and any(x.requires_grad for x in tensors_in(args))
+        differentiable = has_gradients(outputs[0].dtype) and any(x.requires_grad for x in tensors_in(args))
         target.copy_(labels | (0 if differentiable and torch.is_grad_enabled() else DETACHED))
         return result
 
     def _lower(self, op: Any, args: Any, kwargs: dict[str, Any], output: Tensor | None) -> Any:
         """The labels of an op's first result, or of both if the second is an index."""
         name = op.overloadpacket.__name__.removesuffix("_")
+        if output is not None and any(x.is_complex() for x in tensors_in((args, output))):
+            return lower_complex(self.rules, op, args, kwargs, output)
         if output is not None and output.dtype == torch.bool:
             name = ON_BOOLS.get(name, name)
         by_mask = name == "index_put" and [getattr(x, "dtype", None) for x in args[1]] == [torch.bool]
@@ -207,7 +223,7 @@ class Lowering(torch_compat.DispatchMode):
             if isinstance(value, Tensor):
                 return value
             return self.elements.constant(output.new_tensor(value).item())  # as the dtype holds it
-        if name in _COPIES:
+        if name in COPIES:
             return op(*given, **kwargs)
         if name in ("_to_copy", "copy"):
             source = 0 if name == "_to_copy" else 1

@@ -27,6 +27,9 @@ from fusedrnn.compiler.lower.elements import (
 )
 from fusedrnn.compiler.lower.inputs import Inputs
 
+# These only copy elements, so they do to the labels what they do to the tensors.
+COPIES = frozenset(["cat", "stack", "clone", "flip", "roll", "repeat"])
+
 _MOST_VECTORS = 32  # of a row, that get a product each in a step that is lowered by axes
 MOST_TERMS = 1 << 25  # of a product of two matrices, in the whole batch. Lowering takes 30 bytes for each
 

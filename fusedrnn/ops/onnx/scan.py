@@ -125,4 +125,8 @@ def _other_tensors(
         _copies(run_once(step, *arguments, read=found))
     if any(torch_compat.version_of(x) != versions[key] for key, x in found.items()):
         raise ExportError("the step writes to a tensor from outside it, which is a side effect")
+    if any(x.is_complex() for x in (*states, *inputs, *found.values(), *mode.made.values())):
+        raise ExportError(
+            "the step has complex tensors, which ONNX lacks. Keep the two parts in real tensors"
+        )
     return list(found.values()), mode.made_from_numbers

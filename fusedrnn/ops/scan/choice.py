@@ -15,6 +15,7 @@ from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.compiler.capture.calls import Call, Record
 from fusedrnn.compiler.capture.history import History
 from fusedrnn.compiler.capture.record import record
+from fusedrnn.compiler.capture.signatures import has_gradients
 from fusedrnn.compiler.errors import TracingError, Unsupported
 from fusedrnn.compiler.lower.integers import holds_integers
 from fusedrnn.compiler.step import CompiledStep, compile_step
@@ -45,7 +46,7 @@ class ScanChoice(NamedTuple):
 
 def choose(call: StepCall) -> ScanChoice:
     tensors = *call.states, *call.inputs
-    device, floats = tensors[0].device, [x.dtype for x in tensors if x.is_floating_point()]
+    device, floats = tensors[0].device, [x.dtype.to_real() for x in tensors if has_gradients(x.dtype)]
     dtype = torch.float64 if torch.float64 in floats else next(iter(floats), tensors[0].dtype)
     choice = backend.choose(
         device, dtype, native_obstacle=_NO_NATIVE, transformed=torch_compat.under_transform()
@@ -118,7 +119,7 @@ def _compile(call: StepCall) -> Compiled:
         raise Unsupported("torch.jit.trace is running, and will keep this number of steps; use torch.export")
     flags = [] if call.flags is None else [call.flags]
     _check_plain([*call.states, *call.inputs, *flags], call.inputs[0].device)
-    if not all(state.is_floating_point() for state in call.states):
+    if not all(has_gradients(state.dtype) for state in call.states):
         raise Unsupported("a tensor of its state is not of floating point")
     if isinstance(call.recorded, Unsupported):
         raise call.recorded

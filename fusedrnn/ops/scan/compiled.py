@@ -11,6 +11,7 @@ from torch import Tensor
 from fusedrnn.compiler.lower.gradient_flow import results_requiring_grad
 from fusedrnn.compiler.lower.hoist import run_hoisted
 from fusedrnn.compiler.lower.integers import TOO_LARGE, IntegerWork
+from fusedrnn.compiler.lower.planes import as_planes, from_planes, parts_axis
 from fusedrnn.compiler.step import CompiledStep
 from fusedrnn.dispatch import backend, gpu
 from fusedrnn.ops.limits import autocast_dtype
@@ -41,10 +42,14 @@ def run_compiled(
     arguments = []
     for number, form in step.bindings:
         tensor = tensors[number] if tensors[number].device == device else tensors[number].to(device)
+        if tensor.is_complex():
+            tensor = as_planes(tensor, parts_axis(record, number, number in step.split.has_rows))
         if form == "repeated for each row":
             tensor = tensor.unsqueeze(1).expand(T, B, *tensor.shape[1:])
         arguments.append(tensor.T if form == "transposed" else tensor)
     dtype = autocast_dtype(device) or _product_dtype(step, arguments)
+    if any(tensors[number].is_complex() for number, _ in step.bindings):
+        dtype = torch.float32  # autocast leaves complex products alone
     backend_name = backend.with_products_in(dtype, backend_name)
     if backend_name != "triton":
         dtype = torch.float32  # the CPU rounds the operands as it packs them
@@ -58,6 +63,8 @@ def run_compiled(
         shape, _, dtype = record.specs[record.results[index]]
         shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])
         result = result if index in attached else result.detach()
+        if dtype.is_complex:
+            result = from_planes(result, shape, leading=1 if index < record.states else 2)
         result = result if result.shape == shape else result.view(shape)
         results.append(result if result.dtype == dtype else result.to(dtype))
     if call.step.assignments.targets:

@@ -14,6 +14,7 @@ from fusedrnn.dispatch import autotune, gpu, self_check
 from fusedrnn.dispatch.backend import launchers
 
 CHECKED_STEPS = 4  # so that each of the two slots through which a state passes is used twice
+_MOST_REMEMBERED = 4096
 _TIMED_STEPS = 64
 _TIMED_ELEMENTS = 2**26  # a timing takes fewer steps if its tensors would have more elements than this
 
@@ -35,35 +36,40 @@ class Kernel(Hashable, Protocol):
         """How the plan's results differ from the reference's, if they do. The verdict holds for any B."""
 
     def timed_work(self, rows: int) -> Callable[[Any], object]:
-        """A function that runs the scan on a given plan, and does nothing else."""
+        """A function that runs the scan on a given plan."""
 
 
 _faults: dict[tuple[Kernel, Any], str | None] = {}  # of each plan that has been tried
-_settled: dict[tuple[Any, ...], Any] = {}
+_settled: dict[Hashable, Any] = {}
+
+
+def remembered(key: Hashable, device: torch.device, check: Callable[[], Any]) -> Any:
+    """`check()`, which runs again only if other plans may now be chosen. A capturing device tries none."""
+    key = key, gpu.precisions(), torch.are_deterministic_algorithms_enabled(), _plan_choice().revision()
+    if key in _settled:
+        return _settled[key]
+    result = check()
+    if len(_settled) >= _MOST_REMEMBERED:
+        _settled.clear()
+    return result if gpu.capturing(device) else _settled.setdefault(key, result)
 
 
 def settle(kernel: Kernel, rows: int) -> Any:
-    """The fastest sound plan, which calls of this size get from now on, or None if every plan is faulty.
+    """The fastest sound plan, which calls of this size get from now on, or None if every plan is faulty."""
 
-    Nothing is tried while a CUDA graph is captured.
-    """
-    settings = gpu.precisions(), torch.are_deterministic_algorithms_enabled(), _plan_choice().revision()
-    key = kernel, rows, settings
-    if key in _settled:
-        return _settled[key]
-    new_faults: list[tuple[str, str]] = []
-    try:
-        with gpu.current(kernel.device):
-            plan = _fastest_sound_plan(kernel, rows, new_faults)
-    except Exception as error:  # finding a generated kernel's plans compiles it, which can raise anything
-        plan = None
-        new_faults.append((kernel.name, f"{type(error).__name__}: {error}"))
-    if not gpu.capturing(kernel.device):
-        _settled[key] = plan
-    if new_faults:
-        name, fault = new_faults[0]
-        self_check.report(name, kernel.device, fault)
-    return plan
+    def find() -> Any:
+        new_faults: list[tuple[str, str]] = []
+        try:
+            with gpu.current(kernel.device):
+                plan = _fastest_sound_plan(kernel, rows, new_faults)
+        except Exception as error:  # finding a generated kernel's plans compiles it, which can raise anything
+            plan = None
+            new_faults.append((kernel.name, f"{type(error).__name__}: {error}"))
+        for name, fault in new_faults[:1]:
+            self_check.report(name, kernel.device, fault)
+        return plan
+
+    return remembered((kernel, rows), kernel.device, find)
 
 
 def _fastest_sound_plan(kernel: Kernel, rows: int, new_faults: list[tuple[str, str]]) -> Any:
@@ -95,9 +101,9 @@ def timed_steps(elements_per_step: int) -> int:
     return max(CHECKED_STEPS, min(_TIMED_STEPS, _TIMED_ELEMENTS // max(1, elements_per_step)))
 
 
-def pinned(*plans: Any) -> Any:
-    """A context in which this thread's forward scans get the first plan, and its backward scans the last."""
-    return _plan_choice().pinned(plans)
+def pinned(plan: Any) -> Any:
+    """A context in which this thread's scans get this plan."""
+    return _plan_choice().pinned(plan)
 
 
 def _plan_choice() -> ModuleType:

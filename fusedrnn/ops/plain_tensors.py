@@ -48,14 +48,9 @@ def is_readable(x: Tensor) -> bool:
     return bool(x.data_ptr()) or not x.numel()
 
 
-def is_plain(tensors: Iterable[Tensor | None]) -> bool:
+def is_plain(tensors: Iterable[Tensor]) -> bool:
     """Whether a kernel may read these by address, and no tracer or dispatch mode needs to see the op."""
-    if being_traced() or torch.jit.is_tracing():
-        return False
-    for x in tensors:
-        if x is not None and not is_readable(x):
-            return False
-    return True
+    return not (being_traced() or torch.jit.is_tracing()) and all(map(is_readable, tensors))
 
 
 def made_readable(x: Any) -> Any:

@@ -1,6 +1,11 @@
-"""The LSTM's launchers on a GPU. `records` gives the shapes."""
+"""Launches the LSTM's two scans. Each returns its kernel's buffers, whose records give their shapes.
+
+T is steps, B rows, D directions, H cells, R the state's width (H with no projection) and P the outputs that
+do not recur. Gates are in PyTorch's order: i, f, g, o. `weights` is from `passes.weights_of`.
+"""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +15,6 @@ from fusedrnn.kernels.lstm.backward import lstm_backward_kernel
 from fusedrnn.kernels.lstm.backward_gates import BackwardBuffers
 from fusedrnn.kernels.lstm.forward import ForwardBuffers, lstm_forward_kernel
 from fusedrnn.kernels.lstm.plan import Problem
-from fusedrnn.kernels.lstm.records import BackwardResult, ForwardResult, Saved, Weights
 from fusedrnn.kernels.lstm.tiles import Tiles
 from fusedrnn.kernels.runtime.barrier import COUNTER_STRIDE
 from fusedrnn.kernels.runtime.device import on_device, uses_tf32
@@ -18,121 +22,78 @@ from fusedrnn.kernels.runtime.launch import aligned, launch_scan
 from fusedrnn.kernels.runtime.plan_choice import on_best_plan
 from fusedrnn.kernels.runtime.tiling import Plan
 from fusedrnn.kernels.runtime.workspace import Packing, Workspace
-from fusedrnn.records.scan import NO_CLIP, ScanOptions
+from fusedrnn.records.calls import LayerInputs, Parameters, ScanCall
+from fusedrnn.records.scan import NO_CLIP
 
 
 def forward_scan(
-    gates: Tensor,
-    state: Tensor,
-    cell: Tensor,
-    weights: Weights,
-    flags: Tensor | None,
-    state_mask: Tensor | None,
-    options: ScanOptions,
-) -> ForwardResult:
-    """`gates` [D, T, B, 4H] is the input's share of the gates, and may be overwritten."""
-    (D, T, B, _), R, H = gates.shape, state.shape[-1], cell.shape[-1]
-    steps, projection = options.stop - options.start, weights.projection
-    in_place = steps == T and gates.dtype == torch.float32
-    saved = Saved(
-        gates if in_place else gates.new_empty(D, steps, B, 4 * H, dtype=torch.float32),
-        gates.new_empty(D, steps, B, H, dtype=torch.float32),
-        gates.new_empty(D, steps, B, R),
-    )
-    result = ForwardResult(
-        output=gates.new_empty(T, B, D * R),
-        state=state.new_empty(D, B, R),
-        cell=cell.new_empty(D, B, H),
-        hidden=gates.new_empty(D, T, B, H) if projection is not None and projection.shape[1] > R else None,
-        saved=saved,
-    )
-    projection_bias = None if weights.projection_bias is None else weights.projection_bias[:, :R]
+    call: ScanCall, given: LayerInputs, weights: Parameters, gates: Tensor, keep: bool
+) -> ForwardBuffers:
+    """`gates` [D, T * B, 4H] is the input's share of the gates, and may be overwritten."""
+    (state, cell), T, options, projection = given.states, call.steps, call.options, weights.weight_hr
+    (D, B, R), H, wide = state.shape, cell.shape[-1], torch.float32
+    start, stop = (options.start, options.stop) if keep else (0, 0)
+    steps, has_rest = stop - start, projection is not None and projection.shape[-2] > R
+    saved_gates = gates if steps == T and gates.dtype == wide else None
+    if steps and saved_gates is None:
+        saved_gates = gates.new_empty(D, steps * B, 4 * H, dtype=wide)
 
-    def run(plan: Plan) -> None:
+    def run(plan: Plan) -> ForwardBuffers:
         buffers = ForwardBuffers(
             gates_ptr=gates,
-            bias_ptr=aligned(weights.bias),
-            projection_bias_ptr=aligned(projection_bias),
+            bias_ptr=aligned(weights.bias_ih),
+            projection_bias_ptr=aligned(weights.bias_hr),
             initial_state_ptr=aligned(state),
             initial_cell_ptr=aligned(cell),
-            final_state_ptr=result.state,
-            final_cell_ptr=result.cell,
-            output_ptr=result.output,
-            hidden_ptr=result.hidden,
-            saved_gates_ptr=saved.gates if steps else None,
-            saved_cell_ptr=saved.cell if steps else None,
-            saved_state_ptr=saved.state if steps else None,
-            **_set_up(plan, B, weights, flags, state_mask),
+            final_state_ptr=state.new_empty(D, B, R),
+            final_cell_ptr=cell.new_empty(D, B, H),
+            output_ptr=gates.new_empty(T, B, D * R),
+            hidden_ptr=gates.new_empty(D, T * B, H) if has_rest else None,
+            saved_gates_ptr=saved_gates,
+            saved_cell_ptr=gates.new_empty(D, steps * B, H, dtype=wide) if steps else None,
+            saved_state_ptr=gates.new_empty(D, steps * B, R) if steps else None,
+            **_set_up(plan, B, call, given, weights),
         )
-        scalars = T, B, options.start, options.stop, int(options.reverse), float(options.decay)
+        scalars = T, B, start, stop, int(options.reverse), float(options.decay)
         launch_scan(lstm_forward_kernel, plan, D, T, buffers, scalars)
+        return buffers
 
-    if B:
-        with on_device(gates):
-            problem = problem_of(False, D, B, H, R, projection is not None, gates.dtype)
-            on_best_plan(run, problem, gates.device)
-    return result
+    with on_device(gates):
+        problem = problem_of(False, D, B, H, R, projection is not None, call.dtype)
+        return on_best_plan(run, problem, gates.device)
 
 
 def backward_scan(
-    grad_output: Tensor,
-    grad_hidden: Tensor | None,
-    grad_state: Tensor,
-    grad_cell: Tensor,
-    saved: Saved,
-    weights: Weights,
-    flags: Tensor | None,
-    state_mask: Tensor | None,
-    options: ScanOptions,
-) -> BackwardResult:
-    """`grad_output` is [steps, B, D * R]; `grad_state` and `grad_cell` enter each window's last step."""
-    (D, steps, B, H), (_, N, R) = saved.cell.shape, grad_state.shape
-    projected, windows = weights.projection is not None, options.windows()
-    grad_gates = saved.state.new_empty(D, steps, B, 4 * H)
-    grad_projection = saved.state.new_empty(D, steps, B, R) if projected else None
-    hidden = saved.state.new_empty(D, steps, B, H) if projected else None
+    call: ScanCall, given: LayerInputs, weights: Parameters, saved: Sequence[Tensor], grads: Sequence[Any]
+) -> BackwardBuffers:
+    """`grads` has the gradients of each window's last state and cell, of the output, and of o * tanh(c)."""
+    (gates, cell, state, *_), (grad_state, grad_cell, grad_output, grad_hidden) = saved, grads
+    (D, tokens, H), (_, N, R), options = cell.shape, grad_state.shape, call.options
+    projected, (origin, length, _) = weights.weight_hr is not None, options.windows()
 
     def run(plan: Plan) -> BackwardBuffers:
         buffers = BackwardBuffers(
             grad_output_ptr=aligned(grad_output),
             grad_hidden_ptr=aligned(grad_hidden),
-            gates_ptr=aligned(saved.gates),
-            cell_ptr=aligned(saved.cell),
+            gates_ptr=aligned(gates),
+            cell_ptr=aligned(cell),
             grad_final_state_ptr=aligned(grad_state),
             grad_final_cell_ptr=aligned(grad_cell),
             grad_initial_state_ptr=grad_state.new_empty(D, N, R),
             grad_initial_cell_ptr=grad_cell.new_empty(D, N, H),
-            grad_gates_ptr=grad_gates,
-            grad_projection_ptr=grad_projection,
-            hidden_ptr=hidden,
-            **_set_up(plan, N, weights, flags, state_mask),
+            grad_gates_ptr=state.new_empty(D, tokens, 4 * H),
+            grad_projection_ptr=state.new_empty(D, tokens, R) if projected else None,
+            hidden_ptr=state.new_empty(D, tokens, H) if projected else None,
+            **_set_up(plan, N, call, given, weights),
         )
-        T = 0 if flags is None else flags.shape[1]  # the kernel needs T only to index the flags
-        sizes = T, B, N, options.start, options.stop, windows.origin, windows.length, int(options.reverse)
+        sizes = call.steps, call.rows, N, options.start, options.stop, origin, length, int(options.reverse)
         limits = float(options.decay), float(options.clip_threshold), float(options.zeroing_threshold)
-        launch_scan(lstm_backward_kernel, plan, D, windows.length + 1, buffers, sizes + limits)
+        launch_scan(lstm_backward_kernel, plan, D, length + 1, buffers, sizes + limits)
         return buffers
 
-    grad_peephole = None
-    if steps and B:
-        with on_device(grad_gates):
-            problem = problem_of(True, D, N, H, R, projected, grad_gates.dtype, options.clip_mode)
-            done = on_best_plan(run, problem, grad_gates.device)
-        grad_state, grad_cell = done.grad_initial_state_ptr, done.grad_initial_cell_ptr
-        counts = done.counts_ptr.as_strided((D, 2, 3), (6, 3, 1))
-        if weights.peephole is not None:
-            grad_peephole = done.grad_peephole_ptr.as_strided((D, N, 3, H), (N * 3 * H, 3 * H, H, 1)).sum(1)
-    else:
-        grad_state, grad_cell = (
-            x.clone(memory_format=torch.contiguous_format) for x in (grad_state, grad_cell)
-        )
-        counts = grad_gates.new_zeros(D, 2, 3, dtype=torch.int64)
-        if weights.peephole is not None:
-            grad_peephole = saved.cell.new_zeros(D, 3, H)
-    grad_bias = grad_gates.sum((1, 2), dtype=torch.float32)
-    return BackwardResult(
-        grad_gates, grad_projection, hidden, grad_bias, grad_peephole, grad_state, grad_cell, counts
-    )
+    with on_device(cell):
+        problem = problem_of(True, D, N, H, R, projected, call.dtype, options.clip_mode)
+        return on_best_plan(run, problem, cell.device)
 
 
 def problem_of(
@@ -149,20 +110,18 @@ def problem_of(
     return Problem(backward, D, rows, H, R, projected, dtype.itemsize, uses_tf32(dtype, "cudnn"), clip_mode)
 
 
-def _set_up(
-    plan: Plan, rows: int, weights: Weights, flags: Tensor | None, state_mask: Tensor | None
-) -> dict[str, Any]:
+def _set_up(plan: Plan, rows: int, call: ScanCall, given: LayerInputs, weights: Parameters) -> dict[str, Any]:
     """The buffers that both scans take, and the workspace, by their names in the kernel."""
-    recurrent, projection, peephole = weights.recurrent, weights.projection, weights.peephole
-    outputs = 0 if projection is None else projection.shape[1]
-    workspace = _workspace(plan, recurrent.shape[0], rows, outputs, peephole is not None, recurrent.dtype)
+    _, recurrent, _, _, projection, _, peephole = weights
+    outputs = 0 if projection is None else projection.shape[-2]
+    workspace = _workspace(plan, len(given.parameters), rows, outputs, peephole is not None, call.dtype)
     packed, buffers = workspace.set_up([recurrent] if projection is None else [recurrent, projection])
     return buffers | {
         "recurrent_ptr": packed[0],
         "projection_ptr": None if projection is None else packed[1],
         "peephole_ptr": aligned(peephole),
-        "flags_ptr": aligned(flags),
-        "state_mask_ptr": aligned(state_mask),
+        "flags_ptr": aligned(call.flags),
+        "state_mask_ptr": aligned(given.state_mask),
     }
 
 

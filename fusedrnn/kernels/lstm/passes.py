@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -10,32 +10,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedrnn.kernels.lstm.launch import backward_scan, forward_scan
-from fusedrnn.kernels.lstm.records import Saved, Weights
 from fusedrnn.kernels.runtime.matmul import matmul
 from fusedrnn.records.calls import Layer, LayerInputs, Parameters, ScanCall, zero_states
 from fusedrnn.records.scan import FROZEN, SKIP
 
 
 def forward(call: ScanCall, keep: bool) -> list[Tensor]:
+    """It saves the gates, the cell and the state of each step in the window, and its copies of weights."""
     given = cast(Layer, call.layer).take(call.inputs)
-    (state, cell), T, B = given.states, call.steps, call.rows
-    weights, copies = weights_of(call, given)
-    D, _, R = state.shape
+    (weights, copies), (D, _, R) = weights_of(call, given), given.states[0].shape
+    gates = matmul(_as_rows(given.input, D), weights.weight_ih.expand(D, -1, -1).mT)
+    done = forward_scan(call, given, weights, gates, keep)
 
-    gates = matmul(_as_rows(given.input, D), weights.input.mT).view(D, T, B, -1)
-    options = call.options if keep else call.options.within(0)
-    result = forward_scan(gates, state, cell, weights, call.flags, given.state_mask, options)
-
-    output = result.output
-    if result.hidden is not None and weights.projection is not None:
+    output = done.output_ptr
+    if done.hidden_ptr is not None and weights.weight_hr is not None:
         # The projection's last P rows do not recur, so they run outside the scan.
-        rest = matmul(result.hidden.flatten(1, 2), weights.projection[:, R:].mT)[0].unflatten(0, (T, B))
-        if weights.projection_bias is not None:
-            rest += weights.projection_bias[0, R:]
+        rest = matmul(done.hidden_ptr, weights.weight_hr[None, R:].mT).view(call.steps, call.rows, -1)
+        if weights.bias_hr is not None:
+            rest += weights.bias_hr[R:]
         if call.flags is not None:
             rest.masked_fill_((call.flags[0] & SKIP != 0).unsqueeze(2), 0)
         output = torch.cat([output, rest], -1)
-    return [result.state, result.cell, output, *((*result.saved, *copies) if keep else ())]
+    results = [done.final_state_ptr, done.final_cell_ptr, output]
+    if done.saved_cell_ptr is None:
+        return results + empty_results(call, keep)[3:] if keep else results
+    return [*results, done.saved_gates_ptr, done.saved_cell_ptr, done.saved_state_ptr, *copies]
 
 
 def _as_rows(sequence: Tensor, D: int) -> Tensor:
@@ -52,64 +51,45 @@ def empty_results(call: ScanCall, keep: bool) -> list[Tensor]:
     output = input.new_empty(call.steps, B, D * (R if projection is None else projection.shape[0]))
     results = [state.new_empty(state.shape), cell.new_empty(cell.shape), output]
     if keep:
-        results += [input.new_empty(D, steps, B, width, dtype=torch.float32) for width in (4 * H, H)]
-        results += [input.new_empty(D, steps, B, R), *_stacked(call, given)[1]]
+        results += [input.new_empty(D, steps * B, width, dtype=torch.float32) for width in (4 * H, H)]
+        results += [input.new_empty(D, steps * B, R), *weights_of(call, given)[1]]
     return results
 
 
-def _stacked(
-    call: ScanCall,
-    given: LayerInputs,
-    biases: Sequence[Tensor | None] = (None, None),
-    copies: Sequence[Tensor] = (),
-) -> tuple[Weights, list[Tensor]]:
-    """The matrices and peepholes with a first axis for the directions, and those of them that are copies.
+def weights_of(
+    call: ScanCall, given: LayerInputs, saved: Iterator[Tensor] | None = None
+) -> tuple[Parameters, list[Tensor]]:
+    """The parameters as the kernels read them, and the copies of matrices and peepholes that this took.
 
-    Forward saves its `copies`, so that backward need not make them again.
+    Two directions are stacked, and `bias_ih` is the sum of both biases. Backward needs no bias, and passes
+    the copies that forward has `saved`.
     """
-    stacked, made, remaining = dict[str, Tensor](), [], iter(copies)
-    for name, tensors in zip(Parameters._fields, zip(*given.parameters, strict=True), strict=True):
-        if tensors[0] is None or name.startswith("bias"):
-            continue
-        dtype = given.states[1].dtype if name == "peephole" else call.dtype
-        if len(tensors) == 1 and tensors[0].dtype == dtype:
-            stacked[name] = tensors[0].unsqueeze(0)
-            continue
-        stacked[name] = next(remaining) if copies else _cast(_stack(tensors), dtype).contiguous()
-        made.append(stacked[name])
-    bias, projection_bias = biases
-    matrices = stacked["weight_ih"], stacked["weight_hh"]
-    weights = Weights(
-        *matrices,
-        bias=bias,
-        projection=stacked.get("weight_hr"),
-        projection_bias=projection_bias,
-        peephole=stacked.get("peephole"),
-    )
-    return weights, made
+    weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, bias_hr, peephole = zip(*given.parameters, strict=True)
+    copies: list[Tensor] = []
+
+    def joined(tensors: Sequence[Any], dtype: torch.dtype) -> Any:
+        if tensors[0] is None or (len(tensors) == 1 and tensors[0].dtype == dtype):
+            return tensors[0]
+        copies.append(next(saved) if saved else _stack(tensors).to(dtype).contiguous())
+        return copies[-1]
+
+    bias = projection_bias = None
+    if not saved and (biases := [x for x in bias_ih + bias_hh if x is not None]):
+        if len(biases) == len(bias_ih):
+            bias = _stack(biases).float()
+        elif len(biases) == 2:
+            bias = biases[0].float() + biases[1]
+        else:
+            bias = torch.cat(biases).view(2, -1).sum(0, dtype=torch.float32)
+    if not saved and bias_hr[0] is not None:
+        projection_bias = _stack(bias_hr).float()
+    matrices = joined(weight_ih, call.dtype), joined(weight_hh, call.dtype)
+    projection, peepholes = joined(weight_hr, call.dtype), joined(peephole, given.states[1].dtype)
+    return Parameters(*matrices, bias, None, projection, projection_bias, peepholes), copies
 
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(list(tensors))
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
-
-
-def weights_of(call: ScanCall, given: LayerInputs) -> tuple[Weights, list[Tensor]]:
-    biases = [each.bias_ih for each in given.parameters] + [each.bias_hh for each in given.parameters]
-    present, D = [x for x in biases if x is not None], len(given.parameters)
-    bias = projection_bias = None
-    if len(present) == 2 and D == 1:
-        bias = _cast(present[0], torch.float32).add(present[1]).unsqueeze(0)
-    elif len(present) == 2 * D:
-        bias = torch.cat(present).view(2, D, -1).sum(0, dtype=torch.float32)
-    elif present:
-        bias = _stack(present).float()
-    if given.parameters[0].bias_hr is not None:
-        projection_bias = _stack([cast(Tensor, each.bias_hr) for each in given.parameters]).float()
-    return _stacked(call, given, (bias, projection_bias))
+    return tensors[0] if len(tensors) == 1 else torch.stack(list(tensors))
 
 
 def backward(
@@ -120,11 +100,17 @@ def backward(
     last: bool,
 ) -> list[Tensor]:
     """The parameters' gradients are those of `_gradient_names`, with a first axis for the directions."""
-    layer, options, (start, stop, *_) = cast(Layer, call.layer), call.options, call.options
+    layer, (start, stop, *_) = cast(Layer, call.layer), call.options
     given, (*wants_states, wants_input) = layer.take(call.inputs), wanted[:3]
     (T, B, inputs), (D, _, R) = given.input.shape, given.states[0].shape
-    weights, _ = _stacked(call, given, copies=saved[3:])
-    grad_state, grad_cell, grad_output = _with_zeros(call, given, grads)
+    weights, _ = weights_of(call, given, iter(saved[3:]))
+    *grad_states, grad_output = _with_zeros(call, given, grads)
+    if ends := _window_ends(call, D):
+        grad_states = [*map(ends.into_last_window, grad_states)]
+    if ends and start == stop:  # no kernel runs, and only a row of no steps passes a gradient on
+        found = [*map(ends.from_first_window, itertools.compress(grad_states, wants_states))]
+        zeros = [x.zero_() for x in empty_gradients(call, wanted)[len(found) :]]
+        return [grad_output.new_zeros(D, 2, 3, dtype=torch.int64), *found, *zeros]
 
     def in_window(sequence: Tensor) -> Tensor:
         return sequence if stop - start == T else sequence[start:stop]
@@ -137,53 +123,32 @@ def backward(
 
     # The projection's last P rows do not recur, so their part of the gradient is taken outside the scan.
     grad_rest = grad_hidden = None
-    if weights.projection is not None and weights.projection.shape[1] > R:
+    if weights.weight_hr is not None and weights.weight_hr.shape[-2] > R:
         grad_output, grad_rest = grad_output[..., :R], live_rows(grad_output[..., R:])
-        grad_hidden = matmul(grad_rest, weights.projection[:, R:])
+        grad_hidden = matmul(grad_rest, weights.weight_hr[None, R:])
 
-    if ends := _window_ends(call, D):
-        grad_state, grad_cell = ends.into_last_window(grad_state), ends.into_last_window(grad_cell)
-    kept = Saved(*saved[:3])
-    result = backward_scan(
-        in_window(grad_output),
-        grad_hidden,
-        grad_state,
-        grad_cell,
-        kept,
-        weights,
-        call.flags,
-        given.state_mask,
-        options,
-    )
-    found = [
-        ends.from_first_window(grad) if ends else grad
-        for grad, want in zip((result.grad_state, result.grad_cell), wants_states, strict=True)
-        if want
-    ]
-    grad_gates = result.grad_gates.flatten(1, 2)
+    done = backward_scan(call, given, weights, saved, (*grad_states, in_window(grad_output), grad_hidden))
+    found = list(itertools.compress((done.grad_initial_state_ptr, done.grad_initial_cell_ptr), wants_states))
+    found, grad_gates = [*map(ends.from_first_window, found)] if ends else found, done.grad_gates_ptr
     if wants_input:
-        by_direction = matmul(grad_gates, weights.input)
+        by_direction = matmul(grad_gates, weights.weight_ih.expand(D, -1, -1))
         total = by_direction if D == 1 else torch.add(*by_direction.unbind())
         grad_input = total.view(stop - start, B, inputs)
         found.append(grad_input if stop - start == T else F.pad(grad_input, (0, 0, 0, 0, start, T - stop)))
 
-    names = _gradient_names(layer, tuple(wanted))
-    by_name: dict[str, Any] = {"peephole": result.grad_peephole, "bias": result.grad_bias}
-    by_gate = grad_gates.mT
-    if "weight_ih" in names:
-        by_name["weight_ih"] = matmul(by_gate, live_rows(given.input))
-    if "weight_hh" in names:
-        by_name["weight_hh"] = matmul(by_gate, kept.state.flatten(1, 2))
-    if result.hidden is not None and result.grad_projection is not None:
-        grad_projection = result.grad_projection.flatten(1, 2)
-        grad_projection = (
-            grad_projection if grad_rest is None else torch.cat([grad_projection, grad_rest], -1)
-        )
-        if "weight_hr" in names:
-            by_name["weight_hr"] = matmul(grad_projection.mT, result.hidden.flatten(1, 2))
-        if "bias_hr" in names:
-            by_name["bias_hr"] = grad_projection.sum(1, dtype=torch.float32)
-    return [result.counts, *found, *[by_name[name] for name in names]]
+    by_gate, grad_projection = grad_gates.mT, done.grad_projection_ptr
+    grad_projection = grad_projection if grad_rest is None else torch.cat([grad_projection, grad_rest], -1)
+    for name in _gradient_names(layer, tuple(wanted)):
+        if name in ("weight_ih", "weight_hh"):
+            found.append(matmul(by_gate, live_rows(given.input) if name == "weight_ih" else saved[2]))
+        elif name == "weight_hr":
+            found.append(matmul(grad_projection.mT, done.hidden_ptr))
+        elif name == "peephole":
+            _, N, H = grad_states[1].shape
+            found.append(done.grad_peephole_ptr.as_strided((D, N, 3, H), (N * 3 * H, 3 * H, H, 1)).sum(1))
+        else:
+            found.append((grad_gates if name == "bias" else grad_projection).sum(1, dtype=torch.float32))
+    return [done.counts_ptr.as_strided((D, 2, 3), (6, 3, 1)), *found]
 
 
 @functools.cache
@@ -207,20 +172,18 @@ def empty_gradients(call: ScanCall, wanted: Sequence[bool]) -> list[Tensor]:
 
 def by_input(call: ScanCall, found: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
     layer, count = cast(Layer, call.layer), sum(wanted[:3])
-    names = layer.parameters
-    dtypes = dict(zip(names, [x.dtype for x in call.inputs[-len(names) :]], strict=True))
-    by_name = {}
+    names, D, by_name = layer.parameters, layer.directions, {}
+    own = dict(zip(names, call.inputs[-len(names) :], strict=True))
     for name, grad in zip(_gradient_names(layer, tuple(wanted)), found[count:], strict=True):
         if name != "bias":
-            by_name[name] = _cast(grad, dtypes[name]).unbind()
+            by_name[name] = (grad if grad.dtype == own[name].dtype else grad.to(own[name].dtype)).unbind()
             continue
         # Two `.grad`s must not share memory, or clipping would scale it twice.
-        biases = [bias for bias in ("bias_ih", "bias_hh") if bias in names]
-        copies = grad.expand(len(biases), -1, -1).to(dtypes[biases[0]], copy=True).flatten(0, 1).unbind()
-        by_name[biases[0]], by_name[biases[-1]] = copies[: layer.directions], copies[-layer.directions :]
-    places = itertools.product(range(layer.directions), names)
-    wants = wanted[-layer.directions * len(names) :]
-    return [*found[:count], *[by_name[name][d] for d, name in itertools.compress(places, wants)]]
+        biases = [bias for bias in ("bias_ih", "bias_hh") if bias in own]
+        copies = grad.expand(len(biases), -1, -1).to(own[biases[0]].dtype, copy=True).flatten(0, 1).unbind()
+        by_name[biases[0]], by_name[biases[-1]] = copies[:D], copies[-D:]
+    places = itertools.compress(itertools.product(range(D), names), wanted[-D * len(names) :])
+    return [*found[:count], *[by_name[name][d] for d, name in places]]
 
 
 def _with_zeros(call: ScanCall, given: LayerInputs, grads: Sequence[Tensor | None]) -> list[Tensor]:

@@ -8,17 +8,21 @@ from typing import NamedTuple
 
 from fusedrnn.kernels.lstm.tiles import Tiles
 from fusedrnn.kernels.runtime.device import Card
-from fusedrnn.kernels.runtime.product_plan import for_residence, product_time
+from fusedrnn.kernels.runtime.product_plan import (
+    BARRIER_TIME,
+    MOST_GROUPS,
+    SPARE_SHARED_BYTES,
+    chunk_for,
+    for_residence,
+    product_time,
+)
 from fusedrnn.kernels.runtime.tiling import RESIDENT, STEPWISE, STREAMING, Plan, ProductTiles, cdiv, round_up
 from fusedrnn.records.scan import NO_CLIP, SPLIT
 
 # With `product_time`, these model one program's step, in microseconds. The model is calculated, not fitted,
 # so it only picks the few plans that `auto` then times.
-_BARRIER_TIME = 1.8
 _CELLS_PER_TIME = 2e3
 _FEW = 3
-
-_SPARE_SHARED_BYTES = 24 * 1024  # for the compiler's layout changes and reductions
 
 
 class Problem(NamedTuple):
@@ -73,14 +77,14 @@ def _interpreted(problem: Problem) -> Plan:
 
 def _stepwise(problem: Problem, streaming: Plan) -> Plan:
     tiles = dataclasses.replace(streaming.tiles, MODE=STEPWISE)
-    groups = min(cdiv(problem.rows, tiles.BLOCK_B), 65535)  # CUDA's limit on the grid's second axis
+    groups = min(cdiv(problem.rows, tiles.BLOCK_B), MOST_GROUPS)
     return Plan(tiles, tiles.MOST_SLICES, groups, streaming.warps, 1)
 
 
 def candidates(problem: Problem, card: Card) -> Iterator[Plan]:
     """Every cooperative plan that fits the card, with at most one program for each SM."""
     room = card.sm_count // problem.directions
-    free_bytes = card.shared_bytes - _SPARE_SHARED_BYTES
+    free_bytes = card.shared_bytes - SPARE_SHARED_BYTES
     for tiles in _tilings(problem, card, RESIDENT) if _tensor_cores(problem, card) else ():
         if tiles.MOST_SLICES <= room and (plan := _resident(problem, tiles, room, free_bytes)):
             yield plan
@@ -132,6 +136,7 @@ def _tilings(problem: Problem, card: Card, mode: str) -> Iterator[Tiles]:
     else:
         most_cells = 2048
     splits = (1, 4) if problem.backward else (1,)
+    chunk = chunk_for(min(problem.H, problem.R), problem.item_bytes, mode, _tensor_cores(problem, card))
     for rows, cells, split_k in itertools.product((16, 32, 64, 128), (16, 32, 64), splits):
         half_empty = rows >= 2 * max(problem.rows, 9) or cells >= 2 * max(problem.H, 9)
         if rows * cells > most_cells or half_empty:
@@ -139,19 +144,7 @@ def _tilings(problem: Problem, card: Card, mode: str) -> Iterator[Tiles]:
         columns = cells * split_k
         if problem.projected:  # the state gets as many slices as the cells, if those are wide enough
             columns = _power_of_two(cdiv(problem.R * split_k, cdiv(problem.H, cells)), 16, 4 * cells)
-        yield _streaming_tiles(problem, rows, cells, columns, _chunk(problem, card, mode), split_k)
-
-
-def _chunk(problem: Problem, card: Card, mode: str) -> int:
-    """The deepest dot that suits the launch mode, and does not pad the depth by more than a seventh."""
-    if not _tensor_cores(problem, card):
-        return 16
-    row_bytes = 256 if mode == RESIDENT else 128
-    depth = min(problem.H, problem.R)
-    for chunk in (128, 64, 32):
-        if chunk * problem.item_bytes <= row_bytes and round_up(depth, chunk) - depth <= max(depth // 7, 15):
-            return chunk
-    return 16
+        yield _streaming_tiles(problem, rows, cells, columns, chunk, split_k)
 
 
 def _streaming_tiles(
@@ -183,7 +176,7 @@ def _streaming_tiles(
 
 def step_time(problem: Problem, card: Card, plan: Plan) -> float:
     tiles = plan.tiles
-    time = tiles.PHASES * _BARRIER_TIME * (1 if plan.group_size > 1 else 0.3)
+    time = tiles.PHASES * BARRIER_TIME * (1 if plan.group_size > 1 else 0.3)
     time += cdiv(tiles.H_SLICES, plan.group_size) * tiles.BLOCK_B * tiles.BLOCK_H / _CELLS_PER_TIME
     for slices, product in _products(tiles):
         each = product_time(product, plan, problem.rows, problem.item_bytes, _tensor_cores(problem, card))

@@ -1,5 +1,6 @@
 """Launching a kernel with little work on the host, and a scan in any of its launch modes."""
 
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def launch(
     has two conditions: every buffer is `aligned`, and every integer is typed and `do_not_specialize`.
     Otherwise a binary that assumes a value of 1, or a multiple of 16, would silently serve any other.
     """
-    dtypes = [None if buffer is None else buffer.dtype for buffer in buffers]
+    dtypes = map(getattr, buffers, repeat("dtype"), repeat(None))  # a buffer may be None
     key = kernel.fn, buffers[0].device, constants, warps, stages, cooperative, *dtypes  # type: ignore[union-attr]
     if compiled := _compiled.get(key):
         compiled[grid](buffers, *scalars, constants)

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class _Pinned(threading.local):
-    plans: tuple[Plan, ...] = ()
+    plan: Plan | None = None
 
 
 _pinned = _Pinned()
@@ -27,7 +27,7 @@ _fastest: dict[tuple[torch.device, Hashable], str] = {}  # for a class of proble
 def usable_plans(problem: Any, device: torch.device) -> list[Plan]:
     """The problem's plans, best first, without those set aside. The stepwise one always stays, and is last.
 
-    `problem` has `backward`, `item_bytes`, `shape_class()`, `plans(card, first)` and `rivals(card)`.
+    `problem` has `item_bytes`, `shape_class()`, `plans(card, first)` and `rivals(card)`.
     """
     timed = _fastest and not torch.are_deterministic_algorithms_enabled()
     first = _fastest.get((device, problem.shape_class())) if timed else None
@@ -59,13 +59,13 @@ def revision() -> int:
 
 
 @contextlib.contextmanager
-def pinned(plans: Sequence[Plan]) -> Iterator[None]:
-    """Give this thread's forward scans the first plan, and its backward scans the last, at any B."""
-    _pinned.plans = tuple(plans)
+def pinned(plan: Plan) -> Iterator[None]:
+    """Give this thread's scans this plan, at any B."""
+    _pinned.plan = plan
     try:
         yield
     finally:
-        _pinned.plans = ()
+        _pinned.plan = None
 
 
 def on_best_plan(run: Callable[[Plan], Result], problem: Any, device: torch.device) -> Result:
@@ -74,8 +74,8 @@ def on_best_plan(run: Callable[[Plan], Result], problem: Any, device: torch.devi
     A card refuses a cooperative launch when other processes hold some of its SMs. Triton reports that as
     it does any CUDA error, so a plan is blamed only if a later plan then runs.
     """
-    if _pinned.plans:
-        return run(_pinned.plans[-1 if problem.backward else 0])
+    if _pinned.plan is not None:
+        return run(_pinned.plan)
     *plans, stepwise = usable_plans(problem, device)
     refusals = []
     for plan in plans:

@@ -2,15 +2,37 @@
 
 import dataclasses
 
-from fusedrnn.kernels.runtime.tiling import OPERAND_LEFT, SPLIT_DEPTH, WEIGHTS_LEFT, Plan, ProductTiles, cdiv
+from fusedrnn.kernels.runtime.tiling import (
+    OPERAND_LEFT,
+    RESIDENT,
+    SPLIT_DEPTH,
+    WEIGHTS_LEFT,
+    Plan,
+    ProductTiles,
+    cdiv,
+    round_up,
+)
 
 # A model of one program on an H100, in microseconds. It is calculated, not fitted.
+BARRIER_TIME = 1.8
 _ROUND_TRIP_TIME = 0.15
 _BYTES_PER_TIME = 60e3
 _TENSOR_PRODUCTS_PER_TIME = 3.7e6
 _PLAIN_PRODUCTS_PER_TIME = 1.1e5
 
 _LOOKAHEAD_REGISTERS = 64  # of each thread's, for the chunks of the operand that are on their way
+SPARE_SHARED_BYTES = 24 * 1024  # for the compiler's layout changes and reductions
+MOST_GROUPS = 65535  # CUDA's limit on the grid's second axis
+DEEPEST_CHUNK = 128
+
+
+def chunk_for(depth: int, item_bytes: int, mode: str, tensor_cores: bool) -> int:
+    """The deepest dot that suits the launch mode, and does not pad the depth by more than a seventh."""
+    row_bytes = 256 if mode == RESIDENT else 128
+    for chunk in (DEEPEST_CHUNK, 64, 32) if tensor_cores else ():
+        if chunk * item_bytes <= row_bytes and round_up(depth, chunk) - depth <= max(depth // 7, 15):
+            return chunk
+    return 16
 
 
 def for_residence(product: ProductTiles, warps: int, item_bytes: int, free_bytes: int) -> ProductTiles | None:

@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fusedrnn.kernels.runtime.device import Card
-from fusedrnn.kernels.runtime.product_plan import for_residence, product_time
+from fusedrnn.kernels.runtime.product_plan import (
+    BARRIER_TIME,
+    DEEPEST_CHUNK,
+    MOST_GROUPS,
+    SPARE_SHARED_BYTES,
+    chunk_for,
+    for_residence,
+    product_time,
+)
 from fusedrnn.kernels.runtime.tiling import (
     RESIDENT,
     STEPWISE,
@@ -19,26 +27,21 @@ from fusedrnn.kernels.runtime.tiling import (
     power_of_two,
     round_up,
 )
-from fusedrnn.kernels.scan.schedule import DEEPEST_CHUNK, Schedule
-from fusedrnn.kernels.scan.spans import Span, loaded, passes_of, stored
+from fusedrnn.kernels.scan.schedule import Schedule
+from fusedrnn.kernels.scan.spans import Span, loaded, stored
 from fusedrnn.kernels.scan.tiles import LOCAL, ONE_ROW, STRIPS, Tiles
 
 # With `product_time`, these model one program's step, in microseconds. The model is calculated, not fitted.
-_BARRIER_TIME = 1.8
 _TURN_TIME = 0.3  # a turn of passes whose values come from memory
 _ACCESSES_PER_TIME = 4e3  # elements that a warp's passes load or store
 
-_SPARE_SHARED_BYTES = 24 * 1024  # for the compiler's layout changes and reductions
-_MOST_GROUPS = 65535  # CUDA's limit on the grid's second axis
 _EARLY_REGISTERS = 64  # of each thread's, for what a phase loads before it is needed
 _HELD_REGISTERS = 160  # of each thread's, for the tiles that a resident program loads and stores
 _WEIGHT_REGISTERS = 48  # of each thread's, in a program that has one row. The largest may use twice as many
 _WARPS_ON_AN_SM = 16  # that have room at once, with 128 registers a thread
 _MOST_STEPS_AHEAD = 8  # the cheapest steps take about this many to last one trip to memory
-_STRIP_WIDTH, _STRIP_ELEMENTS = (
-    16,
-    512,
-)  # a strip should have this many places, and its tile this many elements
+_STRIP_WIDTH = 16  # the places that a strip should have
+_STRIP_ELEMENTS = 512  # and the elements that its tile should have
 
 
 class Shape(NamedTuple):
@@ -75,7 +78,7 @@ def stepwise(shape: Shape, card: Card | None) -> Plan:
     products = _product_tiles(shape, card, STREAMING, 16, 16)
     tiles = _tiles(shape, STEPWISE, 16, 16, products, 16, threads=256, per_thread=2)
     programs = tiles.MOST_SLICES if shape.schedule.by_columns else max(tiles.MOST_SLICES, 16)
-    return Plan(tiles, programs, min(cdiv(shape.rows, 16), _MOST_GROUPS), 8, 1)
+    return Plan(tiles, programs, min(cdiv(shape.rows, 16), MOST_GROUPS), 8, 1)
 
 
 def pressure(plan: Plan) -> tuple[float, float]:
@@ -105,7 +108,7 @@ def candidates(shape: Shape, card: Card) -> Iterator[Plan]:
 def _plans_of_tile(
     shape: Shape, card: Card, room: int, mode: str, rows: int, columns: int, warps: int
 ) -> Iterator[Plan]:
-    schedule, free_bytes = shape.schedule, card.shared_bytes - _SPARE_SHARED_BYTES
+    schedule, free_bytes = shape.schedule, card.shared_bytes - SPARE_SHARED_BYTES
     products, slices = _product_tiles(shape, card, mode, rows, columns), _most_slices(schedule, columns)
     most_groups = min(cdiv(shape.rows, rows), room)
     if mode == RESIDENT:
@@ -140,16 +143,16 @@ def _without_products(shape: Shape, card: Card) -> Iterator[Plan]:
     schedule, width = shape.schedule, power_of_two(shape.schedule.phases[0].width)
     if schedule.by_columns:
         columns = min(width, 128)
-        rows, inputs = 128 // columns, len(schedule.inputs(*passes_of(schedule.loop)))
+        rows, inputs = 128 // columns, len(schedule.inputs(*schedule.loop.passes))
         for mode in (RESIDENT, STREAMING):
             tiles = _tiles(shape, mode, rows, columns, (), 1, threads=128, per_thread=1)
             tiles = dataclasses.replace(tiles, STEPS_AHEAD=_steps_ahead(inputs))
-            yield Plan(tiles, tiles.MOST_SLICES, min(cdiv(shape.rows, rows), _MOST_GROUPS), 4, 1)
+            yield Plan(tiles, tiles.MOST_SLICES, min(cdiv(shape.rows, rows), MOST_GROUPS), 4, 1)
         return
     rows, warps = cdiv(128, width), 4 if width <= 512 else 8
     for per_thread in (16, 8, 4, 2):
         tiles = _tiles(shape, STREAMING, rows, 1, (), 1, 32 * warps, per_thread)
-        yield Plan(tiles, 1, min(cdiv(shape.rows, rows), _MOST_GROUPS), warps, 1)
+        yield Plan(tiles, 1, min(cdiv(shape.rows, rows), MOST_GROUPS), warps, 1)
 
 
 def _of_strips(shape: Shape, card: Card | None) -> list[Plan]:
@@ -174,7 +177,7 @@ def strip_plan(shape: Shape, rows: int, elements: int, warps: int) -> Plan:
         room //= blocks[0]
     tiles = _tiles(shape, STRIPS, rows, 1, (), 1, 1, 1)
     tiles = dataclasses.replace(tiles, PASS_ROWS=rows, PASS_COLUMNS=elements, STRIP=tuple(blocks))
-    groups = min(power_of_two(cdiv(shape.rows, rows)), _MOST_GROUPS)
+    groups = min(power_of_two(cdiv(shape.rows, rows)), MOST_GROUPS)
     return Plan(tiles, math.prod(map(cdiv, sizes, blocks)), groups, warps, 1)
 
 
@@ -201,7 +204,7 @@ def _local(shape: Shape, card: Card) -> list[Plan]:
 
 def _local_plan(shape: Shape, card: Card, rows: int, least_columns: int, warps: int) -> Plan | None:
     """None if a program cannot hold that much. Tiles of 16 columns or more go to the tensor cores."""
-    schedule, threads, passes = shape.schedule, 32 * warps, passes_of(shape.schedule.loop)
+    schedule, threads, passes = shape.schedule, 32 * warps, shape.schedule.loop.passes
     parts, form = (_parts(shape, card), WEIGHTS_LEFT) if least_columns > 1 else (1, ONE_ROW)
     # The weights are packed with no padding, and `Schedule.weight_blocks` says how they are divided.
     products = [
@@ -213,7 +216,7 @@ def _local_plan(shape: Shape, card: Card, rows: int, least_columns: int, warps: 
         return sum(cdiv(rows * tiles.padded(span.width), threads) for span in spans)
 
     weights = sum(math.prod(tiles.padded_block(*block)) for block in schedule.weight_blocks)
-    room = (card.shared_bytes - _SPARE_SHARED_BYTES) // (parts * shape.item_bytes)
+    room = (card.shared_bytes - SPARE_SHARED_BYTES) // (parts * shape.item_bytes)
     if form == ONE_ROW:
         room = threads * _WEIGHT_REGISTERS * (2 if warps == 8 else 1)
     spans = loaded(*passes) + stored(*passes, mode="add")
@@ -224,7 +227,7 @@ def _local_plan(shape: Shape, card: Card, rows: int, least_columns: int, warps: 
     ahead = _steps_ahead(registers(*schedule.inputs(*passes)))
     tiles = dataclasses.replace(tiles, PASS_ROWS=1, PASS_COLUMNS=1, STEPS_AHEAD=ahead)
     # Calls with about as many rows get the same plan, which is then checked once.
-    return Plan(tiles, 1, min(power_of_two(cdiv(shape.rows, rows)), _MOST_GROUPS), warps, 1)
+    return Plan(tiles, 1, min(power_of_two(cdiv(shape.rows, rows)), MOST_GROUPS), warps, 1)
 
 
 def _steps_ahead(registers_per_step: int) -> int:
@@ -279,28 +282,18 @@ def _product_tiles(
 ) -> tuple[ProductTiles, ...]:
     products = []
     for each in shape.schedule.products:
-        chunk = _chunk(shape, card, mode, each.depth)
+        chunk = min(max(power_of_two(each.depth), 16), DEEPEST_CHUNK)  # for the interpreter
+        chunk = chunk if card is None else chunk_for(each.depth, shape.item_bytes, mode, _tensor_cores(card))
         weight_rows = power_of_two(each.pieces) * columns
         depth, parts = round_up(each.depth, chunk), _parts(shape, card)
         products.append(ProductTiles(rows, weight_rows, depth, chunk, shape.tf32, PARTS=parts))
     return tuple(products)
 
 
-def _chunk(shape: Shape, card: Card | None, mode: str, depth: int) -> int:
-    """The deepest dot that suits the launch mode, and does not pad the depth by more than a seventh."""
-    if card is None:
-        return min(max(power_of_two(depth), 16), DEEPEST_CHUNK)
-    row_bytes = 256 if mode == RESIDENT else 128
-    for chunk in (DEEPEST_CHUNK, 64, 32) if _tensor_cores(card) else ():
-        if chunk * shape.item_bytes <= row_bytes and round_up(depth, chunk) - depth <= max(depth // 7, 15):
-            return chunk
-    return 16
-
-
 def _step_time(shape: Shape, card: Card, plan: Plan) -> float:
     schedule, tiles = shape.schedule, plan.tiles
     rate = _ACCESSES_PER_TIME * plan.warps
-    time = (schedule.barriers - tiles.REPEATS) * _BARRIER_TIME * (1 if plan.group_size > 1 else 0.3)
+    time = (schedule.barriers - tiles.REPEATS) * BARRIER_TIME * (1 if plan.group_size > 1 else 0.3)
     for phase in schedule.phases:
         if phase.by_rows:
             turns = cdiv(
@@ -322,7 +315,7 @@ def _step_time(shape: Shape, card: Card, plan: Plan) -> float:
 
 
 def _held_tiles(schedule: Schedule) -> int:
-    passes = passes_of(schedule.loop)
+    passes = schedule.loop.passes
     return sum(span.width > 1 for span in loaded(*passes) + stored(*passes, mode="add"))
 
 

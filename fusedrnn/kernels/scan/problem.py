@@ -20,7 +20,6 @@ from fusedrnn.kernels.scan.local_source import LocalPrinter
 from fusedrnn.kernels.scan.schedule import Schedule
 from fusedrnn.kernels.scan.source import KernelPrinter
 from fusedrnn.kernels.scan.source_files import kernel_from
-from fusedrnn.kernels.scan.spans import passes_of
 from fusedrnn.kernels.scan.strip_source import StripPrinter
 from fusedrnn.kernels.scan.tiles import LOCAL, STRIPS, Tiles
 from fusedrnn.records.loops import Apply
@@ -35,7 +34,6 @@ class Problem(NamedTuple):
 
     shape: planner.Shape
     dtypes: tuple[torch.dtype, ...]  # of the kernel's buffers
-    backward: bool = False  # a loop does not know its direction, and is pinned to a plan by itself
 
     @property
     def item_bytes(self) -> int:
@@ -124,5 +122,5 @@ def _spills(
         local_bytes = spilled_bytes(kernel, dtypes, (0,) * 6, tiles, warps, stages, tiles.has_barriers)
     except OutOfResources:
         return math.inf
-    ops = {x.op for work in passes_of(schedule.loop) for x in work.values if isinstance(x, Apply)}
+    ops = {x.op for work in schedule.loop.passes for x in work.values if isinstance(x, Apply)}
     return max(0, local_bytes - _SINE_BYTES) if ops & {"sin", "cos"} else local_bytes

@@ -23,13 +23,13 @@ from typing import NamedTuple
 
 import torch
 
+from fusedrnn.kernels.runtime.product_plan import DEEPEST_CHUNK
 from fusedrnn.kernels.runtime.tiling import round_up
 from fusedrnn.kernels.scan.heads import Heads, fold_heads
-from fusedrnn.kernels.scan.spans import Span, loaded, passes_of, products_of, span_of, stored, written_buffers
+from fusedrnn.kernels.scan.spans import Span, loaded, products_of, span_of, stored, written_buffers
 from fusedrnn.kernels.scan.strips import Strips
 from fusedrnn.records.loops import Load, Loop, Pass, Product, Stage, Store
 
-DEEPEST_CHUNK = 128  # each operand is padded to a multiple of this, so that it suits any product's tiles
 _MOST_PIECES = 8  # a product with more gates than this would need too tall a tile of weights
 _MOST_CUTS = 32  # of one pass. Each piece is printed separately, unless it is a head's
 
@@ -89,7 +89,8 @@ class Schedule:
         self.barriers = len(self.phases) - 1 + self.rows_first
         self.products = [product for phase in self.phases for product in phase.products]
 
-        # All the scratch buffers lie side by side in one tensor, and the operands in another.
+        # All the scratch buffers lie side by side in one tensor, and the operands in another. Each operand
+        # is padded so that it suits any product's chunks.
         self.offsets: dict[int, int] = {}
         self.row_lengths = {} if self.strips else {"scratch": 0, "operand": 0}
         for index in sorted(written_buffers(self.loop)):
@@ -130,14 +131,14 @@ class Schedule:
     @functools.cached_property
     def adjacent(self) -> int:
         """The adjacent columns that a thread holds: as many as every float32 access can move at once."""
-        passes = passes_of(self.loop)
+        passes = self.loop.passes
         spans = [span for span in loaded(*passes) + stored(*passes) if span.width > 1]
         given_widths = [self.loop.buffers[span.buffer].width for span in spans if span.buffer in self.given]
         return math.gcd(4, *given_widths, *(span.start for span in spans), *(span.width for span in spans))
 
 
 def _length(loop: Loop) -> int:
-    return sum(len(work.values) + len(work.stores) for work in passes_of(loop))
+    return sum(len(work.values) + len(work.stores) for work in loop.passes)
 
 
 def _split_at_first_product(loop: Loop) -> tuple[list[Pass], Loop]:
@@ -153,7 +154,7 @@ def _may_repeat(opening: Sequence[Pass], rest: Loop) -> bool:
     They all store the same values, and only the first adds to the sums over time.
     """
     results = [Span(each.result, 0, rest.buffers[each.result].width) for each in products_of(rest)]
-    later = [span for span in stored(*passes_of(rest)) + results if rest.buffers[span.buffer].kind != "carry"]
+    later = [span for span in stored(*rest.passes) + results if rest.buffers[span.buffer].kind != "carry"]
     if any(rest.buffers[span.buffer].kind != "sequence" for span in stored(*opening, mode="add")):
         return False
     return not any(span.overlaps(later) for span in loaded(*opening) + stored(*opening))
@@ -179,14 +180,14 @@ def _phases(loop: Loop, by_columns: bool, rows_first: bool) -> list[Phase]:
 
 def _piece_width(loop: Loop, buffer: int) -> int:
     """The widest equal pieces of a buffer such that no pass uses a part of one."""
-    passes = passes_of(loop)
+    passes = loop.passes
     spans = [span for span in loaded(*passes) + stored(*passes) if span.buffer == buffer]
     return math.gcd(loop.buffers[buffer].width, *(n for span in spans for n in (span.start, span.width)))
 
 
 def _columns_are_independent(loop: Loop) -> bool:
     """Whether all that the loop writes is always used in the same pieces, column for column."""
-    passes, written = passes_of(loop), written_buffers(loop)
+    passes, written = loop.passes, written_buffers(loop)
     spans = {span for span in loaded(*passes) + stored(*passes) if span.buffer in written}
     if any(span.width == 1 for span in spans):  # a sum, or a value that other columns may read
         return False
@@ -231,7 +232,7 @@ def _separate_adds(work: Pass) -> Iterator[Pass]:
 
 def _cut_to_one_width(loop: Loop) -> Loop:
     """Cut a pass over all the gates or heads into one for each, so that it lines up with the others."""
-    passes = passes_of(loop)
+    passes = loop.passes
     width = math.gcd(*(work.width for work in passes))
     if stored(*passes, mode="sum") or any(work.width > _MOST_CUTS * width for work in passes):
         return loop

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence
 from fusedrnn.kernels.runtime.tiling import cdiv, power_of_two
 from fusedrnn.kernels.scan.pass_source import PassPrinter
 from fusedrnn.kernels.scan.schedule import Phase, SlicedProduct
-from fusedrnn.kernels.scan.spans import Span, loaded, passes_of, stored
+from fusedrnn.kernels.scan.spans import Span, loaded, stored
 from fusedrnn.kernels.scan.tiles import LOCAL
 
 # The first decorator sets two of the compiler's options. No product may be fused with a sum: a cell such as
@@ -174,7 +174,7 @@ class KernelPrinter(PassPrinter):
                 self.print_wide_pass(work)
 
     def _steps_in_registers(self) -> None:
-        passes = passes_of(self.schedule.loop)
+        passes = self.schedule.loop.passes
         self._name_tile()
         for span in loaded(*passes):
             if self.kind(span) in ("shared", "sequence", "carry"):
@@ -212,7 +212,7 @@ class KernelPrinter(PassPrinter):
 
         A single queue of inputs would not do: to move a value up the queue, a thread must wait for its load.
         """
-        count, spans = self.tiles.STEPS_AHEAD, self.schedule.inputs(*passes_of(self.schedule.loop))
+        count, spans = self.tiles.STEPS_AHEAD, self.schedule.inputs(*self.schedule.loop.passes)
         ahead = {x: [self.assign(self._input(x, str(n)), "ahead") for n in range(count)] for x in spans}
         with self.block(f"for stretch in tl.range(first_step, last_step, {count}, {PLAIN})"):
             queues = {span: [self.assign(name, "queued") for name in names] for span, names in ahead.items()}

@@ -59,13 +59,9 @@ def stored(*passes: Pass, mode: str | None = None) -> list[Span]:
     return list(dict.fromkeys(spans))
 
 
-def passes_of(loop: Loop) -> list[Pass]:
-    return loop.passes
-
-
 def products_of(loop: Loop) -> list[Product]:
     return [product for stage in loop.stages for product in stage.products]
 
 
 def written_buffers(loop: Loop) -> set[int]:
-    return {span.buffer for span in stored(*passes_of(loop))} | {each.result for each in products_of(loop)}
+    return {span.buffer for span in stored(*loop.passes)} | {each.result for each in products_of(loop)}

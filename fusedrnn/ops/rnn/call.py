@@ -146,7 +146,7 @@ def result_dtypes(
     cell = hx[1] if hx is not None and len(hx) == 2 else None
     for kind, tensors in (("parameter", parameters), ("hidden", hx or ())):
         for x in tensors:
-            if x is None:
+            if x is None or (x.dtype == dtype and x.device == device):
                 continue
             if x.device != device:
                 raise RuntimeError(
@@ -154,7 +154,7 @@ def result_dtypes(
                     f"found input tensor at {device} and {kind} tensor at {x.device}"
                 )
             castable = asked is not None and x.is_floating_point() and x.dtype != torch.float64
-            if x.dtype != dtype and not castable and not (x.dtype == torch.float32 and x is cell):
+            if not castable and not (x.dtype == torch.float32 and x is cell):
                 raise RuntimeError(
                     f"Input and {kind} tensors are not the same dtype, "
                     f"found input tensor with {dtype} and {kind} tensor with {x.dtype}"

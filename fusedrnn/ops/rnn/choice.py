@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from fusedrnn import torch_compat
-from fusedrnn.dispatch import autotune, backend, gpu
+from fusedrnn.dispatch import autotune, backend, gpu, plans
 from fusedrnn.ops.limits import autocast_dtype
 from fusedrnn.ops.options import OPTIONS
 from fusedrnn.ops.rnn import layer, short
@@ -44,12 +44,31 @@ def choose(call: StackCall, *, cell: bool = False) -> backend.Choice:
 
 
 def _passes_check(call: StackCall, backward: bool) -> bool:
-    """Each bucket may get tiles of its own."""
+    layout, data, options = call.layout, call.layout.data, call.options
+    # Each bucket may get tiles of its own.
     sizes = [(steps, rows.stop - rows.start) for rows, steps in call.buckets()]
-    for steps, rows in sizes or [(call.layout.steps, call.layout.rows)]:
-        if rows and not layer.passes_check(call, int(steps), int(rows), backward):
-            return False
-    return True
+    sizes = sizes or [(int(layout.steps), int(layout.rows))]
+
+    def check() -> bool:
+        return all(layer.passes_check(call, steps, rows, backward) for steps, rows in sizes if rows)
+
+    if "grad_window" in options or call.flags is not None or torch.jit.is_tracing():
+        return check()
+    # Describing each layer's scan takes long, so a call that is like an earlier one gets the same verdict.
+    tensors = [(x.dtype, x.requires_grad) for x in (data, *(call.hx or ()))]
+    weights = [(x.shape, x.dtype, x.requires_grad) for x in call.parameters()]
+    modes = backward, torch.is_grad_enabled(), autocast_dtype(data.device), layout.packed is None
+    settings = (
+        call.mode,
+        len(call.layers),
+        call.decay,
+        call.bounds,
+        options.get("clip_mode"),
+        options.get("bptt_steps"),
+    )
+    return plans.remembered(
+        (*sizes, data.device, *tensors, *weights, modes, settings, *options), data.device, check
+    )
 
 
 def _timed_winner(call: StackCall) -> str | None:

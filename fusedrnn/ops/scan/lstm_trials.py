@@ -1,6 +1,6 @@
 """What `dispatch.plans` needs to check and time the hand-written LSTM."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -90,31 +90,42 @@ class _Kernel(NamedTuple):
 
     def fault(self, plan: Any) -> str | None:
         # These rows fill every group of programs, and give one group a second batch tile.
-        rows, kernel = plan.groups * plan.tiles.BLOCK_B + 1, launchers("triton", "lstm.passes")
+        rows = plan.groups * plan.tiles.BLOCK_B + 1
 
         def trial(draw: Draw) -> Sequence[Tensor]:
             call = _draw_call(self.variant, plans.CHECKED_STEPS, rows, draw)
-            wanted = [x.requires_grad for x in call.inputs]
-            if draw.oracle:
-                results = as_loop.run(call._replace(dtype=torch.float64), None)
-                return (
-                    draw.gradients(results, [x for x in call.inputs if x.requires_grad])
-                    if self.forward_plan
-                    else results
-                )
-            with plans.pinned(self.forward_plan or plan, plan), torch.no_grad():
-                found = kernel.forward(call, self.variant.backward)
-                if self.forward_plan is None:
-                    return found[:3]
-                _, *grads = kernel.backward(call, draw.upstream(found[:3]), found[3:], wanted, last=True)
-                return kernel.by_input(call, grads, wanted)
+            if not draw.oracle:
+                return self._work(call, draw)(plan)
+            results = as_loop.run(call._replace(dtype=torch.float64), None)
+            leaves = [x for x in call.inputs if x.requires_grad]
+            return draw.gradients(results, leaves) if self.forward_plan else results
 
         return self_check.difference(trial, self.device, self.variant.dtype)
 
-    def timed_work(self, rows: int) -> Any:
+    def timed_work(self, rows: int) -> Callable[[Any], object]:
         steps = plans.timed_steps(self.variant.layer.directions * rows * self.variant.shapes[1][0])
-        call = _draw_call(self.variant, steps, rows, Draw(self.device, self.variant.dtype, oracle=False))
-        return launchers("triton", "lstm.timing").scan_to_time(call, self.forward_plan)
+        draw = Draw(self.device, self.variant.dtype, oracle=False)
+        return self._work(_draw_call(self.variant, steps, rows, draw), draw)
+
+    def _work(self, call: ScanCall, draw: Draw) -> Callable[[Any], Sequence[Tensor]]:
+        """A function that runs this pass on a given plan, and returns its results or its gradients."""
+        kernel, wanted = launchers("triton", "lstm.passes"), [x.requires_grad for x in call.inputs]
+
+        def forward(plan: Any, count: int | None = 3) -> Sequence[Tensor]:
+            with plans.pinned(plan), torch.no_grad():
+                return kernel.forward(call, self.variant.backward)[:count]
+
+        if self.forward_plan is None:
+            return forward
+        state, cell, output, *saved = forward(self.forward_plan, count=None)
+        upstream = draw.upstream([state, cell, output])
+
+        def backward(plan: Any) -> Sequence[Tensor]:
+            with plans.pinned(plan), torch.no_grad():
+                _, *grads = kernel.backward(call, upstream, saved, wanted, last=False)
+                return kernel.by_input(call, grads, wanted)
+
+        return backward
 
 
 def _draw_call(variant: _Variant, T: int, B: int, draw: Draw) -> ScanCall:

@@ -163,6 +163,11 @@ class Pass:
         in_order = all(x.strides in ((0,), (1,)) for x in self.accesses)
         return in_order and all(x.strides == strides.get(x.mode) for x in self.stores)
 
+    def span(self, access: Load | Store) -> range:
+        """From the first column of an access to its last."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, access.strides, strict=True))
+        return range(access.start, access.start + reach + 1)
+
     def with_accesses(self, change: Callable[[Any], Any]) -> "Pass":
         """The pass with `change(access)` in place of each load and store."""
         values = tuple(change(value) if isinstance(value, Load) else value for value in self.values)
@@ -218,18 +223,19 @@ class Loop:
         return hashlib.sha256(repr(self).encode()).hexdigest()[:32]
 
     def may_overwrite(self, read: int, written: int) -> bool:
-        """Whether two step buffers may share their memory, where a row's passes run one after another.
+        """Whether two step buffers, or the halves of a carry, may share their memory.
 
-        They may if no column of `read` is loaded once that column of `written` has been stored.
+        They may if a row's passes run one after another, and no column of `read` is loaded once that column
+        of `written` has been stored.
         """
         stored: list[range] = []
-        for work in (work for stage in self.stages for work in stage.passes):
-            own = [range(x.start, x.start + work.width) for x in work.stores if x.buffer == written]
+        for work in self.passes:
+            own = [x for x in work.stores if x.buffer == written]
             for load in (x for x in work.values if isinstance(x, Load) and x.buffer == read):
-                span = range(load.start, load.start + (1 if load.broadcast else work.width))
-                # Within a pass, a column is loaded just before the same column is stored.
-                others = stored + [each for each in own if each != span]
+                # Within a pass, a column is loaded just before the same column is set.
+                apart = [x for x in own if (x.start, x.strides, x.mode) != (load.start, load.strides, "set")]
+                span, others = work.span(load), stored + [*map(work.span, apart)]
                 if any(span.start < other.stop and other.start < span.stop for other in others):
                     return False
-            stored += own
-        return self.plain and self.buffers[read] == self.buffers[written]
+            stored += map(work.span, own)
+        return self.buffers[read] == self.buffers[written]

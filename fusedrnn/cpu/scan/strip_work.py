@@ -30,11 +30,9 @@ from fusedrnn.records.loops import PRIVATE, STRETCH, Constant, Load, Loop, Pass,
 _FLOATS = ir.FloatType().as_pointer()
 STRIP_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), _FLOATS, *[I64] * 5])
 
-_STATE_FLOATS = 1 << 12  # of a strip's widest carry. Both of its halves then fit the first-level cache
-_STEPS_AHEAD, _MOST_PREFETCHED = (
-    4,
-    256,
-)  # a strip's share of a step is too short for the processor to prefetch
+_STATE_FLOATS = 1 << 12  # of a strip's widest carry, which then takes half of the first-level cache
+_STEPS_AHEAD = 4  # a strip's share of a step is too short for the processor to prefetch
+_MOST_PREFETCHED = 256
 _OUTSIDE = -1  # in place of a buffer: the tensor at the other end of a carry's copy
 _Passes = list[tuple[Pass, Pass]]  # each as the loop has it, and as a strip has it
 
@@ -97,17 +95,18 @@ class _Strip:
         restored = [carry for carry, _ in loop.kept if loop.replay]
         self.carries = [k for k, x in enumerate(loop.buffers) if x.kind == "carry" and k not in restored]
         self.kinds = {k: buffer.kind for k, buffer in enumerate(loop.buffers)}
-        self.own: dict[int, tuple[Any, int]] = {}  # for each buffer in `memory`, its start and a copy's size
+        self.own: dict[int, tuple[Any, int]] = {}  # for each buffer in `memory`, its start and its copies' stride
         for index, buffer in enumerate(loop.buffers):
             if buffer.kind in PRIVATE:
-                copies = {"carry": 2, "replayed": STRETCH}.get(buffer.kind, 1)
+                halves = 2 if buffer.kind == "carry" and not loop.may_overwrite(index, index) else 1
+                copies = STRETCH if buffer.kind == "replayed" else halves
                 self._allocate(index, self._in_memory(index, buffer.width), copies)
         self.staged: dict[tuple[Access, tuple[int, ...]], Access] = {}
         self.opening: list[Pass] = []  # these run before the first step, and the next after the last
         self.closing: list[Pass] = []
 
     def _allocate(self, buffer: int, size: int, copies: int = 1) -> None:
-        self.own[buffer] = self.b.gep(self.memory, [I64(self.floats)]), row_stride(size)
+        self.own[buffer] = self.b.gep(self.memory, [I64(self.floats)]), row_stride(size) * (copies > 1)
         self.floats += copies * row_stride(size)
 
     def _in_memory(self, buffer: int, columns: int) -> int:

@@ -42,9 +42,7 @@ class Span(NamedTuple):
 
 
 def span_of(access: Load | Store, work: Pass) -> Span:
-    """From the first column of an access to its last."""
-    reach = sum((size - 1) * stride for size, stride in zip(work.shape, access.strides, strict=True))
-    return Span(access.buffer, access.start, 1 + reach)
+    return Span(access.buffer, access.start, len(work.span(access)))
 
 
 def loaded(*passes: Pass) -> list[Span]:

@@ -167,7 +167,7 @@ def _written_over(schedule: Forward | Backward) -> dict[Source, Source]:
         pairs = [
             (x, ACTIVATIONS) for x in sources if x and x.role == "gradient" and ACTIVATIONS not in read_later
         ]
-    for written, read in pairs:
+    for written, read in pairs if loop.plain else ():
         if (
             written in sources
             and read in sources

@@ -77,6 +77,7 @@ sparse_values = _find("torch:Tensor._values")
 tensor_without_data = _find("torch:Tensor._make_wrapper_subclass")
 forbid_data_pointer = _find("torch:_C._set_throw_on_mutable_data_ptr")
 without_torch_function = _find("torch:_C.DisableTorchFunction")
+without_autocast = _find("torch:_C._DisableAutocast")
 no_torch_function = _find("torch:_C._disabled_torch_function_impl")
 _tree_map_only = _find("torch.utils._pytree:tree_map_only")
 _forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled")
@@ -105,6 +106,18 @@ def unrecorded_no_grad() -> Iterator[None]:
     finally:
         with without_torch_function():
             mode.__exit__(None, None, None)
+
+
+def example_value(value: Any) -> Any:
+    """What a symbolic number is in the call that is being compiled. Anything else is returned as it is."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat):
+        return value
+    return int(value) if value.node.hint is None else value.node.hint
+
+
+def outside_program() -> Any:
+    """A context in which work on fake tensors leaves no node in the program that is being traced."""
+    return _find("torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing")()
 
 
 def outputs_of(node: Any) -> list[Any]:

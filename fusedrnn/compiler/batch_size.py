@@ -19,7 +19,8 @@ def does_the_same(first: Recorded, second: Recorded) -> bool:
 
 def _work(recorded: Recorded) -> tuple[Any, ...]:
     record, step, _ = recorded
-    return step.graph, [_work_on_a_row(call, step, record.specs[0].shape[0]) for call in step.split.hoisted]
+    hoisted = [_work_on_a_row(call, step, record.specs[0].shape[0]) for call in step.split.hoisted]
+    return step.graph, record.numbers, hoisted
 
 
 def _work_on_a_row(call: Call, step: CompiledStep, rows: int) -> tuple[Any, ...]:

@@ -2,12 +2,17 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-from fusedrnn.compiler import graph_text
+import torch
+
+from fusedrnn.compiler import graph_text, reuse
+from fusedrnn.compiler.capture import symbolic
 from fusedrnn.compiler.capture.calls import Record
 from fusedrnn.compiler.capture.signatures import isolated
 from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.graph import Input
 from fusedrnn.compiler.lower import hoist
 from fusedrnn.compiler.lower.differentiate import differentiate
 from fusedrnn.compiler.lower.gradient_flow import Sources
@@ -19,11 +24,13 @@ from fusedrnn.compiler.schedule.before import multiplies_in_loop, with_products_
 MOST_CALLS = 1000  # of PyTorch, in a step
 MOST_EXPRESSIONS = 5000  # in a step and its derivative
 _MOST_REMEMBERED = 2000  # a number that changes at every call makes a new record each time
+_MOST_ALIKE = 16  # lowered records with one outline, as the same cell has at several widths
 
 
 class CompiledStep(NamedTuple):
     split: hoist.Split
     bindings: tuple[Binding, ...]  # one for each of the graph's inputs
+    inputs: tuple[Input, ...]
     graph: str  # as text
     sources: tuple[Sources, ...]  # for each result
     integers: IntegerWork | None  # if only the values of a call can tell whether its integers are exact
@@ -32,18 +39,55 @@ class CompiledStep(NamedTuple):
 
 
 _outcomes: dict[Record, CompiledStep | Unsupported] = {}
+_lowered: dict[Hashable, list[tuple[Record, CompiledStep | Unsupported]]] = {}  # by their outline
 
 
 def compile_step(record: Record) -> CompiledStep:
     """Raises `Unsupported`. Both outcomes are remembered."""
+    if torch.compiler.is_compiling():
+        example = symbolic.example_of(record)
+        step = _remembered(example)
+        if not _serves(example, step, record):
+            symbolic.fix(record.specs)
+        return _with_calls_of(record, example, step)
+    return _remembered(record)
+
+
+def _remembered(record: Record) -> CompiledStep:
     outcome = _outcomes.get(record)
     if outcome is None:
         if len(_outcomes) >= _MOST_REMEMBERED:
             _outcomes.clear()
-        outcome = _outcomes[record] = _outcome(record)
+        outcome = _outcomes[record] = _reused(record)
     if isinstance(outcome, Unsupported):
         raise Unsupported(*outcome.args).at(outcome.line)
     return outcome
+
+
+def _reused(record: Record) -> CompiledStep | Unsupported:
+    """Lower the record, unless an earlier one differs only in its numbers or its batch size."""
+    if len(_lowered) >= _MOST_REMEMBERED:
+        _lowered.clear()
+    alike = _lowered.setdefault(reuse.outline(record), [])
+    for old, outcome in alike[:]:
+        if _serves(old, outcome, record):
+            return outcome if isinstance(outcome, Unsupported) else _with_calls_of(record, old, outcome)
+    outcome = _outcome(record)
+    alike[:] = [(record, outcome), *alike][:_MOST_ALIKE]
+    return outcome
+
+
+def _serves(old: Record, outcome: CompiledStep | Unsupported, new: Record) -> bool:
+    if isinstance(outcome, Unsupported):  # it may compile at another size
+        return old.specs == new.specs
+    return reuse.holds_for_batch(old, [*zip(outcome.bindings, outcome.inputs, strict=True)], new)
+
+
+def _with_calls_of(new: Record, old: Record, step: CompiledStep) -> CompiledStep:
+    """The hoisted calls run in PyTorch, so they need the new record's own arguments."""
+    twins: dict[Any, Any] = dict(zip(old.calls, new.calls, strict=True))
+    hoisted, core = (tuple(twins[call] for call in calls) for calls in step.split[:2])
+    return step._replace(split=step.split._replace(hoisted=hoisted, core=core))
 
 
 def _outcome(record: Record) -> CompiledStep | Unsupported:
@@ -90,4 +134,6 @@ def _compile(record: Record, hoist_everything: bool, by_axes: bool) -> CompiledS
     unsure = None if integers.is_exact(dict.fromkeys(integers.given.values(), math.inf)) else integers
     bindings, text = tuple(lowered.inputs.bindings), graph_text.to_text(result)
     multiplies = multiplies_in_loop(with_products_before(result)[0])
-    return CompiledStep(split, bindings, text, lowered.sources, unsure, result.has_axes(), multiplies)
+    return CompiledStep(
+        split, bindings, result.inputs, text, lowered.sources, unsure, result.has_axes(), multiplies
+    )

@@ -18,6 +18,7 @@ class Call(NamedTuple):
     outputs: tuple[int, ...]
     grad_enabled: bool
     line: Line
+    first_number: int = 0  # where its signature's `numbers` start among the record's
 
 
 class FunctionCall(NamedTuple):
@@ -39,6 +40,12 @@ class Record(NamedTuple):
     requires_grad: tuple[int, ...]  # among the state, the inputs and the tensors closed over
     calls: tuple[Call | FunctionCall, ...]
     results: tuple[int, ...]  # the new state, and then the outputs
+    numbers: tuple[float, ...] = ()  # those of all the calls' signatures
+
+    def closing_over_numbers(self) -> "Record":
+        """The record that is lowered. The last tensor that it closes over holds its `numbers`."""
+        spec = Spec((len(self.numbers),), (1,), torch.float32)
+        return self._replace(specs=(*self.specs, spec), closed_over=(*self.closed_over, len(self.specs)))
 
     def with_states(self, states: Sequence[Tensor]) -> "Record":
         """A record of zeros, as it would have been for these states of the same shapes."""

@@ -50,18 +50,18 @@ def record(
         failure = error if isinstance(error, Unsupported) else TracingError(f"tracing it raised {error!r}")
         raise (recorder.failure or failure).at(_last_line(recorder)) from None
 
-    numbers = tuple(recorder.closed_over.values())
+    read = tuple(recorder.closed_over.values())
     closed_over = [recorder.read[key] for key in recorder.closed_over]
-    given = [*enumerate((*states, *inputs)), *zip(numbers, closed_over, strict=True)]
+    given = [*enumerate((*states, *inputs)), *zip(read, closed_over, strict=True)]
     # An exported program may later get inputs that require a gradient.
     wanting = [k for k, x in given if x.requires_grad or (exporting and has_gradients(x.dtype))]
     requires_grad = tuple(wanting) if recorder.differentiable else ()
-    specs, calls = tuple(recorder.specs), tuple(recorder.calls)
+    specs, calls, numbers = tuple(recorder.specs), tuple(recorder.calls), tuple(recorder.numbers)
     if history is None:
         recorder.release_placeholders()
     else:
         history.release, recorder.history = recorder.release_placeholders, None
-    return Record(specs, len(states), len(inputs), numbers, requires_grad, calls, results), closed_over
+    return Record(specs, len(states), len(inputs), read, requires_grad, calls, results, numbers), closed_over
 
 
 def run_with_history(
@@ -86,7 +86,8 @@ def _run(
     assignments: Assignments | None,
 ) -> tuple[int, ...]:
     def placeholder(tensor: Tensor, shape: Sequence[int]) -> Placeholder:
-        return recorder.placeholder(_contiguous(tuple(map(int, shape)), recorder.dtype_of(tensor)))
+        spec_of = _contiguous.__wrapped__ if recorder.is_symbolic else _contiguous  # a symbol has no hash
+        return recorder.placeholder(spec_of(recorder.sizes(shape), recorder.dtype_of(tensor)))
 
     arguments = [placeholder(x, x.shape) for x in states], [placeholder(x, x.shape[1:]) for x in inputs]
     given_states = tuple(arguments[0])  # the step may change the list

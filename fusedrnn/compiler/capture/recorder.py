@@ -9,7 +9,7 @@ import operator
 import re
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusedrnn import torch_compat
-from fusedrnn.compiler.capture import tracing
+from fusedrnn.compiler.capture import symbolic, tracing
 from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.compiler.capture.calls import Call, per_step_copy
 from fusedrnn.compiler.capture.harmless import is_extension
@@ -118,7 +118,10 @@ class Recorder(TorchFunctionMode):
         self.function_calls = function_calls
         self.device, self.autocast, self.reference = device, autocast, weakref.ref(self)
         self.differentiable = torch.is_grad_enabled()
+        self.is_symbolic = torch.compiler.is_compiling()
+        self.signature_of = symbolic.signature_of if self.is_symbolic else signature_of
         self.specs: list[Spec] = []
+        self.numbers: list[Any] = []
         self.calls: list[Any] = []
         self.failure: Unsupported | None = None  # kept here too, in case the step catches the exception
         self.line: Line = None  # of the call that is being taken
@@ -161,7 +164,7 @@ class Recorder(TorchFunctionMode):
         """
         shape, strides, dtype = spec
         requires_grad = self.differentiable and number is None and has_gradients(dtype)
-        kind = spec, requires_grad, self.device, torch.is_inference_mode_enabled()
+        kind = self.is_symbolic or (spec, requires_grad, self.device, torch.is_inference_mode_enabled())
         try:
             tensor = _spares[kind].pop()
         except (KeyError, IndexError):
@@ -179,7 +182,7 @@ class Recorder(TorchFunctionMode):
 
     def release_placeholders(self) -> None:
         """Leave them for later records, unless a custom Function or an exporter may have marked them."""
-        if not (self.met_function or torch.compiler.is_compiling()):
+        if not (self.met_function or self.is_symbolic):
             if len(_spares) > _MOST_KINDS:
                 _spares.clear()
             for tensor in self.placeholders:
@@ -193,7 +196,10 @@ class Recorder(TorchFunctionMode):
             self.refuse("it fills a new tensor through a view: join the parts with torch.cat instead")
         if tensor.layout is not torch.strided or tensor.is_nested:
             self.refuse("it uses a sparse or nested tensor")
-        return Spec(tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride())), self.dtype_of(tensor))
+        return Spec(self.sizes(tensor.shape), self.sizes(tensor.stride()), self.dtype_of(tensor))
+
+    def sizes(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(sizes if self.is_symbolic else map(int, sizes))
 
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
         """Under autocast, a step is traced in float32."""
@@ -258,10 +264,11 @@ class Recorder(TorchFunctionMode):
             like = self.like(like)
             args = (*args[:position], like, *args[position + 1 :])
 
-        signature, tensors = signature_of(function, args, kwargs, self.spec_of)
+        signature, tensors = self.signature_of(function, args, kwargs, self.spec_of)
         varies = signature.random or Placeholder in map(type, tensors)
         if not self.has_state and signature.name in MAKE_ZEROS and signature.outputs:
-            varies = signature.outputs[0].spec.shape[:1] == self.specs[0].shape[:1]  # it may be the state
+            shape = signature.outputs[0].spec.shape
+            varies = bool(shape) and symbolic.known(shape[0] == self.specs[0].shape[0])  # it may be the state
         if self.history is None:
             return self.note(signature, tensors) if varies else self.run(signature, tensors)
         read = [x for x in tensors if x is not like or (position and x is args[0])]
@@ -325,14 +332,18 @@ class Recorder(TorchFunctionMode):
             result: Any = tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]
             results.append(result)
             outputs.append(inputs[aliases] if is_argument else result.number)  # type: ignore[index]
-        self.calls.append(Call(signature, tuple(inputs), tuple(outputs), torch.is_grad_enabled(), self.line))
+        tensors_of_call = tuple(inputs), tuple(outputs)
+        self.calls.append(
+            Call(signature, *tensors_of_call, torch.is_grad_enabled(), self.line, len(self.numbers))
+        )
+        self.numbers += signature.numbers
         return filled(signature.result, iter(results))
 
     def replace(self, target: Tensor, owner: int) -> Placeholder:
         """From now on, a placeholder stands for this real tensor, which a noted call is about to change."""
         original = target if target.requires_grad else target.detach()
         copy = self.replaced[id(target)] = self.note(
-            *signature_of(per_step_copy, (original,), {}, self.spec_of)
+            *self.signature_of(per_step_copy, (original,), {}, self.spec_of)
         )
         self.outdated.update(key for key, other in self.owners.items() if other == owner)
         if copy.requires_grad:  # the step still holds `target`, and may pass it to a custom Function

@@ -16,7 +16,15 @@ from fusedrnn.compiler.errors import Unsupported
 Result = TypeVar("Result")
 
 PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm", "mv", "addmv"])  # of ATen
+RESHAPES = frozenset("view view_as reshape reshape_as flatten unflatten ravel".split())
 
+# Each number among the arguments of these is an operand, which a kernel can read at run time. `clamp` is not
+# here, because its gradient at a bound depends on whether that bound is a number or a tensor.
+_ARITHMETIC = frozenset(
+    "add sub __rsub__ mul div true_divide __rdiv__ lerp lt le gt ge where masked_fill leaky_relu".split()
+)
+_WITH_FRACTIONS = frozenset(["pow", "layer_norm", "group_norm"])  # a size, or a power such as 2, selects code
+_LARGEST = torch.finfo(torch.float32).max
 _MOST_SIGNATURES = 20_000  # a number that changes at every call makes a new one each time
 _FILLER = 0.5  # inside the domain of nearly every function
 _PLAIN = frozenset([int, float, bool, str, type(None)])
@@ -40,6 +48,10 @@ class Spec(NamedTuple):
         memory = torch.full((max(last + 1, 0),), _FILLER if has_gradients(self.dtype) else 0)
         return memory.to(self.dtype).as_strided(self.shape, self.strides)
 
+    def outline(self) -> Hashable:
+        """PyTorch treats sizes of 0 and 1 in ways of their own, and all others alike."""
+        return self.dtype, *[size if size < 2 else 2 for size in self.shape]
+
 
 class Output(NamedTuple):
     spec: Spec
@@ -62,6 +74,9 @@ class Signature:
     counts_ids: bool = False  # its gradient is divided by how often each id occurs in the call
     reads_values: bool = False  # a Python object or a shape that it returns depends on a tensor's values
     error: str | None = None
+    family: Hashable = None  # the same for calls that differ only in their sizes and numbers
+    operands: Sequence[int] = ()  # where `numbers` are among the leaves of the arguments
+    example: "Signature | None" = None  # the same call without symbols, if this one has any
 
     @functools.cached_property
     def name(self) -> str:
@@ -71,6 +86,24 @@ class Signature:
     def multiplies(self) -> bool:
         """Whether it runs one of the ops that autocast narrows."""
         return bool(self.ops & (PRODUCTS | {"convolution"}))
+
+    @functools.cached_property
+    def numbers(self) -> list[Any]:
+        """The arguments that the graph takes as an input, so that changing one compiles nothing."""
+        return [x for place, x in enumerate(leaves(self.arguments)) if place in self.operands]
+
+    @functools.cached_property
+    def outline(self) -> Hashable:
+        return self.family, self.operands, *self.selecting(), *[output[1:] for output in self.outputs]
+
+    def selecting(self) -> list[Any]:
+        """The arguments that select the code. A draw runs in PyTorch, and a result shows its own shape."""
+        if self.random or self.name in RESHAPES or self.name in ("expand", "broadcast_to"):
+            return []
+        return [x for place, x in enumerate(leaves(self.arguments)) if place not in self.operands]
+
+    def integers(self) -> list[Any]:
+        return [x for x in leaves(self.arguments) if isinstance(x, int | torch.SymInt)]
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         args, kwargs = filled(self.arguments, iter(tensors))
@@ -124,6 +157,7 @@ def isolated(work: Callable[[], Result]) -> Result:
 
 
 _signatures: dict[Hashable, Signature] = {}
+_families: dict[Hashable, Signature] = {}  # the first of each
 
 
 def signature_of(
@@ -140,10 +174,37 @@ def signature_of(
     if signature is None:
         if len(_signatures) >= _MOST_SIGNATURES:
             _signatures.clear()
-        signature = Signature(function, template_of((args, kwargs)), [*map(spec_of, tensors)])
-        isolated(functools.partial(_try_on_dummies, signature))
+            _families.clear()
+        signature = Signature(function, template_of((args, kwargs)), [x for x in key if type(x) is Spec])
+        signature.family = tuple(map(_outline_of, key))
+        if not _try_like(_families.get(signature.family), signature):
+            isolated(functools.partial(_try_on_dummies, signature))
+            _families[signature.family] = signature
+        signature.operands = _operands_of(signature)
         signature = _signatures.setdefault(frozen, signature)  # another thread may have been first
     return signature, tensors
+
+
+def _outline_of(item: Any) -> Hashable:
+    if isinstance(item, int | float) and item not in (-1, 0, 1):
+        return "positive" if item > 0 else "negative"
+    return item.outline() if type(item) is Spec else item
+
+
+def _operands_of(signature: Signature) -> tuple[int, ...]:
+    """Lowering knows these by their values, so they must differ. Work with 0 or 1 is simplified away."""
+    name = signature.name if signature.name.startswith("__") else signature.name.removesuffix("_")
+    if name not in _ARITHMETIC and name not in _WITH_FRACTIONS:
+        return ()
+    dtypes = {spec.dtype for spec in (*signature.inputs, *(x.spec for x in signature.outputs))} - {torch.bool}
+    found = {
+        place: x
+        for place, x in enumerate(leaves(signature.arguments))
+        if isinstance(x, int | float) and x not in (0, 1) and abs(x) <= _LARGEST
+        if name in _ARITHMETIC or x % 0.5
+    }
+    on_floats = dtypes and all(dtype.is_floating_point for dtype in dtypes)
+    return tuple(found) if on_floats and len({*found.values()}) == len(found) else ()
 
 
 def _describe(values: Any, spec_of: Callable[[Tensor], Spec], key: list[Any], tensors: list[Tensor]) -> None:
@@ -203,27 +264,48 @@ class _Watcher(torch_compat.DispatchMode):
             return op(*args, **kwargs)
 
 
+def _try_like(relative: Signature | None, signature: Signature) -> bool:
+    """A call does what another of its family does, so only its results need be found, on this very thread."""
+    if relative is None or relative.error or relative.random or relative.reads_values:
+        return False
+    if torch.compiler.is_compiling() or not torch_compat.runs_eagerly():
+        return False
+    with torch_compat.without_torch_function(), torch_compat.without_autocast():
+        dummies = [spec.dummy() for spec in signature.inputs]
+        try:
+            result = on_cpu(signature, dummies)
+        except Exception:  # the full trial will say why
+            return False
+        signature.ops, signature.mutated = relative.ops, relative.mutated
+        signature.counts_ids = relative.counts_ids
+        _note_results(signature, dummies, result)
+    return True
+
+
 def _try_on_dummies(signature: Signature) -> None:
-    specs = signature.inputs
-    dummies, watcher, result = [spec.dummy() for spec in specs], _Watcher(signature), None
+    dummies, watcher, result = [spec.dummy() for spec in signature.inputs], _Watcher(signature), None
     try:
         with watcher:
             result = on_cpu(signature, dummies)
     except Exception as error:  # the user's mistake, or a call that refuses the dummies' values
         signature.error = f"{signature.name} raised {type(error).__name__} when it was traced"
-    for index, (dummy, spec) in enumerate(zip(dummies, specs, strict=True)):
-        if (dummy.shape, dummy.stride()) != spec[:2]:  # a placeholder would go on showing its old shape
-            signature.error = f"{signature.name} changes the shape of a tensor in place"
+    for index, dummy in enumerate(dummies):
         # Batch norm changes its running statistics without declaring it.
         undeclared = has_gradients(dummy.dtype) and bool((dummy != _FILLER).any())
         if undeclared or (dummy.numel() and memory_of(dummy) in watcher.written):
             signature.mutated.append(index)
+    _note_results(signature, dummies, result)
 
+
+def _note_results(signature: Signature, dummies: list[Tensor], result: Any) -> None:
+    for dummy, spec in zip(dummies, signature.inputs, strict=True):
+        if (dummy.shape, dummy.stride()) != spec[:2]:  # a placeholder would go on showing its old shape
+            signature.error = f"{signature.name} changes the shape of a tensor in place"
     signature.result = template_of(result)
     if any(leaf is not _TENSOR and leaf is not None for leaf in leaves(signature.result)):
         signature.reads_values = True
     elif signature.name == "tensor_split":  # it reads a tensor of indices without calling an op
-        signature.reads_values = len(specs) > 1
+        signature.reads_values = len(dummies) > 1
     elif signature.name == "one_hot":  # it reads its input to check it, or to count the classes
         signature.reads_values = all(
             type(leaf) is not int or leaf < 0 for leaf in leaves(signature.arguments)

@@ -47,6 +47,7 @@ class Lowering(torch_compat.DispatchMode):
         self.rules = Rules(self.elements, self.inputs)
         self.lines: dict[str, Line] = {}  # where each ATen op was first called
         self.line: Line = None
+        self.numbers: dict[float, int] = {}  # where each of the present call's is among the record's
         self.integers, self.leaves = IntegerWork(), dict[Tensor, Sources]()
         self.functions = self.rules.functions
         self._backward_passes: list[Callable[[], None]] = []  # of the custom Functions, which run last
@@ -114,6 +115,7 @@ class Lowering(torch_compat.DispatchMode):
             if isinstance(call, FunctionCall):
                 self._custom_function(call)
             else:
+                self.numbers = {x: k for k, x in enumerate(call.signature.numbers, call.first_number)}
                 with self:
                     run_call(call, self.tensors, on_cpu)
                 self._check_sharing(call)
@@ -218,6 +220,12 @@ class Lowering(torch_compat.DispatchMode):
         if name not in ALONG_AXES:
             self.integers.add(name, args, kwargs, output)
         given = mapped(args, lambda x: self.elements.labels(x) if isinstance(x, Tensor) else x)
+        if self.numbers:
+            given, kwargs = [*map(self._operand, given)], {key: self._operand(x) for key, x in kwargs.items()}
+            if isinstance(kwargs.get("alpha"), Tensor):  # these two arguments cannot be tensors
+                given[1] = self.rules.map("mul", given[1], kwargs.pop("alpha"))
+            if name == "leaky_relu" and len(given) > 1:
+                return self.rules.prelu(*given)
         if name in FILLS:
             value = FILLS[name](*given)
             if isinstance(value, Tensor):
@@ -238,6 +246,12 @@ class Lowering(torch_compat.DispatchMode):
             raise Unsupported(f"uses aten.{name} on {args[0].dtype}, and that compiles only for floats")
         labels = (RULES.get(name) or ALONG_AXES[name])(self.rules, *given, **kwargs)
         return labels if isinstance(labels, tuple) else labels.reshape(output.shape)
+
+    def _operand(self, value: Any) -> Any:
+        """For one of the record's numbers, the label of its place in the tensor that holds them."""
+        if isinstance(value, int | float) and value in self.numbers:
+            return self.elements.labels(self.tensors[self.record.closed_over[-1]])[self.numbers[value]]
+        return value
 
     def _cast(self, labels: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
         """The kernels compute in float32, so a cast to one of the step's own float dtypes does nothing."""

@@ -101,4 +101,5 @@ def _masks(call: ScanCall) -> Tensor:
 @functools.lru_cache(maxsize=1024)
 def constants(numbers: tuple[float, ...] | tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
     """A number beyond float32's range becomes infinite, as it does in PyTorch's ops."""
-    return torch.tensor(numbers, dtype=torch.float64, device="cpu").to(device, torch.float32)
+    with torch.inference_mode(False):  # a later call may save it for backward
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu").to(device, torch.float32)

@@ -16,12 +16,14 @@ from fusedrnn.compiler.capture.calls import Call, Record
 from fusedrnn.compiler.capture.history import History
 from fusedrnn.compiler.capture.record import record
 from fusedrnn.compiler.capture.signatures import has_gradients
+from fusedrnn.compiler.capture.symbolic import has_symbols
 from fusedrnn.compiler.errors import TracingError, Unsupported
 from fusedrnn.compiler.lower.integers import holds_integers
 from fusedrnn.compiler.step import CompiledStep, compile_step
 from fusedrnn.dispatch import backend, gpu
 from fusedrnn.ops.plain_tensors import PLAIN_TYPES
 from fusedrnn.ops.scan import loop_trials
+from fusedrnn.ops.scan.buffers import constants
 from fusedrnn.ops.scan.step import StepCall
 from fusedrnn.records.scan import NO_CLIP, SKIP
 
@@ -125,7 +127,18 @@ def _compile(call: StepCall) -> Compiled:
         raise call.recorded
     traced, closed_over = call.recorded or record_of(call)
     _check_plain(closed_over, call.inputs[0].device)
+    if traced.numbers:
+        numbers = _as_tensor(traced.numbers, call.inputs[0].device)
+        traced, closed_over = traced.closing_over_numbers(), [*closed_over, numbers]
     return Compiled(traced, compile_step(traced), closed_over)
+
+
+def _as_tensor(numbers: tuple[float, ...], device: torch.device) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return constants(numbers, device)
+    if has_symbols(numbers):  # a product keeps a symbol, where `torch.tensor` would fix its value
+        return torch.stack([torch.ones((), dtype=torch.float32, device=device) * x for x in numbers])
+    return torch.tensor(numbers, dtype=torch.float32, device=device)
 
 
 def _check_plain(tensors: list[Tensor], device: torch.device) -> None:

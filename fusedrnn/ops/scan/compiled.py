@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedrnn.compiler.capture.symbolic import known
 from fusedrnn.compiler.lower.gradient_flow import results_requiring_grad
 from fusedrnn.compiler.lower.hoist import run_hoisted
 from fusedrnn.compiler.lower.integers import TOO_LARGE, IntegerWork
@@ -126,10 +127,8 @@ def _for_any_length(
     run: Callable[[Sequence[Tensor]], list[Tensor]], inputs: Sequence[Tensor], start: int, stop: int
 ) -> list[Tensor]:
     """A symbolic T cannot be cut into parts. So a second run, for the gradients, sees only the window."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # it is slow to import
-
     results, T = run(inputs), inputs[0].shape[0]
-    if statically_known_true(stop - start == T):
+    if known(stop - start == T):
         return results
     steps = torch.arange(T, device=inputs[0].device)
     nearest = steps.clamp(start, stop - 1).clamp(min=0)

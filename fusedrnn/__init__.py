@@ -19,6 +19,7 @@ from fusedrnn.nn.recurrent_stack import RecurrentStack as _RecurrentStack
 from fusedrnn.nn.rnn import GRU, RNN
 from fusedrnn.nn.rnnt import RNNTLoss
 from fusedrnn.nn.saturation import saturation
+from fusedrnn.nn.stream import Stream
 from fusedrnn.optim.report import report
 
 __version__ = "0.3.0"
@@ -36,6 +37,7 @@ __all__ = [
     "MaxChange",
     "RNNTLoss",
     "Recurrent",
+    "Stream",
     "cells",
     "convert",
     "distributed",

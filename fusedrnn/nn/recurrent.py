@@ -179,9 +179,12 @@ class Recurrent(CountsClipping):
         if layout.nest is not None:
             leaves, form = flatten("the input", layout.nest, (Tensor, PackedSequence))
             sequence = form.holding([*map(layout.time_major_like, leaves)])
-        step = functools.partial(_step, self.cell, self.returns_output, all_states)
-        call = scan_call.describe(step, hx, sequence, self.reverse, given, owner=self)
+        call = scan_call.describe(self._function(all_states), hx, sequence, self.reverse, given, owner=self)
         return with_first_state(call, self.cell, resets=reset is not None)
+
+    def _function(self, all_states: bool) -> Callable[[Any, Any], tuple[Any, Any]]:
+        """The cell as a step of `scan`."""
+        return functools.partial(_step, self.cell, self.returns_output, all_states)
 
     @classmethod
     def stack(

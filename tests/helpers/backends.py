@@ -50,7 +50,7 @@ def backends_that_run():
     names = []
     entry_points = {
         "triton": [(KernelInterface, "__getitem__"), (CompiledKernel, "__getitem__")],
-        "cpu": [(Kernel, "start")],
+        "cpu": [(Kernel, "prepare")],
         "native": [(native, "torch_op"), (torch, "lstm_cell")],
         "reference": [
             (reference.scan, "scan"),

@@ -27,6 +27,7 @@ from fusedrnn.ops.scan import choice as scan_choice
 from fusedrnn.ops.scan.nests import ALONE, NOTHING, Form, flatten, tuple_of
 from fusedrnn.ops.scan.step import START_FROM_ZEROS, Step, StepCall, widened
 from fusedrnn.records.scan import CLEAR, SKIP
+from fusedrnn.reference.scan import where
 
 Function = Callable[[Any, Any], Any]  # a step of `scan`: from a state and an input to a state and an output
 Inputs = tuple[Any, Tensor, Tensor]  # a step's input, the rows that start, and the rows that go on
@@ -193,7 +194,7 @@ class _Starts:
                 x.detach().flatten(0, 1).index_select(0, place)
                 if x.dim() > 1
                 else x.detach().index_select(0, place // rows.shape[1]).squeeze(0)
-                for x in self.inputs
+                for x in self.inputs[-self.form.size :]
             ]
         )
 
@@ -230,9 +231,7 @@ def _where(rows: Tensor, chosen: Any, otherwise: Any) -> Any:
     """For two nests of one form. A 0-d tensor belongs to all rows, and is chosen if any row is."""
     tensors, form = flatten("the state", chosen)
     pairs = zip(tensors, form.tensors_of("the state", otherwise), strict=True)
-    return form.holding(
-        [torch.where(rows[(..., *[None] * (x.dim() - 1))] if x.dim() else rows.any(), x, y) for x, y in pairs]
-    )
+    return form.holding([where(rows if x.dim() else rows.any(), x, y) for x, y in pairs])
 
 
 def _from_first(step: Function, first: Any, state: Any, inputs: Inputs) -> Any:

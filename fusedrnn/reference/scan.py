@@ -43,7 +43,7 @@ def scan(
         if options.clip_mode == NO_CLIP or not (floats and options.start <= t < options.stop):
             return tensors
         counted = floats[0].new_ones(len(floats[0]), dtype=torch.bool)
-        counted = _where(skip[t], ~counted, _where(frozen[t], ~counted, counted))
+        counted = where(skip[t], ~counted, where(frozen[t], ~counted, counted))
         clipper = Clipper(
             options.clip_threshold,
             options.clip_mode == VALUE,
@@ -65,9 +65,9 @@ def scan(
     for t in reversed(range(T)) if options.reverse else range(T):
         later = t + 1 if options.reverse else t  # the later of the two steps that the state passes between
         if options.bptt_steps and 0 < later < T and later % options.bptt_steps == 0:
-            states = [_where(skip[later], x, x.detach()) for x in states]
+            states = [where(skip[later], x, x.detach()) for x in states]
         # The step gets copies, which it may change in place. A row that has ended takes no gradient from it.
-        read = [_where(clear[t], torch.zeros_like(x), _where(skip[t], x.detach(), x)) for x in states]
+        read = [where(clear[t], torch.zeros_like(x), where(skip[t], x.detach(), x)) for x in states]
         read = read if flags is not None else [x.clone() for x in read]
 
         inside = options.start <= t < options.stop
@@ -82,19 +82,17 @@ def scan(
             ties += results if ties_parameters else ()
             results = [x.detach() for x in results]
         if places_clip:  # only our own layers freeze rows
-            results = [_where(frozen[t], x.detach(), x) for x in results]
+            results = [where(frozen[t], x.detach(), x) for x in results]
         written = results[:count] if places_clip else clip(t, 0, results[:count])
-        states = [_where(skip[t], old, new) for old, new in zip(states, written, strict=True)]
-        outputs[t] = [
-            y if flags is None else _where(skip[t], torch.zeros_like(y), y) for y in results[count:]
-        ]
+        states = [where(skip[t], old, new) for old, new in zip(states, written, strict=True)]
+        outputs[t] = [y if flags is None else where(skip[t], torch.zeros_like(y), y) for y in results[count:]]
 
     results = [*states, *(torch.stack(each) for each in zip(*outputs, strict=True))]
     if options.clip_mode == NO_CLIP and options.stop - options.start == T:
         return results
     # The results are tied to each clipper, so that it always counts. They are tied to the arguments too, so
     # that a backward pass may follow whatever the window.
-    tie = _Tie.apply(*_floats(ties))
+    zero = tie(ties)
     # `requires_grad` says nothing under a transform, nor of the tensors that a stored program will get.
     if (
         not attached
@@ -103,7 +101,13 @@ def scan(
         or torch.jit.is_tracing()
     ):
         attached = {k for k, x in enumerate(results) if _floats([x])}
-    return [x + tie if k in attached else x.detach() for k, x in enumerate(results)]
+    return [x + zero if k in attached else x.detach() for k, x in enumerate(results)]
+
+
+def tie(tensors: Sequence[Tensor]) -> Tensor | int:
+    """A zero that joins these tensors to the graph, and sends them no gradient."""
+    floats = _floats(tensors)
+    return _Tie.apply(*floats) if floats else 0
 
 
 def _floats(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -112,18 +116,17 @@ def _floats(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x for x in reals if x.is_floating_point()]
 
 
-def _where(rows: Tensor | None, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    """`chosen` in the rows that are true. None stands for no row."""
-    return (
-        otherwise
-        if rows is None
-        else torch.where(rows.view(-1, *[1] * (chosen.dim() - 1)), chosen, otherwise)
-    )
+def where(rows: Tensor | None, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    """`chosen` in the rows that are true. `rows` has the leading axes, or is None for no row."""
+    if rows is None:
+        return otherwise
+    rows = rows[(..., *[None] * (otherwise.dim() - rows.dim()))]
+    if chosen.dtype == torch.bool:  # ONNX Runtime has no `Where` for bools
+        return (rows & chosen) | (~rows & otherwise)
+    return torch.where(rows, chosen, otherwise)
 
 
 class _Tie(torch.autograd.Function):
-    """A zero that joins its arguments to the graph, and sends them no gradient."""
-
     generate_vmap_rule = True
 
     @staticmethod

@@ -1,7 +1,8 @@
 """The loop that `scan` stands for, with every option. It shares no code with the package."""
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_map as map_leaves
 
 from tests.helpers.compare import assert_matches
 
@@ -26,13 +27,21 @@ class Clip(torch.autograd.Function):
         return None, None, None, None, *(_where(rows, a, b) for a, b in zip(limited, gradients, strict=True))
 
 
+def tree_map(function, *trees):
+    return map_leaves(lambda *leaves: None if leaves[0] is None else function(*leaves), *trees)
+
+
+def tensors_of(tree):
+    return [x for x in tree_leaves(tree) if x is not None]
+
+
 def _by_row(values, like):
     return values.view(-1, *[1] * (like.dim() - 1))
 
 
 def _where(rows, chosen, other):
     def where(a, b):
-        return torch.where(_by_row(rows, a), a, b)
+        return torch.where(_by_row(rows, a), a, b) if a.dim() else a  # all rows share a 0-d input
 
     return tree_map(where, chosen, other)
 
@@ -55,6 +64,7 @@ def loop(
     state,
     inputs,
     *,
+    length=None,
     reverse=False,
     lengths=None,
     reset=None,
@@ -66,8 +76,8 @@ def loop(
     clipped=None,
 ):
     """`scan`. In backward, the list `clipped` gains each step's number of clipped rows."""
-    first = tree_leaves(inputs)[0]
-    (T, B), device = first.shape[:2], first.device
+    first = (tensors_of(state) or [x[0] for x in tensors_of(inputs)])[0]
+    T, B, device = length or len(tensors_of(inputs)[0]), len(first), first.device
     lengths = torch.as_tensor([T] * B if lengths is None else lengths, device=device)
     start, stop = grad_window or (None, None)
     window = range(T)[start:stop]
@@ -91,14 +101,17 @@ def loop(
         elif clip_threshold is not None:
             tensors, form = tree_flatten(written)
             limit, tally = clip_threshold * (grad_scale or 1), [] if clipped is None else clipped
-            written = tree_unflatten(Clip.apply(limit, clip_mode, live, tally, *tensors), form)
-        state = _where(live, written, state)
+            floats = [x for x in tensors if x is not None and x.is_floating_point()]
+            limited = list(Clip.apply(limit, clip_mode, live, tally, *floats) if floats else ())
+            tensors = [limited.pop(0) if any(x is y for y in floats) else x for x in tensors]
+            written = tree_unflatten(tensors, form)
+        state = _where(~live, state, written)
         outputs[t] = _where(live, y, tree_map(torch.zeros_like, y))
     return state, tree_map(lambda *ys: torch.stack(ys), *outputs)
 
 
 def named(prefix, tree):
-    return {f"{prefix}[{index}]": tensor for index, tensor in enumerate(tree_leaves(tree))}
+    return {f"{prefix}[{index}]": tensor for index, tensor in enumerate(tensors_of(tree))}
 
 
 def with_gradients(results, sources, create_graph=False):

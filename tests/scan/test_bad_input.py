@@ -10,6 +10,7 @@ from torch import nn
 import fusedrnn
 from tests.helpers.backends import backends_that_run
 from tests.scan.checks import scan
+from tests.scan.forms import Membrane
 
 T, B, H = 7, 3, 5
 
@@ -94,3 +95,53 @@ def test_exception_in_the_step_comes_with_its_own_line():
         scan(step, torch.zeros(B, H), torch.zeros(T, B, H))
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.tb)]
     assert (__file__, step.__code__.co_firstlineno + 1) in places
+
+
+STATE = {"cell": Membrane(torch.zeros(B, H), [torch.zeros(B, dtype=torch.int64), None])}
+CHANGES = {
+    "shape": (lambda v, n: Membrane(v[:, :2], [n, None]), "['cell'].v", (B, H), (B, 2)),
+    "dtype": (lambda v, n: Membrane(v, [n / 2, None]), "['cell'].rest[0]", "int64", "float32"),
+    "none_filled": (lambda v, n: Membrane(v, [n, n]), "['cell'].rest[1]", "from None to Tensor"),
+    "shorter": (lambda v, n: Membrane(v, [n]), "['cell'].rest", "list(Tensor, None) to list(Tensor)"),
+    "dict": (lambda v, n: {"v": v}, "['cell']", "Membrane(v=Tensor, rest=", "dict(v=Tensor)"),
+    "number": (lambda v, n: Membrane(v, [1, None]), "['cell'].rest[0]", "int"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_step_that_changes_a_leaf_of_its_state(name):
+    change, *parts = CHANGES[name]
+
+    def step(state, x):
+        return {"cell": change(state["cell"].v, state["cell"].rest[0])}, None
+
+    assert_raises_with(lambda: scan(step, STATE, None, length=T), *parts)
+
+
+BAD_SIZES = {
+    "times": (
+        torch.zeros(B),
+        {"x": torch.zeros(T, B), "t": torch.zeros(9)},
+        {},
+        "['x'] is [7, 3]",
+        "['t'] is [9]",
+    ),
+    "length": (torch.zeros(B), torch.zeros(T), {"length": 4}, "length is 4", "[7]"),
+    "no_length": (torch.zeros(B), None, {}, "length=T"),
+    "negative_length": (torch.zeros(B), None, {"length": -1}, "length", "-1"),
+    "no_time": (torch.zeros(B), (torch.zeros(T), torch.zeros(())), {}, "inputs[1] is []"),
+    "rows": (
+        (torch.zeros(B), torch.zeros(2, H)),
+        torch.zeros(T),
+        {},
+        "state[0] is [3]",
+        "state[1] is [2, 5]",
+    ),
+    "scalar_in_a_batch": ((torch.zeros(B), torch.zeros(())), torch.zeros(T, B), {}, "state[1] is []"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_SIZES)
+def test_sizes_that_disagree(name):
+    state, inputs, options, *parts = BAD_SIZES[name]
+    assert_raises_with(lambda: scan(lambda h, x: (h, None), state, inputs, **options), *parts)

@@ -321,12 +321,6 @@ def test_limits_leave_a_detached_result_detached(options, backend):
     assert [each.requires_grad for each in (*state, outputs[0])] == [True, False, True]
 
 
-def test_integer_counter_in_the_state():
-    problem = problem_of(lambda state, x: ((state[0] + x / state[1], state[1] + 1), state[0]))
-    state = problem.state, torch.ones(3, 1, dtype=torch.int64)
-    oracle.assert_matches_loop(looping_scan, problem._replace(state=state), lengths=[4, 1, 2])
-
-
 def test_step_that_closes_over_its_first_state_and_its_inputs():
     problem = problem_of(lambda h, x: (torch.tanh(h * problem.state + x * problem.inputs[0]), h))
     oracle.assert_matches_loop(scan, problem)

@@ -29,7 +29,7 @@ class Split(NamedTuple):
     hoisted: tuple[Call, ...]
     core: tuple[Call | FunctionCall, ...]  # the calls that stay in the loop
     handed_over: tuple[int, ...]  # the results of hoisted calls that the loop reads
-    has_rows: frozenset[int]  # the tensors that come from the state or the inputs
+    has_rows: frozenset[int]  # the tensors that come from the state, or from the inputs that are not 0-d
 
 
 def split(record: Record, everything: bool, by_axes: bool = False) -> Split:
@@ -38,7 +38,7 @@ def split(record: Record, everything: bool, by_axes: bool = False) -> Split:
     With `by_axes` the loop can take outer products, so those stay in it in any case.
     """
     base = list(range(len(record.specs)))  # for a view, the tensor whose memory it shares
-    has_rows = set(range(record.states + record.inputs))
+    has_rows = {k for k in range(record.states + record.inputs) if record.specs[k].shape}
     inputs = range(record.states, record.states + record.inputs)
     for call in record.calls:
         if isinstance(call, Call):
@@ -190,11 +190,12 @@ def check_hoisted(record: Record, split: Split) -> None:
         raise Unsupported(f"its work on the inputs cannot run for all steps at once ({error})").at(
             line
         ) from None
-    for row in {0, rows - 1}:
+    for row in {0, rows - 1} if rows > 1 else ():
         others = torch.arange(rows) != row
         altered = [x.clone() for x in inputs]
         for x, number in zip(altered, numbers, strict=True):
-            x[0, row] = varied(number)[row]
+            if number in split.has_rows:
+                x[0, row] = varied(number)[row]
         for number, old, new in zip(split.handed_over, before, results(altered), strict=True):
             if number in split.has_rows and not (
                 old.shape[1:2] == (rows,) and torch.allclose(old[0, others], new[0, others], equal_nan=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
+from fusedrnn.compiler.capture.calls import Record
 from fusedrnn.compiler.capture.signatures import has_gradients, leaves, memory_of
 
 TOO_LARGE = "computes integers that may pass 2^24, where the kernels' float32 would round them"
@@ -44,9 +45,13 @@ class IntegerWork:
         operands = [memory_of(x) if holds_integers(x) else _bound(x) for x in arguments]
         self._ops.append(_Op(name, operands, memory_of(result)))
 
+    def keep(self, tensor: Tensor) -> None:
+        """These are returned as integers, so no later cast would round them as the kernels do."""
+        self.add("add", (tensor, 0), {}, tensor)
+
     def is_exact(self, largest: Mapping[int, float]) -> bool:
         """`largest` has the greatest magnitude in each of the tensors `given`, by its number."""
-        known = {address: largest[number] for address, number in self.given.items()}
+        known = {address: float(largest[number]) for address, number in self.given.items()}
         for name, operands, result in self._ops:
             bounds = [known.get(x, math.inf) if type(x) is int else x for x in operands]
             if name in _COMPARES:
@@ -60,6 +65,20 @@ class IntegerWork:
                 return False
             known[result] = max(bound, known.get(result, 1))  # it may have written only a part
         return True
+
+
+def integer_states(record: Record) -> list[int]:
+    dtypes = (spec.dtype for spec in record.specs[: record.states])
+    return [k for k, dtype in enumerate(dtypes) if not has_gradients(dtype) and dtype != torch.bool]
+
+
+def showing_integer_states(record: Record) -> Record:
+    """The record with each state of integers as a further output, since only a run shows how far it grows.
+
+    If a step is exact for the largest values that its states ever had, then every step was exact.
+    """
+    shown = tuple(record.results[k] for k in integer_states(record))
+    return record._replace(results=record.results + shown) if shown else record
 
 
 def holds_integers(value: Any) -> TypeGuard[Tensor]:

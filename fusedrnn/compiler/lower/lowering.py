@@ -83,6 +83,8 @@ class Lowering(torch_compat.DispatchMode):
         self._bind(number, labels, self.inputs.requires_grad(number), Sources([number]))
         if holds_integers(self.tensors[number]):
             self.integers.given[memory_of(self.tensors[number])] = number
+            if kind == "state":  # a row that has ended returns it
+                self.integers.keep(self.tensors[number])
 
     def _bind(self, number: int, labels: Tensor, requires_grad: bool, sources: Sources) -> None:
         """Make a new dummy with these labels. It is not a leaf, so that the step may change it in place."""
@@ -99,10 +101,10 @@ class Lowering(torch_compat.DispatchMode):
 
     def _result(self, number: int) -> Row:
         tensor = self.tensors[number]
-        if not tensor.numel() or (holds_integers(tensor) and not self.by_axes):
-            raise Unsupported("it returns a tensor that is empty or holds integers").at(self.line)
-        if holds_integers(tensor):  # no cast follows that would round it as the kernels do
-            self.integers.add("add", (tensor, 0), {}, tensor)
+        if not tensor.numel():
+            raise Unsupported("it returns a tensor that is empty").at(self.line)
+        if holds_integers(tensor):
+            self.integers.keep(tensor)
         try:
             labels = self.elements.labels(tensor)
             return self._row(labels.movedim(-1, 1) if tensor.is_complex() and tensor.dim() else labels)
@@ -272,4 +274,6 @@ def _rounds(name: str, args: Any, dtype: torch.dtype) -> bool:
     if name not in ("fill", "masked_fill", "index_put", "constant_pad_nd"):
         return False
     value = args[1] if name == "fill" else args[2] if len(args) > 2 else 0
-    return value.dtype != dtype if isinstance(value, Tensor) else value not in (0, 1)
+    if isinstance(value, Tensor):
+        return value.dtype != dtype
+    return value not in (0, 1) and not (type(value) is int and dtype in (torch.int32, torch.int64))

@@ -13,7 +13,7 @@ from fusedrnn.compiler.capture.side_effects import Watch
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.ops.onnx.export import ExportError
 from fusedrnn.records.scan import CLEAR, SKIP
-from fusedrnn.reference.scan import FlatStep
+from fusedrnn.reference.scan import FlatStep, where
 
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
@@ -37,12 +37,12 @@ def scan(
         read = old
         if masks:
             *now, skip, clear = now
-            read = tuple(_where(clear, torch.zeros_like(x), x) for x in old)
+            read = tuple(where(clear, torch.zeros_like(x), x) for x in old)
         with _Replacing(lambda x: stand_ins.get(id(x), x), constants=others):
             results = _copies(step(_copies(read), _copies(now)))
         if masks:
             skipped = [*old, *map(torch.zeros_like, results[count:])]
-            results = [_where(skip, x, result) for x, result in zip(skipped, results, strict=True)]
+            results = [where(skip, x, result) for x, result in zip(skipped, results, strict=True)]
         return results
 
     sequences = [x.flip(0) for x in sequences] if reverse else sequences
@@ -63,10 +63,6 @@ def run_once(
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The operator refuses tensors that share memory or change their strides. ONNX drops the copies."""
     return [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
-
-
-def _where(rows: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    return torch.where(rows[(..., *[None] * (chosen.dim() - 1))], chosen, otherwise)
 
 
 class _Replacing(TorchFunctionMode):

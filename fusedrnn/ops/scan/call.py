@@ -1,20 +1,22 @@
 """`functional.scan`: checks its arguments, and runs the step on the back end that is chosen."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.capture.signatures import has_gradients
+from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.ops import options
 from fusedrnn.ops.limits import GradScale, autocast_dtype, threshold_scale
 from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.onnx import scan as onnx_scan
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.scan import choice as scan_choice
-from fusedrnn.ops.scan import flags
+from fusedrnn.ops.scan import flags, sizes
 from fusedrnn.ops.scan.compiled import run_compiled
 from fusedrnn.ops.scan.nests import flatten
 from fusedrnn.ops.scan.step import Step, StepCall, widened
@@ -30,6 +32,7 @@ def scan(
     state: State,
     inputs: Any,
     *,
+    length: int | None = None,
     reverse: bool = False,
     lengths: flags.Lengths = None,
     reset: Tensor | None = None,
@@ -44,9 +47,10 @@ def scan(
         for t in range(T):
             state, outputs[t] = step(state, inputs[t])
 
-    The state, the inputs and the outputs are each a tensor or a tuple of tensors, with inputs of [T, B, ...]
-    and states of [B, ...]. Tensors that `step` closes over get their gradients. A step that does not compile
-    runs as that loop, with a warning. The options are those of `Recurrent`.
+    The state, the inputs and the output may each be any nest of tuples, lists and dicts, with tensors or None
+    as leaves. A state is [B, ...], or 0-d if there is no batch. An input is [T, B, ...], or [T] for a number
+    that all rows share. With no input, `length` gives T. Tensors that `step` closes over get their gradients.
+    A step that does not compile runs as that loop, with a warning. The options are those of `Recurrent`.
     """
     limits = {
         "bptt_steps": bptt_steps,
@@ -55,24 +59,38 @@ def scan(
         "grad_scale": grad_scale,
     }
     given = options.in_use(limits | {"lengths": lengths, "reset": reset, "grad_window": grad_window})
-    if not flatten("the state", state)[0]:
-        raise ValueError("scan needs at least one state tensor, got none")
-    return run(describe(step, state, inputs, reverse, given, owner=step))
+    return run(describe(step, state, inputs, reverse, given, owner=step, length=length, is_cell=False))
 
 
 def describe(
-    step: Callable[..., Any], state: Any, inputs: Any, reverse: bool, given: dict[str, Any], owner: Any
+    step: Callable[..., Any],
+    state: Any,
+    inputs: Any,
+    reverse: bool,
+    given: dict[str, Any],
+    owner: Any,
+    length: int | None = None,
+    is_cell: bool = True,
 ) -> StepCall:
-    """Check a call. `given` is from `options.in_use`. A cell's `state` may be None."""
+    """Check a call. `given` is from `options.in_use`. A cell makes its own state from None."""
     states, state_form = flatten("the state", state)
     sequences, input_form = flatten("the inputs", inputs)
-    T, B = _check_shapes(states, sequences)
-    first, lengths, reset = sequences[0], given.get("lengths"), given.get("reset")
-    lengths = None if lengths is None else flags.checked_lengths(lengths, first)
+    T, B = sizes.of(states, state_form, sequences, input_form, length)
+    lengths, reset, unbatched = given.get("lengths"), given.get("reset"), B is None
     if reset is not None:
-        flags.check_reset(reset, (T, B))
+        flags.check_reset(reset, (T,) if unbatched else (T, B))
+    if B is None:
+        B, reset = 1, None if reset is None else reset.unsqueeze(1)
+        states = [x.unsqueeze(0) for x in states]
+        sequences = [x.unsqueeze(1) if x.dim() > 1 else x for x in sequences]
+    if not sequences or sequences[0].dim() < 2:
+        sequences.insert(0, (*states, *sequences)[0].new_zeros((), dtype=torch.bool).expand(T, B))
+    first = sequences[0]
+    if not (states or is_cell):
+        states = [first.new_zeros(B, dtype=torch.bool)]
+    lengths = None if lengths is None else flags.checked_lengths(lengths, first)
     step_flags = flags.step_flags(first, lengths, reset, [bool(reverse)])
-    if lengths is not None and step_flags is not None and B:
+    if lengths is not None and step_flags is not None and T and B:
         sequences = [_without_padding(x, step_flags[0] & SKIP != 0, lengths) for x in sequences]
 
     start, stop = flags.window_bounds(given.get("grad_window"), T)
@@ -83,7 +101,7 @@ def describe(
     threshold, bptt_steps = float(given.get("clip_threshold", math.inf)), int(given.get("bptt_steps", 0))
     autocast = autocast_dtype(first.device) is not None
     return StepCall(
-        step=Step(step, state_form, input_form, autocast),
+        step=Step(step, state_form, input_form, autocast, unbatched),
         states=[*map(widened, states)] if autocast else states,
         inputs=sequences,
         flags=None if step_flags is None else step_flags[0],
@@ -100,46 +118,40 @@ def check_clip_mode(mode: str) -> None:
         raise ValueError("clip_mode must be 'joint' or 'value' for a cell of your own, got 'split'")
 
 
-def _check_shapes(states: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[int, int]:
-    """T and B."""
-    if not inputs:
-        raise ValueError("scan needs at least one input tensor, got none")
-    first = inputs[0]
-    for tensor in inputs:
-        if tensor.dim() < 2 or tensor.shape[:2] != first.shape[:2]:
-            shapes = " and ".join(str(list(x.shape)) for x in inputs)
-            raise ValueError(f"the inputs must be [T, B, ...], with the same T and B, got {shapes}")
-    T, B = first.shape[:2]
-    if T == 0:
-        raise ValueError(f"scan needs at least one step, got an input of {list(first.shape)}")
-    for tensor in states:
-        if tensor.shape[:1] != (B,):
-            raise ValueError(
-                f"a state must be [{B}, ...] for an input of {list(first.shape)}, got {list(tensor.shape)}"
-            )
-    for tensor in (*states, *inputs):
-        if tensor.device != first.device:
-            raise RuntimeError(
-                f"the state and the inputs must be on one device, got {first.device} and {tensor.device}"
-            )
-    return T, B
-
-
 def _without_padding(input: Tensor, padding: Tensor, lengths: Tensor) -> Tensor:
     """Padding may hold anything, and even zeros can give a cell NaN. So it is replaced by a real input."""
+    if input.dim() == 1:
+        return reference.where(padding.all(1), input[0].detach().nan_to_num(0, 0, 0), input)
     filler = input[0].detach().index_select(0, lengths.argmax().view(1)).nan_to_num(0, 0, 0)
-    return torch.where(padding.view(*padding.shape, *[1] * (input.dim() - 2)), filler, input)
+    return reference.where(padding, filler, input)
 
 
 def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
     """The last state and the outputs, in the step's own forms. `counts` [3] gains the clip's counts."""
-    if onnx_export.is_running():
+    if call.inputs[0].shape[0] == 0:
+        results = _without_steps(call)
+    elif onnx_export.is_running():
         onnx_export.refuse_torchscript("a cell's loop over time")
         results = onnx_scan.scan(call.step, call.states, call.inputs, call.flags, call.options.reverse)
     else:
         results = _run_on_backend(scan_choice.refuse_counted_padding(call), counts)
-    count = call.step.state.size
-    return call.step.state.holding(results[:count]), call.step.outputs.holding(results[count:])
+    return call.step.nests_of(results)
+
+
+def _without_steps(call: StepCall) -> list[Tensor]:
+    """The results for T = 0. The step must not run, so only its record can give the shapes of its outputs."""
+    try:
+        traced, closed_over = scan_choice.record_of(call)
+    except Unsupported as failure:
+        raise ValueError(
+            f"with no steps, the outputs' shapes need a step that can be traced, but {failure}"
+        ) from None
+    numbers = traced.results[traced.states : traced.states + call.step.outputs.size]
+    outputs = [
+        call.inputs[0].new_empty(0, *traced.specs[k].shape, dtype=traced.specs[k].dtype) for k in numbers
+    ]
+    tie = reference.tie([*call.states, *call.inputs, *closed_over])
+    return [*call.states, *(x + tie if has_gradients(x.dtype) else x for x in outputs)]
 
 
 def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:

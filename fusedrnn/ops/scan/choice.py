@@ -18,7 +18,7 @@ from fusedrnn.compiler.capture.record import record
 from fusedrnn.compiler.capture.signatures import has_gradients
 from fusedrnn.compiler.capture.symbolic import has_symbols
 from fusedrnn.compiler.errors import TracingError, Unsupported
-from fusedrnn.compiler.lower.integers import holds_integers
+from fusedrnn.compiler.lower.integers import holds_integers, showing_integer_states
 from fusedrnn.compiler.step import CompiledStep, compile_step
 from fusedrnn.dispatch import backend, gpu
 from fusedrnn.ops.plain_tensors import PLAIN_TYPES
@@ -47,9 +47,9 @@ class ScanChoice(NamedTuple):
 
 
 def choose(call: StepCall) -> ScanChoice:
-    tensors = *call.states, *call.inputs
+    tensors = *call.states, *(x for x in call.inputs if x.dim() > 1)  # a 0-d tensor does not set a dtype
     device, floats = tensors[0].device, [x.dtype.to_real() for x in tensors if has_gradients(x.dtype)]
-    dtype = torch.float64 if torch.float64 in floats else next(iter(floats), tensors[0].dtype)
+    dtype = torch.float64 if torch.float64 in floats else next(iter(floats), torch.float32)
     choice = backend.choose(
         device, dtype, native_obstacle=_NO_NATIVE, transformed=torch_compat.under_transform()
     )
@@ -121,8 +121,6 @@ def _compile(call: StepCall) -> Compiled:
         raise Unsupported("torch.jit.trace is running, and will keep this number of steps; use torch.export")
     flags = [] if call.flags is None else [call.flags]
     _check_plain([*call.states, *call.inputs, *flags], call.inputs[0].device)
-    if not all(has_gradients(state.dtype) for state in call.states):
-        raise Unsupported("a tensor of its state is not of floating point")
     if isinstance(call.recorded, Unsupported):
         raise call.recorded
     traced, closed_over = call.recorded or record_of(call)
@@ -130,6 +128,7 @@ def _compile(call: StepCall) -> Compiled:
     if traced.numbers:
         numbers = _as_tensor(traced.numbers, call.inputs[0].device)
         traced, closed_over = traced.closing_over_numbers(), [*closed_over, numbers]
+    traced = showing_integer_states(traced)
     return Compiled(traced, compile_step(traced), closed_over)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedrnn.compiler.capture.symbolic import known
 from fusedrnn.compiler.lower.gradient_flow import results_requiring_grad
 from fusedrnn.compiler.lower.hoist import run_hoisted
-from fusedrnn.compiler.lower.integers import TOO_LARGE, IntegerWork
+from fusedrnn.compiler.lower.integers import TOO_LARGE, IntegerWork, integer_states
 from fusedrnn.compiler.lower.planes import as_planes, from_planes, parts_axis
 from fusedrnn.compiler.step import CompiledStep
 from fusedrnn.dispatch import backend, gpu
@@ -28,16 +28,14 @@ from fusedrnn.records.scan import SKIP, ScanOptions
 def run_compiled(
     call: StepCall, backend_name: str, compiled: scan_choice.Compiled, counts: Tensor | None
 ) -> list[Tensor] | None:
-    """None if the loop must run after all, for a reason that shows only in the hoisted calls' results."""
+    """None if the loop must run after all, for a reason that shows only in the values of this call."""
     record, step, closed_over = compiled
     (T, B), device = call.inputs[0].shape[:2], call.inputs[0].device
     tensors = dict(enumerate([*call.states, *call.inputs]))
     tensors.update(zip(record.closed_over, closed_over, strict=True))
     if step.split.handed_over:
         tensors.update(zip(step.split.handed_over, _hoisted(call, compiled), strict=True))
-    if step.integers is not None and not _are_exact(step.integers, tensors):
-        choice = backend.choose(device, torch.float32, kernel_obstacle=f"the step {TOO_LARGE}")
-        scan_choice.warn_of_loop(call.owner, choice.reason)
+    if not _are_exact(call, step.integers, tensors):
         return None
 
     arguments = []
@@ -59,8 +57,13 @@ def run_compiled(
     if backend_name == "triton" and not op.passes_check(scan_call, backward):
         return None
 
+    found = [*op.run(scan_call, counts)]
+    shown = {k: found.pop() for k in reversed(integer_states(record))}
+    if shown and not _are_exact(call, step.integers, tensors | shown):
+        return None
+
     results, attached = [], _requiring_grad(call, compiled, tensors)
-    for index, result in enumerate(op.run(scan_call, counts)):
+    for index, result in enumerate(found):
         shape, _, dtype = record.specs[record.results[index]]
         shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])
         result = result if index in attached else result.detach()
@@ -81,10 +84,18 @@ def _last_step(call: StepCall, output: Tensor) -> Tensor:
     return output[lengths - 1, torch.arange(output.shape[1], device=output.device)]
 
 
-def _are_exact(integers: IntegerWork, tensors: dict[int, Tensor]) -> bool:
-    if torch.compiler.is_compiling() or gpu.capturing(tensors[0].device):  # the values cannot be read
-        return False
-    return integers.is_exact({k: float(tensors[k].double().abs().max()) for k in integers.given.values()})
+def _are_exact(call: StepCall, integers: IntegerWork | None, tensors: dict[int, Tensor]) -> bool:
+    """Whether float32 holds the step's integers, given these tensors. If not, this warns or raises."""
+    if integers is None:
+        return True
+    device = call.inputs[0].device
+    if not (torch.compiler.is_compiling() or gpu.capturing(device)):  # or else the values cannot be read
+        ranges = {k: tensors[k].detach().aminmax() for k in integers.given.values()}
+        if integers.is_exact({k: max(-low.item(), high.item()) for k, (low, high) in ranges.items()}):
+            return True
+    choice = backend.choose(device, torch.float32, kernel_obstacle=f"the step {TOO_LARGE}")
+    scan_choice.warn_of_loop(call.owner, choice.reason)
+    return False
 
 
 def _requiring_grad(

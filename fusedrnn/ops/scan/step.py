@@ -28,17 +28,46 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 class Step:
-    """A `reference.scan.FlatStep` that checks what the user's step returns. Autocast's is made float32."""
+    """A `reference.scan.FlatStep` that checks what the user's step returns. Autocast's is made float32.
 
-    def __init__(self, function: Callable[..., Any], state: Form, inputs: Form, autocast: bool) -> None:
-        self.function, self.state, self.inputs, self.autocast = function, state, inputs, autocast
+    A scan's first input is always [T, B, ...], and it always has a state. Where the user's are otherwise, the
+    sequences start with a stand-in, which the user's step does not see. An `unbatched` step does not see the
+    batch axis either, which has one row.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], state: Form, inputs: Form, autocast: bool, unbatched: bool = False
+    ) -> None:
+        self.function, self.state, self.inputs = function, state, inputs
+        self.autocast, self.unbatched = autocast, unbatched
         self.outputs = NOTHING  # as its first call held them
         self.returned: Form | None = None  # how its last call held the new state
         self.assignments = Assignments()  # those of its last record
 
     def __call__(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        stand_ins, inputs = len(states) - self.state.size if states else 0, self.own_inputs(inputs)
+        own, makes_state = states[stand_ins:], not states
+        if self.unbatched:
+            own, inputs = [x.squeeze(0) for x in own], [x.squeeze(0) if x.dim() else x for x in inputs]
+        results = self._checked(own, inputs, makes_state)
+        return [*states[:stand_ins], *([x.unsqueeze(0) for x in results] if self.unbatched else results)]
+
+    def own_inputs(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs[len(inputs) - self.inputs.size :]
+
+    def nests_of(self, results: Sequence[Tensor]) -> tuple[Any, Any]:
+        """The last state and the outputs as the user gets them, from the results of the whole scan."""
+        split = len(results) - self.outputs.size
+        states, outputs = results[split - self.state.size : split], results[split:]
+        if self.unbatched:
+            states, outputs = [x.squeeze(0) for x in states], [x.squeeze(1) for x in outputs]
+        return self.state.holding(states), self.outputs.holding(outputs)
+
+    def _checked(self, states: Sequence[Tensor], inputs: Sequence[Tensor], makes_state: bool) -> list[Tensor]:
         before = [(x.shape, x.dtype) for x in states]
-        result = self.function(self.state.holding(states) if states else None, self.inputs.holding(inputs))
+        result = self.function(
+            None if makes_state else self.state.holding(states), self.inputs.holding(inputs)
+        )
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             got = (
                 f"{len(result)} values" if isinstance(result, (tuple, list)) else f"a {type(result).__name__}"
@@ -49,7 +78,7 @@ class Step:
         if self.returned is None:
             self.outputs = flatten("the output", result[1])[1]
         new, self.returned = flatten("the state", result[0])
-        if not states:  # a cell has made its own first state
+        if makes_state:  # a cell has been given None
             self.state = self.returned
         elif self.returned != self.state:
             new = self.state.tensors_of("the state", result[0])
@@ -72,7 +101,7 @@ class StepCall(NamedTuple):
 
     step: Step
     states: Sequence[Tensor]  # [B, ...]. With none, the step gets None first, in a Python loop
-    inputs: Sequence[Tensor]  # [T, B, ...]
+    inputs: Sequence[Tensor]  # [T, B, ...], though any but the first may be [T]
     flags: Tensor | None  # [T, B]
     options: ScanOptions  # with a threshold that `grad_scale` has yet to multiply
     grad_scale: Any

@@ -1,0 +1,146 @@
+"""Nests, states of integers and bools, inputs that all rows share, and calls with no batch or no steps."""
+
+import collections
+import re
+
+import pytest
+import torch
+from torch.utils._pytree import tree_structure
+
+import fusedrnn
+from tests.helpers.backends import running_on
+from tests.helpers.compare import assert_matches
+from tests.scan import forms, oracle
+from tests.scan.checks import falling_back, scan
+from tests.scan.test_cells import OPTIONS
+
+KINDS = pytest.mark.parametrize("kind", forms.BATCHED + forms.UNBATCHED, ids=lambda kind: kind.__name__)
+
+
+def assert_equals_loop(kind, backend, options):
+    loop, options = oracle.loop, options | {"length": 5}
+    if kind in forms.UNBATCHED:
+        loop = forms.unbatched_loop
+        options |= {"lengths": options["lengths"][1:2]} if "lengths" in options else {}
+        options |= {"reset": options["reset"][:, 1]} if "reset" in options else {}
+    problem = forms.build(kind, torch.float64)
+    expected = oracle.run(loop, problem, **options)
+    with running_on(backend) as device:
+        got = oracle.run(scan, forms.build(kind, device=device), **options)
+    assert_matches(got, expected)
+    for name, tensor in expected.items():
+        assert got[name].dtype == (torch.float32 if tensor.is_floating_point() else tensor.dtype)
+
+
+@KINDS
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_with_each_option(kind, backend):
+    for options in ({}, *OPTIONS.values()):
+        assert_equals_loop(kind, backend, options)
+
+
+@KINDS
+def test_on_triton(kind):
+    for options in ({}, OPTIONS["all"], OPTIONS["all_reverse"] | {"clip_mode": "value"}):
+        assert_equals_loop(kind, "triton", options)
+
+
+@KINDS
+def test_no_steps(kind):
+    step, state, inputs, _ = forms.build(kind, T=0)
+    last, outputs = scan(step, state, inputs, length=0, reverse=True)
+    step, some_state, inputs, _ = forms.build(kind)
+    with fusedrnn.use_backend("reference"):
+        _, some = scan(step, some_state, inputs, length=5)
+    assert tree_structure(outputs) == tree_structure(some)
+    assert_matches(oracle.named("state", last), oracle.named("state", state))
+    for x, y in zip(oracle.tensors_of(outputs), oracle.tensors_of(some), strict=True):
+        assert (x.shape, x.dtype, x.requires_grad) == ((0, *y.shape[1:]), y.dtype, y.requires_grad)
+
+
+def test_no_steps_have_no_side_effects():
+    seen = []
+    with pytest.raises(ValueError, match="no steps.*side effect"):
+        scan(lambda h, x: (h, seen.append(h)), torch.zeros(3, 2), None, length=0)
+    last, _ = scan(lambda h, x: (h + x, h), torch.ones(3), torch.zeros(0, 3), lengths=[0, 0, 0])
+    assert not seen and last.tolist() == [1, 1, 1]
+
+
+def test_results_keep_their_nests_and_types():
+    step, state, inputs, _ = forms.build(forms.nests)
+    with running_on("cpu"):
+        last, outputs = scan(step, state, inputs)
+    assert tree_structure(last) == tree_structure(state)
+    assert tree_structure(outputs) == tree_structure({"v": [0, None], "pair": forms.Membrane(0, ())})
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, lambda **x: collections.defaultdict(int, x)])
+def test_step_may_change_the_containers_that_it_is_given(kind):
+    def step(state, x):
+        state["sums"][0] = state["sums"][0] + x.pop("x")
+        return state, None
+
+    state, x = kind(sums=[first := torch.zeros(3)]), torch.randn(5, 3)
+    with running_on("cpu"):
+        last, _ = scan(step, state, {"x": x})
+    assert type(last) is type(state) and state["sums"][0] is first
+    assert_matches(last["sums"][0], x.sum(0))
+
+
+def test_times_in_float64_leave_the_state_in_float32():
+    def step(h, t):
+        return h + torch.sin(t) * torch.cos(h), h
+
+    h, times = torch.randn(3, 4), 1e9 + torch.arange(5, dtype=torch.float64)
+    with running_on("cpu"):
+        got = scan(step, h, times)
+    assert got[1].dtype == torch.float32
+    assert_matches(got[1], oracle.plain_loop(step, h, times)[1])
+
+
+def test_shared_input_may_hold_anything_past_the_longest_row():
+    step, h, t, closed_over = forms.build(forms.only_shared_numbers)
+    with running_on("cpu"):
+        last, _ = scan(step, h, torch.cat([t, torch.tensor([torch.nan])]), lengths=[5, 2, 3])
+        assert torch.autograd.grad(last.sum(), closed_over["w"])[0].isfinite().all()
+
+
+# A step, the first state, and whether float32 holds all that it computes in six steps.
+COUNTERS = {
+    "just_fits": (lambda n: n + 1, 2**24 - 7, True),
+    "grows_past": (lambda n: n + 1, 2**24 - 3, False),
+    "falls_past": (lambda n: n - 1, 3 - 2**24, False),
+    "starts_past": (lambda n: n - 1, 2**40 + 1, False),
+    "squares": (lambda n: n * n, 3, False),
+    "is_only_carried": (lambda n: n, 2**24 + 1, False),
+    "is_replaced": (lambda n: (n > 0).long(), 2**24 + 1, False),
+    "passes_and_returns": (lambda n: torch.where(n > 10**6, 1, n * 4099), 1, False),
+}
+
+
+@pytest.mark.parametrize("name", COUNTERS)
+def test_integer_states_are_exact(name):
+    update, first, compiles = COUNTERS[name]
+    arguments = lambda n, _: (update(n), n), torch.full((2, 3), first), None
+    options = {"length": 6, "lengths": [6, 0]}
+    with running_on("cpu") if compiles else pytest.warns(RuntimeWarning, match=re.escape("2^24")):
+        got = scan(*arguments, **options)
+    assert all(map(torch.equal, got, oracle.loop(*arguments, **options)))
+
+
+def test_nests_and_integers_in_a_step_that_runs_as_a_loop():
+    def step(state, t):
+        return {"n": state["n"] + 1, "h": state["h"].cumsum(-1) * t}, state["n"]
+
+    state, times = {"h": torch.randn(3, 4), "n": torch.zeros(3, dtype=torch.int64)}, torch.randn(5)
+    with falling_back():
+        last, counts = scan(step, state, times)
+    expected = oracle.plain_loop(step, state, times)
+    assert_matches(last | {"counts": counts}, expected[0] | {"counts": expected[1]})
+
+
+def test_under_autocast_a_state_of_halves_is_widened_and_integers_stay():
+    step, (count, mean), x, _ = forms.build(forms.running_mean)
+    with running_on("cpu"), torch.autocast("cpu", torch.bfloat16):
+        (last_count, last_mean), _ = scan(step, (count, mean.bfloat16()), x)
+    assert last_mean.dtype == torch.float32 and torch.equal(last_count, count + 5)

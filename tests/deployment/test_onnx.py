@@ -3,6 +3,7 @@
 An export takes seconds, so each holds several layers.
 """
 
+import functools
 import io
 
 import pytest
@@ -15,6 +16,8 @@ import fusedrnn
 from fusedrnn.trainer.language.model import LanguageModel, LanguageModelSettings
 from fusedrnn.trainer.speech.transducer_model import Encoder, TransducerModelSettings
 from tests.helpers.compare import assert_matches
+from tests.scan import forms
+from tests.scan.oracle import tensors_of
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -171,6 +174,35 @@ def test_a_negative_id_counts_from_the_end_of_the_table():
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     got = session.run(None, {"ids": ids.numpy()})
     assert_matches(dict(enumerate(map(torch.tensor, got))), dict(enumerate(model(ids % 5))))
+
+
+def test_each_kind_of_state_and_input():
+    def run(w, h, x, lengths):
+        def new(sources, *shape):
+            """Some of the inputs' numbers, so that T and B stay dynamic."""
+            source = next(sources)
+            return source[(..., *[slice(size) for size in shape[-1:] if type(size) is int])]
+
+        results = []
+        for kind, sources in {
+            forms.nests: iter([h, h, h, x, x]),
+            forms.refractory_count: iter([h, h, x]),
+            forms.latch: iter([h, h, x]),
+            forms.shared_numbers: iter([h, x[:, 0, 0], x, x[:, 0, 1]]),
+            forms.no_input: iter([h]),
+            forms.no_state: iter([x]),
+            forms.one_number_a_row: iter([h[:, 0], x[..., 0], x[..., 1]]),
+            forms.scalar_and_vector: iter([h[0], h[0, 0], x[:, 0, 0]]),
+        }.items():
+            options = {"lengths": lengths, "reverse": True} if kind in forms.BATCHED else {}
+            problem = kind(functools.partial(new, sources), w.weight, *x.shape[:2])
+            results += tensors_of(fusedrnn.functional.scan(*problem, length=x.shape[0], **options))
+        return results
+
+    def inputs_of(T, B):
+        return torch.randn(B, 4), torch.randn(T, B, 4), torch.linspace(T, 1, B).long()
+
+    assert check(Model(run, nn.Linear(4, 4, bias=False)), inputs_of).count("Scan") == 8
 
 
 def test_the_default_language_model():

@@ -11,6 +11,7 @@ import fusedrnn
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import forms, oracle
+from tests.scan.cells import Problem
 from tests.scan.checks import falling_back, scan
 from tests.scan.test_cells import OPTIONS
 
@@ -96,6 +97,22 @@ def test_times_in_float64_leave_the_state_in_float32():
         got = scan(step, h, times)
     assert got[1].dtype == torch.float32
     assert_matches(got[1], oracle.plain_loop(step, h, times)[1])
+
+
+def test_shared_input_as_an_index():
+    def step(h, t):
+        h = torch.tanh(h * table[0, t] + table[:, t - 5] + table[t % 3, t, None, 1:2])
+        return h, h
+
+    table, h = torch.randn(3, 5, 4, requires_grad=True), torch.randn(3, 4)
+    problem = Problem(step, h, torch.arange(5), {"table": table})
+    with running_on("cpu"):
+        oracle.assert_matches_loop(scan, problem)
+
+    rows = torch.zeros(5, 3, 4)
+    with falling_back():
+        scan(lambda h, t: (h + rows[t].add_(1), None), h, torch.arange(5))
+    assert rows.eq(1).all()
 
 
 def test_shared_input_may_hold_anything_past_the_longest_row():

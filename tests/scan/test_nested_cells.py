@@ -141,3 +141,17 @@ def test_returns_output_needs_a_pair():
     layer = fusedrnn.Recurrent(nn.GRUCell(H, H), returns_output=True)
     with pytest.raises(ValueError, match=r"must return \(output, state\), got Tensor"):
         layer(torch.zeros(T, B, H))
+
+
+@pytest.mark.parametrize("own_start", [False, True])
+def test_input_that_all_rows_share(own_start):
+    cell, input = Cell(own_start=own_start), inputs_of()
+    times, options = torch.randn(T), {"lengths": LENGTHS, "reset": RESET}
+    layer = fusedrnn.Recurrent(cell, returns_output=True)
+    cell.register_forward_pre_hook(
+        lambda _, given: (given[0] | {"x": given[0]["x"] * given[0]["t"]}, given[1])
+    )
+    with running_on("cpu"):
+        got = in_order(*layer({"t": times} | input, **options))
+    expected = row_by_row(cell, input | {"t": times.view(T, 1, 1).expand(T, B, 1)}, **options)
+    assert_matches(with_gradients(got, cell, input), with_gradients(expected, cell, input))

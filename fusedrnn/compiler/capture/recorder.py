@@ -99,6 +99,12 @@ class Placeholder(Tensor):
         return f"Placeholder({list(self.spec.shape)})"
 
 
+def _are_numbers(indices: list[Tensor]) -> bool:
+    """Whether these indices are 0-d integers, of which some differ from step to step."""
+    integers = all(not x.shape and x.dtype in (torch.int32, torch.int64) for x in indices)
+    return integers and Placeholder in map(type, indices)
+
+
 # Making placeholders would be half the cost of a record. A step cannot keep one, so they are used again.
 _spares: dict[Hashable, list[Placeholder]] = {}
 _MOST_KINDS = 2000
@@ -115,7 +121,7 @@ class Recorder(TorchFunctionMode):
         """`function_calls` is that of `custom_functions`, which runs each Function's backward under this."""
         super().__init__()
         self.history, self.has_state, self.met_function = history, True, False
-        self.function_calls = function_calls
+        self.function_calls, self.copied_a_view = function_calls, False
         self.device, self.autocast, self.reference = device, autocast, weakref.ref(self)
         self.differentiable = torch.is_grad_enabled()
         self.is_symbolic = torch.compiler.is_compiling()
@@ -255,6 +261,8 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"{name_of(function)} is an extension, whose side effects cannot be seen")
         if function in _DROPOUTS:
             return self.dropout(function, args, kwargs)
+        if function is Tensor.__getitem__ and _are_numbers(tensors_in(args[1])):
+            return self.look_up(*args)
         return self.run_or_note(function, args, kwargs)
 
     def run_or_note(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -289,6 +297,14 @@ class Recorder(TorchFunctionMode):
         mask = self.run_or_note(function, (self.run_or_note(torch.ones_like, (input,), {}),), given)
         return self.run_or_note(Tensor.mul_ if inplace else Tensor.mul, (input, mask), {})
 
+    def look_up(self, table: Tensor, index: Any) -> Tensor:
+        """`table[t]` would read a 0-d `t` into Python. An index of one element gives a copy of that view."""
+        shape = torch.empty(()).expand(table.shape)[torch_compat.map_tensors(lambda _: 0, index)].shape
+        index = torch_compat.map_tensors(lambda t: self.run_or_note(Tensor.view, (t, 1), {}), index)
+        self.copied_a_view = True
+        found = self.run_or_note(Tensor.__getitem__, (table, index), {})
+        return self.run_or_note(Tensor.reshape, (found, tuple(shape)), {})
+
     def owner_of(self, signature: Signature, tensor: Tensor) -> int:
         """The owner of the memory that a call is about to change, which the step itself must have made."""
         if id(tensor) not in self.owners:
@@ -322,6 +338,8 @@ class Recorder(TorchFunctionMode):
             raise TracingError(signature.error)
         if signature.multiplies and torch.is_autocast_enabled(self.device.type) != self.autocast:
             self.refuse(f"it switches autocast for {signature.name}, and a scan's products share one dtype")
+        if signature.mutated and self.copied_a_view:
+            self.refuse(f"{signature.name} works in place after a 0-d tensor has served as an index")
         for index in signature.mutated:
             if type(target := tensors[index]) is not Placeholder:
                 tensors[index] = self.replace(target, self.owner_of(signature, target))

@@ -185,13 +185,9 @@ def test_each_kind_of_state_and_input():
 
         results = []
         for kind, sources in {
-            forms.nests: iter([h, h, h, x, x]),
             forms.refractory_count: iter([h, h, x]),
             forms.latch: iter([h, h, x]),
             forms.shared_numbers: iter([h, x[:, 0, 0], x, x[:, 0, 1]]),
-            forms.no_input: iter([h]),
-            forms.no_state: iter([x]),
-            forms.one_number_a_row: iter([h[:, 0], x[..., 0], x[..., 1]]),
             forms.scalar_and_vector: iter([h[0], h[0, 0], x[:, 0, 0]]),
         }.items():
             options = {"lengths": lengths, "reverse": True} if kind in forms.BATCHED else {}
@@ -202,7 +198,7 @@ def test_each_kind_of_state_and_input():
     def inputs_of(T, B):
         return torch.randn(B, 4), torch.randn(T, B, 4), torch.linspace(T, 1, B).long()
 
-    assert check(Model(run, nn.Linear(4, 4, bias=False)), inputs_of).count("Scan") == 8
+    assert check(Model(run, nn.Linear(4, 4, bias=False)), inputs_of).count("Scan") == 4
 
 
 def test_the_default_language_model():

@@ -161,3 +161,13 @@ def test_under_autocast_a_state_of_halves_is_widened_and_integers_stay():
     with running_on("cpu"), torch.autocast("cpu", torch.bfloat16):
         (last_count, last_mean), _ = scan(step, (count, mean.bfloat16()), x)
     assert last_mean.dtype == torch.float32 and torch.equal(last_count, count + 5)
+
+
+def test_integers_stay_exact_when_a_number_changes():
+    def count(size):
+        return scan(lambda n, _: (n + size, None), torch.zeros(3, dtype=torch.int64), None, length=5)[0]
+
+    with running_on("cpu"):
+        assert count(2).tolist() == [10] * 3 and count(3).tolist() == [15] * 3
+    with falling_back():
+        assert count(2**24 + 1).tolist() == [5 * (2**24 + 1)] * 3

@@ -53,6 +53,7 @@ PRIMITIVES = {
     **dict.fromkeys(["neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sigmoid", "tanh"], 1),
     **dict.fromkeys(["erf", "sin", "cos", "atan", "floor", "round"], 1),
     **dict.fromkeys(["add", "sub", "mul", "div", "pow", "maximum", "minimum", "lt", "le", "eq", "ne"], 2),
+    "fmod": 2,
     "where": 3,
 }
 

@@ -138,7 +138,7 @@ def a_module(value):
     return module
 
 
-HOLDERS = [lambda value: types.SimpleNamespace(kept=value), a_module, Holder, Doubling]
+HOLDERS = [lambda value: types.SimpleNamespace(kept=value), a_module]
 
 
 def by_names(holder, h):
@@ -168,6 +168,11 @@ def test_ways_to_assign(make, work):
     compare(make, None, work, running_on("cpu"))
 
 
+@pytest.mark.parametrize("make", [Holder, Doubling])
+def test_class_that_has_a_setter_of_its_own(make):
+    compare(make, None, by_dots, falling_back())
+
+
 READS_FIRST = {
     "value": (torch.ones(B, H), lambda holder: holder.kept),
     "none": (None, lambda holder: holder.kept is None),
@@ -187,7 +192,7 @@ def test_attribute_that_is_read_first_is_hidden_state(name, make):
 
     old, read = READS_FIRST[name]
     if name == "vars" and make is not a_module:
-        read = lambda holder: any(x is None for x in vars(holder).get("memory", vars(holder)).values())  # noqa: E731
+        read = lambda holder: vars(holder)["kept"] is None  # noqa: E731
     compare(make, old, work, falling_back())
 
 

@@ -10,6 +10,7 @@ from tests.scan.checks import KERNELS, scan
 
 POINTS = torch.tensor([-100, -21, -3, -2.5, -1, -0.5, -1e-4, 0, 1e-4, 0.5, 1, 1.5, 3, 6, 21, 100])
 BINARY = "add sub mul div pow maximum minimum logaddexp lt le gt ge eq ne logical_and logical_or logical_xor"
+BINARY += " remainder fmod atan2 xlogy"
 UNARY = "neg abs sqrt rsqrt reciprocal square exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf erfc"
 UNARY += " sin cos tan atan sinh cosh floor ceil round trunc sign sgn logical_not"
 ACTIVATIONS = "relu relu6 leaky_relu hardtanh hardsigmoid hardswish softplus softsign logsigmoid silu gelu"
@@ -41,6 +42,15 @@ GROUPS = {
         "isnan": lambda a, b: (a / b).detach().isnan(),
         "isinf": lambda a, b: (a / b).detach().isinf(),
         "heaviside": lambda a, b: torch.heaviside(a.detach(), b.detach()),
+        "a % 0.3": lambda a, b: a % 0.3,
+        "a huge quotient": lambda a, b: (a.detach() * 1e15) % (b.detach() * 1e-15),
+        "a // b": lambda a, b: a.detach() // b.detach(),
+        "div floor": lambda a, b: torch.div(a, 0.1, rounding_mode="floor"),
+        "div trunc": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+        "atan2 of negative zeros": lambda a, b: torch.atan2(-a, -b),
+        "nan_to_num": lambda a, b: (a / b).nan_to_num(),
+        "nan_to_num of numbers": lambda a, b: (a / b).nan_to_num_(1, neginf=-2),
+        "cross-entropy": lambda a, b: F.binary_cross_entropy_with_logits(a, b / 100, reduction="none"),
         "threshold": lambda a, b: F.threshold(a, 0.5, -2.0),
         "softplus": lambda a, b: F.softplus(a, 2, 1),
         "gelu": lambda a, b: F.gelu(a, approximate="tanh"),

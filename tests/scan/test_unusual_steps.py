@@ -190,7 +190,6 @@ LOOPED = (
     "function_in_place",
     "integer_cast",
     "rounded_to_half",
-    "remainder",
     "out_argument",
 )
 

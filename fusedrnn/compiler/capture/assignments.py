@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fusedrnn import torch_compat
-from fusedrnn.compiler.capture.harmless import trust_in
 from fusedrnn.compiler.capture.signatures import mapped, tensors_in
 from fusedrnn.compiler.errors import Line, Unsupported
 
@@ -21,7 +20,7 @@ _PLAIN_SETTERS = (object.__setattr__, SimpleNamespace.__setattr__, nn.Module.__s
 
 
 class _Target(NamedTuple):
-    owner: Any  # an object, or the dict in which its class's `__setattr__` keeps attributes
+    owner: Any
     name: str
     old: Any
     line: Line
@@ -55,7 +54,7 @@ class Assignments:
         """Raise if the step may have seen an old value. `used` has the real tensors that it has read."""
         kept = {*map(id, tensors_in(self._values()))}
         for owner, name, old, line in self.targets.values():
-            holders = owner, getattr(owner, "__dict__", owner), torch_compat.buffers_of(owner)
+            holders = owner, vars(owner), torch_compat.buffers_of(owner)
             is_read = any(self.is_read_first.get((id(x), name)) or id(x) in self.exposed for x in holders)
             if is_read or any(id(x) in used or id(x) in kept for x in tensors_in(old)):
                 reason = f"it reads the attribute {name} and then assigns it, which is a side effect"
@@ -75,7 +74,7 @@ class Assignments:
         found = {key: results[k] if k < states else last(results[k]) for key, k in self._places.items()}
         values = mapped(self._values(), lambda leaf: found.get(id(leaf), leaf))
         for (owner, name, _, _), value in zip(self.targets.values(), values, strict=True):
-            (dict.__setitem__ if type(owner) is dict else setattr)(owner, name, value)  # type: ignore[operator]
+            setattr(owner, name, value)
         return results[: self._own_results]
 
     def _values(self) -> list[Any]:
@@ -87,14 +86,6 @@ def holds_tensors(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(x is None or holds_tensors(x) for x in value) and bool(tensors_in(value))
     return isinstance(value, Tensor) and not isinstance(value, nn.Parameter | nn.Buffer)
-
-
-def has_own_setter(owner: Any, name: str) -> bool:
-    """Whether assigning the attribute runs Python code that the user's class has for it."""
-    setter: Any = type(owner).__setattr__
-    if setter in _PLAIN_SETTERS:
-        setter = getattr(getattr(type(owner), name, None), "fset", None)
-    return type(setter) is FunctionType and trust_in(setter.__globals__.get("__name__"), "") == "none"
 
 
 def can_stand_in(owner: Any, name: str, old: Any) -> bool:

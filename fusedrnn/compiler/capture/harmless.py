@@ -45,6 +45,8 @@ def trust_in(module: str | None, function: str) -> Literal["whole", "itself", "a
     The rest of PyTorch and of Python's library, which has logs and queues too, is trusted "as its caller".
     """
     module = module or ""
+    if (module, function) == ("torch.distributions.kl", "kl_divergence"):  # it only remembers its look-up
+        return "itself"
     if module == "fusedrnn.ops.scan.step":
         return "itself"
     if module.startswith("torch.nn.modules.") and function in _MODULE_METHODS:

@@ -91,7 +91,7 @@ def _run(
 
     arguments = [placeholder(x, x.shape) for x in states], [placeholder(x, x.shape[1:]) for x in inputs]
     given_states = tuple(arguments[0])  # the step may change the list
-    recorder.has_state = bool(states)  # a step with no state is only compared, and never compiled
+    recorder.state_count = len(states)  # a step with no state is only compared, and never compiled
     # Activation checkpointing must not see the placeholders that a custom Function saves.
     hooks: Any = contextlib.nullcontext()
     if torch_compat.saved_tensor_hooks(True):

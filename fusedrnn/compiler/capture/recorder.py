@@ -25,6 +25,7 @@ from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.compiler.capture.calls import Call, per_step_copy
 from fusedrnn.compiler.capture.harmless import is_extension
 from fusedrnn.compiler.capture.history import MAKE_ZEROS, Event, History
+from fusedrnn.compiler.capture.rewrites import REWRITES
 from fusedrnn.compiler.capture.side_effects import Watch
 from fusedrnn.compiler.capture.signatures import (
     Signature,
@@ -120,7 +121,7 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         """`function_calls` is that of `custom_functions`, which runs each Function's backward under this."""
         super().__init__()
-        self.history, self.has_state, self.met_function = history, True, False
+        self.history, self.state_count, self.met_function = history, 0, False
         self.function_calls, self.copied_a_view = function_calls, False
         self.device, self.autocast, self.reference = device, autocast, weakref.ref(self)
         self.differentiable = torch.is_grad_enabled()
@@ -247,7 +248,7 @@ class Recorder(TorchFunctionMode):
             self.failure = self.failure or failure.at(line)
             raise
         self.met_function |= in_function
-        if in_function and self.has_state:
+        if in_function and self.state_count:
             # A call such as `x.float()` may return the result of an earlier Function, which has its node.
             self.inside_functions += [(x, line) for x in tensors_in(result) if x.grad_fn is None]
         return result
@@ -263,6 +264,8 @@ class Recorder(TorchFunctionMode):
             return self.dropout(function, args, kwargs)
         if function is Tensor.__getitem__ and _are_numbers(tensors_in(args[1])):
             return self.look_up(*args)
+        if function in REWRITES and kwargs.keys() <= {"input", "dim", "index"}:
+            return REWRITES[function](self, *args, **kwargs)
         return self.run_or_note(function, args, kwargs)
 
     def run_or_note(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -274,7 +277,7 @@ class Recorder(TorchFunctionMode):
 
         signature, tensors = self.signature_of(function, args, kwargs, self.spec_of)
         varies = signature.random or Placeholder in map(type, tensors)
-        if not self.has_state and signature.name in MAKE_ZEROS and signature.outputs:
+        if not self.state_count and signature.name in MAKE_ZEROS and signature.outputs:
             shape = signature.outputs[0].spec.shape
             varies = bool(shape) and symbolic.known(shape[0] == self.specs[0].shape[0])  # it may be the state
         if self.history is None:
@@ -377,7 +380,7 @@ class Recorder(TorchFunctionMode):
         self.line = users_line(caller)
         if op is torch.ops.aten.detach.default:
             # Without a state it may be `Variable(zeros)`, which the history must show even under `no_grad`.
-            if (self.has_state and not torch.is_grad_enabled()) or caller.f_code.co_filename.startswith(
+            if (self.state_count and not torch.is_grad_enabled()) or caller.f_code.co_filename.startswith(
                 LIBRARY_FOLDERS
             ):
                 return self.placeholder(args[0].spec, args[0].number)
@@ -388,7 +391,7 @@ class Recorder(TorchFunctionMode):
         with torch_compat.without_torch_function():
             result = self.run_or_note(Tensor.clone, args[:1], {})
         self.met_function = True
-        if self.has_state:
+        if self.state_count:
             self.inside_functions.append((result, self.line))
         return result
 

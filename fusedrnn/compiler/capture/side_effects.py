@@ -21,13 +21,7 @@ from torch.autograd.function import FunctionCtx
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.capture import frames, tracing
-from fusedrnn.compiler.capture.assignments import (
-    MISSING,
-    Assignments,
-    can_stand_in,
-    has_own_setter,
-    holds_tensors,
-)
+from fusedrnn.compiler.capture.assignments import MISSING, Assignments, can_stand_in, holds_tensors
 from fusedrnn.compiler.capture.harmless import MEMOIZED, VALUES, is_harmless, trust_in
 from fusedrnn.compiler.capture.signatures import tensors_in
 from fusedrnn.compiler.errors import Unsupported, users_line
@@ -138,10 +132,6 @@ class Watch:
     def _is_interrupted(self, frame: FrameType) -> bool:
         return self._collecting or any(map(_interrupts, _frames_of_step(frame)))
 
-    def _redirect(self, owner: Any, stand_in: Any) -> None:
-        """The instruction that is about to run gets the stand-in, or its dict, in the owner's place."""
-        frames.substitute(*self._about_to_run, id(owner), vars(stand_in) if type(owner) is dict else stand_in)
-
     def _may_change(self, value: Any) -> bool:
         if isinstance(value, np.ndarray | np.void):  # a new one may be a view of an old one, or of a tensor
             base = value.base
@@ -157,8 +147,8 @@ class Watch:
     def _calls(self, frame: FrameType, _: Any, function: Any, *arguments: Any) -> str | None:
         if isinstance(function, nn.Module):
             return None
-        if isinstance(function, type):
-            self._class_called = function
+        if isinstance(called := function.func if type(function) is functools.partial else function, type):
+            self._class_called = called
         elif type(function.__func__ if type(function) is MethodType else function) is MEMOIZED:
             self._cached_calls.add((id(frame), frame.f_lasti))
         name = getattr(function, "__name__", None)
@@ -166,11 +156,12 @@ class Watch:
             self._assignments.exposed.update(map(id, (*arguments, getattr(function, "__self__", None))))
         if (function is getattr or function is hasattr) and len(arguments) > 1:
             if stand_in := self._assignments.read(id(arguments[0]), arguments[1]):
-                self._redirect(arguments[0], stand_in)
+                frames.substitute(*self._about_to_run, id(arguments[0]), stand_in)
         if name in ("setattr", "__setattr__"):
             bound = (function.__self__,) if name == "__setattr__" and hasattr(function, "__self__") else ()
             if len(given := (*bound, *arguments)) == 3:
-                return self._sets_attribute(frame, given[1], given[2], given[0], name == "__setattr__")
+                is_plain = name == "setattr"  # a class's own `__setattr__` might not take the stand-in
+                return self._sets_attribute(frame, given[1], given[2], given[0], is_plain)
         if is_harmless(function, arguments, self._may_change):
             return None
         return f"it calls {name or type(function).__name__}, which may have a side effect or vary"
@@ -188,34 +179,26 @@ class Watch:
         return None if self._may_change(target) else _CHANGES_AN_OBJECT
 
     def _gets_item(self, frame: FrameType, _: Any, container: Any, key: Any) -> str | None:
-        if type(key) is str and (stand_in := self._assignments.read(id(container), key)):
-            self._redirect(container, stand_in)
+        self._searches(frame, None, key, container)
         adds_key = isinstance(container, collections.defaultdict) and key not in container
         return self._changes(frame, None, container) if adds_key else None
 
     def _searches(self, frame: FrameType, _: Any, key: Any, container: Any) -> None:
-        if type(container) is dict and type(key) is str and key not in container:
+        if type(key) is str:  # the container may be an object's `__dict__`
             self._assignments.read(id(container), key)
 
     def _sets_item(self, frame: FrameType, _: Any, value: Any, container: Any, *key: Any) -> str | None:
-        is_attribute = frame.f_code.co_name == "__setattr__" and type(container) is dict
-        if is_attribute and not self._may_change(container) and key[0] in container:
-            return self._defers(frame, container, key[0], value, container[key[0]])
         return None if self._is_derived_weight(frame, value) else self._changes(frame, None, container)
 
-    def _sets_attribute(
-        self, frame: FrameType, name: str, value: Any, owner: Any, skips_setter: bool = False
-    ) -> str | None:
+    def _sets_attribute(self, frame: FrameType, name: str, value: Any, owner: Any, plain: bool = True) -> Any:
         is_own = id(owner) in self._made and self._may_change(owner)
         if is_own or isinstance(owner, FunctionCtx) or self._is_derived_weight(frame, value):
-            return None
-        if not skips_setter and has_own_setter(owner, name):  # the setter is watched in its turn
             return None
         old = getattr(owner, "__dict__", {}).get(name, MISSING)
         if old is MISSING and isinstance(owner, nn.Module):
             old = torch_compat.own_member(owner, name, MISSING)
         if (id(owner), name) in self._assignments.targets:
-            return _CHANGES_AN_OBJECT if skips_setter else self._defers(frame, owner, name, value, old)
+            return self._defers(frame, owner, name, value, old) if plain else _CHANGES_AN_OBJECT
         if value is old or (type(value) is type(old) in _SCALARS and value == old):
             return None
         # A tensor that is the same at all steps may replace one that the step has not read, and never will.
@@ -224,15 +207,15 @@ class Watch:
             if holders == 1 and self._may_store(value, old):
                 self._assignments.is_read_first.setdefault((id(owner), name), False)
                 return None
-        if skips_setter or not can_stand_in(owner, name, old):
-            return _CHANGES_AN_OBJECT
-        return self._defers(frame, owner, name, value, old)
+        return self._defers(frame, owner, name, value, old) if plain else _CHANGES_AN_OBJECT
 
     def _defers(self, frame: FrameType, owner: Any, name: str, value: Any, old: Any) -> str | None:
         """Send an assignment to the owner's stand-in."""
-        if not (self._assigns and holds_tensors(value)) or self._is_interrupted(frame):
+        can_defer = self._assigns and holds_tensors(value) and can_stand_in(owner, name, old)
+        if not can_defer or self._is_interrupted(frame):
             return _CHANGES_AN_OBJECT
-        self._redirect(owner, self._assignments.assign(owner, name, old, users_line(frame)))
+        stand_in = self._assignments.assign(owner, name, old, users_line(frame))
+        frames.substitute(*self._about_to_run, id(owner), stand_in)
         return None
 
     def _is_derived_weight(self, frame: FrameType, value: Any) -> bool:

@@ -63,16 +63,19 @@ class Elements:
     def twin(self, tensor: Tensor) -> Tensor:
         """The labels of a tensor, as a view that can be written to. A complex one's have an axis more."""
         tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
-        if memory_of(tensor) not in self._twins:
+        if not self.follows(tensor):
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             self._twins[memory_of(tensor)] = tensor, torch.full((size,), DETACHED)
         return self._twins[memory_of(tensor)][1].as_strided(
             tensor.shape, tensor.stride(), tensor.storage_offset()
         )
 
+    def follows(self, tensor: Tensor) -> bool:
+        return memory_of(tensor) in self._twins
+
     def labels(self, tensor: Tensor) -> Tensor:
         """The labels of a tensor that an op is about to read."""
-        if tensor.numel() and memory_of(tensor) not in self._twins:
+        if tensor.numel() and not self.follows(tensor):
             if tensor.dim():
                 raise Unsupported("reads a tensor that cannot be followed, such as an op's second result")
             number = tensor.item()  # PyTorch has wrapped it

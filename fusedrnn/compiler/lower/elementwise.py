@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.compiler.expressions import Expr, apply, constant, where
 from fusedrnn.records.loops import PRIMITIVES
 
@@ -33,9 +32,22 @@ _ERFC_FIT = (
 
 
 def _divide(x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
-    if rounding_mode is not None:
-        raise Unsupported("div with a rounding_mode is not among the ops that compile")
-    return apply("div", x, y)
+    if rounding_mode != "floor":
+        return ELEMENTWISE["trunc"](x / y) if rounding_mode else apply("div", x, y)
+    rest = apply("fmod", x, y)  # the rounded quotient may be whole where the true one falls short
+    return where(eq(y, 0), x / y, apply("round", (x - rest) / y) - ne(rest, 0) * ne(rest < 0, y < 0))
+
+
+def _remainder(x: Any, y: Any) -> Expr:
+    rest = apply("fmod", x, y)
+    return where(ne(rest, 0) * ne(rest < 0, y < 0), rest + y, rest)
+
+
+def _atan2(y: Expr, x: Expr) -> Expr:
+    """Adding the reciprocal gives -0.0 its sign."""
+    angle = apply("atan", where(eq(absolute(y), absolute(x)), ne(y, 0), absolute(y / x)))
+    angle = where(x + 1 / x < 0, math.pi - angle, angle)
+    return where(y + 1 / y < 0, -angle, angle)
 
 
 def _power(x: Any, exponent: Any) -> Expr:
@@ -114,6 +126,10 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "rsub": lambda x, y, alpha=1: y - alpha * x,
     "div": _divide,
     "pow": _power,
+    "floor_divide": lambda x, y: _divide(x, y, "floor"),
+    "remainder": _remainder,
+    "atan2": _atan2,
+    "xlogy": lambda x, y: where(eq(x, 0) * eq(y, y), 0, x * log(y)),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
     "addcmul": lambda x, y, z, value=1: x + value * y * z,
@@ -138,6 +154,9 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "ge": lambda x, y: x >= y,
     "isnan": lambda x: ne(x, x),
     "isinf": lambda x: eq(absolute(x), math.inf),
+    "nan_to_num": lambda x, nan, high, low: where(
+        eq(absolute(x), math.inf), where(x > 0, high, low), where(ne(x, x), nan, x)
+    ),
     "logical_not": lambda x: eq(x, 0),
     "logical_and": _both,
     "logical_or": _either,

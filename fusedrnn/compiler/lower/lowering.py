@@ -210,6 +210,11 @@ class Lowering(torch_compat.DispatchMode):
         name = op.overloadpacket.__name__.removesuffix("_")
         if output is not None and any(x.is_complex() for x in tensors_in((args, output))):
             return lower_complex(self.rules, op, args, kwargs, output)
+        if name == "index" and not any(map(self.elements.follows, tensors_in(args[1]))):  # they were lists
+            name, op, args = "clone", functools.partial(op, indices=args[1]), args[:1]
+        if name == "nan_to_num" and output is not None:  # its defaults depend on the dtype
+            defaults = None, 0, torch.finfo(output.dtype).max, torch.finfo(output.dtype).min
+            args = [y if x is None else x for x, y in itertools.zip_longest(args, defaults)]
         if output is not None and output.dtype == torch.bool:
             name = ON_BOOLS.get(name, name)
         by_mask = name == "index_put" and [getattr(x, "dtype", None) for x in args[1]] == [torch.bool]

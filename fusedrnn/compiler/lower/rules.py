@@ -234,6 +234,14 @@ class Rules:
         value, gate = labels.chunk(2, axis)
         return self.map("mul", value, self.map("sigmoid", gate))
 
+    def binary_cross_entropy(self, x: Tensor, target: Tensor, *options: Any) -> Tensor:
+        """Of logits. The options are two weights and the reduction."""
+        if tensors_in(options) or options[2:] != (0,):
+            raise Unsupported('compiles only with no weights and with reduction="none"')
+        return self.map(
+            "sub", self.map("mul", self.map("rsub", target, 1), x), self.map("log_sigmoid_forward", x)
+        )
+
     def prelu(self, x: Tensor, slope: Tensor) -> Tensor:
         return self.map("where", self.map("gt", x | DETACHED, 0), x, self.map("mul", x, slope))
 
@@ -289,6 +297,7 @@ RULES: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(["addmm", "baddbmm", "addmv"], Rules.add_product),
     "constant_pad_nd": Rules.pad,
     "glu": Rules.glu,
+    "binary_cross_entropy_with_logits": Rules.binary_cross_entropy,
     "placed_clip": Rules.clip,
     "_prelu_kernel": Rules.prelu,
 }

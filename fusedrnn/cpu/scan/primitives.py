@@ -107,11 +107,12 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "sigmoid": emit_sigmoid,
     "tanh": emit_tanh,
     "erf": _erf,
-    # These four call the C library for each lane, and so are several times slower than the rest.
+    # These five call the C library for each lane, and so are several times slower than the rest.
     "sin": _intrinsic("sin"),
     "cos": _intrinsic("cos"),
     "atan": _intrinsic("atan"),
     "pow": _intrinsic("pow"),
+    "fmod": lambda b, x, y: b.frem(x, y),
     "maximum": _extremum(">"),
     "minimum": _extremum("<"),
     "lt": _comparison("<"),

@@ -27,6 +27,7 @@ SOURCE = {
     "mul": "{} * {}",
     "div": "divide({}, {})",
     "pow": "power({}, {})",
+    "fmod": "fmod({}, {})",
     "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "lt": "({} < {}).to(tl.float32)",
@@ -92,6 +93,16 @@ def round_to_even(x: tl.tensor) -> tl.tensor:
     """The addition does the rounding, since its result has no room for a fraction."""
     size = tl.abs(x)
     return _with_sign_of(tl.where(size < _NO_FRACTION, (size + _NO_FRACTION) - _NO_FRACTION, size), x)
+
+
+@triton.jit
+def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Long division, 28 bits at a time, is exact in float64. A GPU's `%` may round the quotient."""
+    x, y = tl.broadcast(x, y)
+    rest, unit = tl.abs(x).to(tl.float64), tl.abs(y).to(tl.float64) * 2.0**126 * 2.0**126
+    for _ in tl.static_range(10):
+        rest, unit = tl.where(rest < unit, rest, rest - tl.floor(rest / unit) * unit), unit * 2.0**-28
+    return _with_sign_of(rest.to(tl.float32), x)
 
 
 @triton.jit

@@ -38,7 +38,7 @@ from fusedrnn.kernels.runtime.product import product, resident_weights
 from fusedrnn.kernels.runtime.slices import columns_of, nth_slice, slices_owned
 from fusedrnn.kernels.scan.indexing import even_and_odd_columns, time_of, weight_rows
 from fusedrnn.kernels.scan.local import placed, product_of_blocks, weight_block
-from fusedrnn.kernels.scan.primitives import atan, divide, expm1, largest, log1p, power, round_to_even
+from fusedrnn.kernels.scan.primitives import atan, divide, expm1, fmod, largest, log1p, power, round_to_even
 
 
 @triton.heuristics({"enable_fp_fusion": lambda _: False, "enable_reflect_ftz": lambda _: False})

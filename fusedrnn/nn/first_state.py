@@ -47,7 +47,7 @@ def with_first_state(call: StepCall, cell: nn.Module, resets: bool) -> StepCall:
         form, width = stock
         return call if has_hx else _from(call, form, [x.new_zeros(x.shape[1], width)] * form.size)
 
-    checked = functools.partial(_called, function, type(cell).__name__)
+    checked = explaining_none(function, cell)
     step = Step(checked, NOTHING, call.step.inputs, call.step.autocast)
     from_none, with_none, with_state = call._replace(step=step, states=()), History(), History()
     if call.flags is None and scan_choice.loop_is_faster(x):
@@ -237,6 +237,11 @@ def _where(rows: Tensor, chosen: Any, otherwise: Any) -> Any:
 def _from_first(step: Function, first: Any, state: Any, inputs: Inputs) -> Any:
     x, _, go_on = inputs
     return step(_where(go_on, state, first), x)
+
+
+def explaining_none(step: Function, cell: nn.Module) -> Function:
+    """The same step, which tells the user to pass `hx` if it fails on None."""
+    return functools.partial(_called, step, type(cell).__name__)
 
 
 def _called(step: Function, cell_name: str, state: Any, x: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedrnn import torch_compat
 from fusedrnn.nn.clip_counts import CountsClipping
-from fusedrnn.nn.first_state import with_first_state
+from fusedrnn.nn.first_state import explaining_none, with_first_state
 from fusedrnn.nn.recurrent_stack import RecurrentStack
 from fusedrnn.nn.tracers import refuse_script
 from fusedrnn.ops import options
@@ -19,6 +19,7 @@ from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.scan import call as scan_call
 from fusedrnn.ops.scan import choice as scan_choice
+from fusedrnn.ops.scan import plain_loop
 from fusedrnn.ops.scan.buckets import Bucket, buckets_of, run_buckets
 from fusedrnn.ops.scan.flags import GradWindow, Lengths
 from fusedrnn.ops.scan.layout import Layout, layout_of_nest
@@ -91,6 +92,10 @@ class Recurrent(CountsClipping):
                 it cannot take None.
             all_states: the output is the whole state at every step, in the state's form.
         """
+        plain = lengths is reset is grad_window is self.clip_threshold is self.bptt_steps is None
+        if plain and type(input) is Tensor and input.dim() == 3 and not (self.reverse or all_states):
+            if results := self._loop_plainly(input, hx):
+                return results
         layout = self._layout(input, lengths, reset)
         hx = None if hx is None else _batched_state(hx, layout)
         buckets = buckets_of(layout) if layout.nest is None else []
@@ -113,6 +118,18 @@ class Recurrent(CountsClipping):
         return output_form.holding([layout.results(each, ())[0] for each in outputs]), state_form.holding(
             states
         )
+
+    def _loop_plainly(self, input: Tensor, hx: Any) -> tuple[Any, Any] | None:
+        """None unless `auto` would run this call, which has no option, as a Python loop."""
+        sequence = input.transpose(0, 1) if self.batch_first else input
+        if not plain_loop.applies(self, hx, sequence):
+            return None
+        step = self._function(all_states=False)
+        state, output = plain_loop.run(explaining_none(step, self.cell) if hx is None else step, hx, sequence)
+        if self.batch_first:
+            outputs, form = flatten("the output", output)
+            output = form.holding([x.transpose(0, 1) for x in outputs])
+        return output, state
 
     def _layout(self, input: Any, lengths: Lengths, reset: Tensor | None) -> Layout:
         layout = layout_of_nest(input, self.batch_first)
@@ -228,7 +245,9 @@ class Recurrent(CountsClipping):
 def _step(cell: nn.Module, returns_output: bool, all_states: bool, state: Any, input: Any) -> tuple[Any, Any]:
     result = cell(input, state)
     if not returns_output:
-        output, state = next(iter(flatten("the state", result)[0]), None), result
+        first = result[0] if type(result) is tuple and result else result
+        output = first if isinstance(first, Tensor) else next(iter(flatten("the state", result)[0]), None)
+        state = result
     elif isinstance(result, tuple | list) and len(result) == 2:
         output, state = result
     else:

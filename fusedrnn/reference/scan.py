@@ -67,8 +67,10 @@ def scan(
         if options.bptt_steps and 0 < later < T and later % options.bptt_steps == 0:
             states = [where(skip[later], x, x.detach()) for x in states]
         # The step gets copies, which it may change in place. A row that has ended takes no gradient from it.
-        read = [where(clear[t], torch.zeros_like(x), where(skip[t], x.detach(), x)) for x in states]
-        read = read if flags is not None else [x.clone() for x in read]
+        if flags is None:
+            read = [x.clone() for x in states]
+        else:
+            read = [where(clear[t], torch.zeros_like(x), where(skip[t], x.detach(), x)) for x in states]
 
         inside = options.start <= t < options.stop
         ties_parameters = t == 0 and options.start == options.stop

@@ -140,7 +140,7 @@ def test_several_threads_serve_one_module():
 @pytest.mark.filterwarnings("error")
 def test_a_cell_of_the_users_own_is_looped_over_a_step_or_two():
     module = fusedrnn.Recurrent(nn.GRUCell(5, 21))
-    for steps, backend in ((1, "reference"), (8, "cpu")):
+    for steps, backend in ((1, "reference"), (16, "cpu")):
         with backends_that_run() as ran:
             module(input := torch.randn(steps, 2, 5))
         assert set(ran) == {backend} == {fusedrnn.explain(module, input).choices[0].name}

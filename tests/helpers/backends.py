@@ -11,6 +11,7 @@ from triton.runtime.jit import KernelInterface
 import fusedrnn
 from fusedrnn import reference
 from fusedrnn.ops.rnn import native
+from fusedrnn.ops.scan import plain_loop
 
 OURS = ("reference", "cpu", "triton")
 SHARED = Path(__file__).parents[3] / "shared"  # optional: real data, and numbers from Kaldi
@@ -54,6 +55,7 @@ def backends_that_run():
         "native": [(native, "torch_op"), (torch, "lstm_cell")],
         "reference": [
             (reference.scan, "scan"),
+            (plain_loop, "run"),
             (reference.embedding, "gradient"),
             (reference.embedding_bag, "reduce_bags"),
             (reference.cross_entropy, "row_losses"),

@@ -16,7 +16,7 @@ from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.onnx import scan as onnx_scan
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.scan import choice as scan_choice
-from fusedrnn.ops.scan import flags, sizes
+from fusedrnn.ops.scan import flags, plain_loop, sizes
 from fusedrnn.ops.scan.compiled import run_compiled
 from fusedrnn.ops.scan.nests import flatten
 from fusedrnn.ops.scan.step import Step, StepCall, widened
@@ -52,6 +52,10 @@ def scan(
     that all rows share. With no input, `length` gives T. Tensors that `step` closes over get their gradients.
     A step that does not compile runs as that loop, with a warning. The options are those of `Recurrent`.
     """
+    if not reverse and length is lengths is reset is grad_window is bptt_steps is clip_threshold is None:
+        is_plain = type(inputs) is Tensor and inputs.dim() > 1 and clip_mode == "joint" and grad_scale is None
+        if is_plain and state is not None and plain_loop.applies(step, state, inputs):
+            return plain_loop.run(step, state, inputs)
     limits = {
         "bptt_steps": bptt_steps,
         "clip_threshold": clip_threshold,
@@ -156,6 +160,7 @@ def _without_steps(call: StepCall) -> list[Tensor]:
 
 def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:
     choice, compiled, warns = scan_choice.choose(call)
+    scan_choice.note_outcome(call.owner, failed=warns)
     scan_options = call.options
     if scan_options.clip_mode != NO_CLIP:
         scale = threshold_scale(

@@ -29,9 +29,14 @@ from fusedrnn.records.scan import NO_CLIP, SKIP
 
 _NO_NATIVE = "PyTorch has no op for a custom cell"
 
-_FEWEST_STEPS = 4  # on a CPU, recording the step to see whether it has changed costs as much as a few steps
+# On a CPU `auto` compiles only a call of at least this many steps. Recording the step, to see whether it has
+# changed, costs as much as several steps of the loop, and a step with no backward pass is the cheaper.
+FEWEST_STEPS = {"training": 4, "inference": 16}
+# A step that has failed to compile at several calls in a row is then recorded only once in many calls.
+_FAILURES_IN_A_ROW, _CALLS_PER_RETRY = 3, 64
 
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_failures: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()  # modes, and calls
 
 
 class Compiled(NamedTuple):
@@ -58,7 +63,7 @@ def choose(call: StepCall) -> ScanChoice:
     if not call.inputs[0].shape[1]:
         return ScanChoice(backend.Choice("reference", "the batch is empty"))
     if loop_is_faster(call.inputs[0]):
-        return ScanChoice(backend.Choice("reference", f"a loop is faster below {_FEWEST_STEPS} steps"))
+        return ScanChoice(backend.Choice("reference", f"a loop is faster below {_fewest_steps()} steps"))
     try:
         compiled = _compile(call)
     except Unsupported as failure:
@@ -100,7 +105,52 @@ def refuse_counted_padding(call: StepCall) -> StepCall:
 
 def loop_is_faster(input: Tensor) -> bool:
     automatic = backend.requested() == "auto" and not torch.compiler.is_compiling()
-    return automatic and input.device.type != gpu.DEVICE_TYPE and input.shape[0] < _FEWEST_STEPS
+    return automatic and input.device.type != gpu.DEVICE_TYPE and input.shape[0] < _fewest_steps()
+
+
+def _fewest_steps() -> int:
+    """Reentrant checkpointing's first pass has no gradients, but must draw the same masks as its second."""
+    trains = torch.is_grad_enabled() or torch_compat.inside_custom_function()
+    return FEWEST_STEPS["training" if trains else "inference"]
+
+
+def goes_straight_to_loop(owner: Any, input: Tensor) -> bool:
+    """Whether `auto` runs a call on this time-major input as a loop, with nothing to record or to warn of."""
+    if not input.is_cpu or input.dtype is not torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    if backend.requested() != "auto" or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if (T := input.shape[0]) < FEWEST_STEPS["training"] or T < _fewest_steps():
+        return T > 0
+    failures = _failures_of(owner)
+    if failures < _FAILURES_IN_A_ROW or failures % _CALLS_PER_RETRY == 0:
+        return False
+    note_outcome(owner, failed=True)
+    return True
+
+
+def note_outcome(owner: Any, failed: bool) -> None:
+    """Count the calls in a row at which this cell or step has not compiled."""
+    with contextlib.suppress(TypeError):  # a callable that has no hash, or no weak reference
+        if failed:
+            _failures[owner] = _modes(owner), _failures_of(owner) + 1
+        elif _failures:
+            _failures.pop(owner, None)
+
+
+def _failures_of(owner: Any) -> int:
+    """Zero under activation checkpointing, whose two passes must make the same choice."""
+    if not _failures or torch_compat.saved_tensor_hooks(True) or torch_compat.inside_custom_function():
+        return 0
+    with contextlib.suppress(TypeError, KeyError):
+        modes, failures = _failures[owner]
+        return failures if modes == _modes(owner) else 0
+    return 0
+
+
+def _modes(owner: Any) -> tuple[bool, Any]:
+    """Many a step has a side effect only in training."""
+    return torch.is_grad_enabled(), getattr(owner, "training", None)
 
 
 def treats_rows_alike(calls: Iterable[StepCall]) -> bool:

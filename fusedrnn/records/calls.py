@@ -120,6 +120,11 @@ class ScanCall(NamedTuple):
     def layer(self) -> Layer | None:
         return layer_from(self.step)
 
+    @property
+    def tf32_like(self) -> str:
+        """Our own layers use TF32 when cuDNN would, and any other step when its loop would."""
+        return "matmul" if self.layer is None else "cudnn"
+
     def counts_shape(self) -> tuple[int, ...]:
         return (3,) if self.layer is None else (self.layer.directions, 2, 3)
 

@@ -60,7 +60,7 @@ class Matmul(Protocol):
     def __call__(
         self, left: Tensor, right: Tensor, live_rows: Tensor | None = None, live_depth: Tensor | None = None
     ) -> Tensor:
-        """[D, M, K] @ [D, K, N]. One of two hints may spare it the work on padding.
+        """[M, K] @ [K, N]. One of two hints may spare it the work on padding.
 
         Outside `live_rows`, bool [M], the result may be zero instead. Outside `live_depth`, bool [K],
         the terms may be left out.

@@ -15,7 +15,7 @@ from fusedrnn.dispatch import autotune
 from fusedrnn.kernels import scan as kernels
 from fusedrnn.kernels.runtime.device import Card
 from fusedrnn.kernels.runtime.plan_choice import on_best_plan
-from fusedrnn.kernels.scan import launch, like_cudnn, pass_source, problem
+from fusedrnn.kernels.scan import launch, pass_source, problem
 from fusedrnn.kernels.scan import plan as planner
 from fusedrnn.kernels.scan.source import KernelPrinter
 from fusedrnn.kernels.scan.source_files import kernel_from
@@ -48,7 +48,7 @@ def spoiling(spoil, modes=("resident", "streaming", "stepwise")):
     """The reference stands in for the kernels, and in these modes spoils its results. Yields what ran."""
     ran = []
 
-    def faulty(loop, tensors, matrices, steps, rows, reverse, dtype):
+    def faulty(loop, tensors, matrices, steps, rows, reverse, dtype, like="matmul"):
         def run(plan):
             ran.append((plan.tiles.MODE, steps))
             scan_loop.run_loop(loop, tensors, matrices, steps, rows, reverse, dtype)
@@ -57,9 +57,10 @@ def spoiling(spoil, modes=("resident", "streaming", "stepwise")):
                     spoil(tensors[index])
 
         given = [tensor for tensor in tensors if tensor is not None]
-        on_best_plan(run, kernels.problem_of(loop, [x.dtype for x in given], rows, dtype), given[0].device)
+        problem = kernels.problem_of(loop, [x.dtype for x in given], rows, dtype, like)
+        on_best_plan(run, problem, given[0].device)
 
-    with mock.patch.object(kernels, "run_loop", faulty), mock.patch.object(like_cudnn, "run_loop", faulty):
+    with mock.patch.object(kernels, "run_loop", faulty):
         yield ran
 
 
@@ -76,7 +77,7 @@ def test_triton_checks_the_binaries_that_the_call_runs_once(trials, own_cell):
         results(module, input)
         results(module, torch.randn(1, 2, 3))
     assert trials.call_count == 2  # forward, then backward
-    assert len({(call.args[1].digest, *call.args[2]) for call in problem_of.call_args_list}) == 2
+    assert len({(call.args[0].digest, *call.args[1]) for call in problem_of.call_args_list}) == 2
     assert len({(call.args[0], call.args[3]) for call in workspace.call_args_list}) == 2, "a layout differs"
 
 
@@ -192,7 +193,7 @@ def test_triton_takes_the_next_plan_after_a_fault():
 def test_triton_check_sees_a_wrong_product_in_either_loop(cell):
     verdicts, fault = [], loop_trials._fault
 
-    def wrong_product(loop, tensors, matrices, *rest):
+    def wrong_product(loop, tensors, matrices, *rest, like=None):
         scan_loop.run_loop(loop, tensors, [matrix.roll(1, 1) for matrix in matrices], *rest)
 
     with (

@@ -33,8 +33,8 @@ def test_products_round_their_operands_and_nothing_else(shape):
 
 def test_rounding_keeps_what_is_not_finite():
     nan = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)  # adding to its bits would overflow
-    left = torch.tensor([nan, torch.inf, -torch.inf, 1 + 2**-8, 1 + 3 * 2**-8]).repeat(4).view(1, -1, 1)
-    got = matmul(left, torch.ones(1, 1, 1), bfloat16=True)
+    left = torch.tensor([nan, torch.inf, -torch.inf, 1 + 2**-8, 1 + 3 * 2**-8]).repeat(4).view(-1, 1)
+    got = matmul(left, torch.ones(1, 1), bfloat16=True)
     torch.testing.assert_close(got.double(), rounded(left), rtol=0, atol=0, equal_nan=True)
 
 

@@ -13,14 +13,16 @@ from tests.helpers.backends import device_of, poisoned_memory
 from tests.helpers.compare import assert_matches
 
 
-def operands(M, K, N, device="cpu"):
+def operands(M, K, N):
+    """Each side plain and transposed."""
+    sides = torch.randn(M, K), torch.randn(K, N)
+    return itertools.product(*((x, x.T.contiguous().T) for x in sides))
+
+
+def batches(M, K, N, device):
     """Each side plain, transposed, and shared by the two directions."""
-
-    def layouts(rows, columns):
-        plain = torch.randn(2, rows, columns, device=device)
-        return plain, plain.mT.contiguous().mT, plain[:1].expand(2, -1, -1)
-
-    return itertools.product(layouts(M, K), layouts(K, N))
+    sides = torch.randn(2, M, K, device=device), torch.randn(2, K, N, device=device)
+    return itertools.product(*((x, x.mT.contiguous().mT, x[:1].expand(2, -1, -1)) for x in sides))
 
 
 # Sizes of one, ragged edges, few rows and many, and more than one block of each axis.
@@ -47,7 +49,7 @@ def test_cpu_with_a_right_matrix_of_several_parts(monkeypatch):
     monkeypatch.setattr(cpu, "_PART_FLOATS", 80_000)
     monkeypatch.setattr(cpu, "_plan", cpu._plan.__wrapped__)
     for left, right in operands(131, 1700, 150):
-        plan = cpu._plan(131, 1700, 150, left.stride(2) != 1, 1, False)
+        plan = cpu._plan(131, 1700, 150, left.stride(1) != 1, 1, False)
         assert plan.slabs * plan.slab < 1700 and plan.panels * cpu.PANEL < 150
         with poisoned_memory():
             assert_matches(matmul(left, right), left.double() @ right.double())
@@ -69,21 +71,21 @@ def test_cpu_skips_what_the_hints_leave_out(shape, share):
 def test_cpu_adds_to_a_row_or_to_the_result(shape):
     row = torch.randn(2 * shape[2])[::2]
     for left, right in operands(*shape):
-        product, out = left[0].double() @ right[0].double(), torch.full((shape[0], shape[2]), torch.nan)
+        product, out = left.double() @ right.double(), torch.full((shape[0], shape[2]), torch.nan)
         for base, expected in (None, product), (row, product + row), (out, 2 * product + row):
-            multiply_into(left[0], right[0], base, out)
+            multiply_into(left, right, base, out)
             assert_matches(out, expected)
 
 
 def test_cpu_takes_operands_with_gaps_or_repeats():
-    left, right = torch.randn(1, 1, 50).expand(1, 140, 50), torch.randn(1, 100, 60)[:, ::2, ::2]
+    left, right = torch.randn(1, 50).expand(140, 50), torch.randn(100, 60)[::2, ::2]
     assert_matches(matmul(left, right), left.double() @ right.double())
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (65, 33, 70), (3, 520, 5)])
 def test_triton(shape):
     """The last shape is deep enough for its depth to be split."""
-    for left, right in operands(*shape, device_of("triton")):
+    for left, right in batches(*shape, device_of("triton")):
         out = left.new_full((2, shape[0], shape[2]), torch.nan)
         assert_matches(own_matmul(left, right, out, tf32=False), left.double() @ right.double())
 

@@ -75,7 +75,7 @@ def test_the_definition_of_a_loop_gives_the_same(name):
         fusedrnn.use_backend("cpu"),
         mock.patch.object(loops, "on_cpu", return_value=False),
         mock.patch.object(loops, "matmul_of", return_value=lambda left, right, *_, **__: left @ right),
-        mock.patch.object(loops.loop_trials, "trusted", return_value=scan_loop) as trusted,
+        mock.patch.object(loops.loop_trials, "trusted", return_value=scan_loop.run_loop) as trusted,
     ):
         got = oracle.run(scan, sized(name, T=LONG, I=3, H=9)(), **options)
     assert trusted.call_count >= 2

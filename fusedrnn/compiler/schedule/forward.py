@@ -46,9 +46,7 @@ class Forward:
         return sorted([*self.written, *self.saved.before])
 
 
-def schedule_forward(
-    graph: Graph, variant: Variant, choose_saved: saving.Strategy = saving.least_memory
-) -> Forward:
+def schedule_forward(graph: Graph, variant: Variant) -> Forward:
     has_axes = graph.has_axes()
     if not variant.keep:
         graph = graph._replace(grad_states=(), gradients=(), matrix_gradients=(), tallies=())
@@ -56,7 +54,7 @@ def schedule_forward(
     widths = {Source("before", k): each.matrix.width for k, each in enumerate(before)}
     by_strips = has_axes and not multiplies_in_loop(graph)
     replayed = by_strips and variant.keep and _has_large_state(graph)
-    saved = (saving.for_replay if replayed else choose_saved)(graph, widths)
+    saved = (saving.for_replay if replayed else saving.least_memory)(graph, widths)
 
     outputs = {Source("output", k): row for k, row in enumerate(graph.outputs)}
     widths |= {source: ex.width_of(row) for source, row in (outputs | saved.rows).items()}

@@ -7,7 +7,6 @@ A state that is larger than a step's inputs and outputs is not saved for all ste
 forward for a stretch of steps at a time, and it is the replay that saves, into memory that stays cached.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple, cast
 
 from fusedrnn.compiler import expressions as ex
@@ -29,10 +28,9 @@ class Saved(NamedTuple):
     only_for_products: frozenset[Source]  # these buffers may have the products' dtype
 
 
-Strategy = Callable[[Graph, dict[Source, int]], Saved]  # it gets the width of each "before"
-
-
 def least_memory(graph: Graph, before: dict[Source, int]) -> Saved:
+    """`before` has the width of each product of an input."""
+
     def size(saved: Saved) -> int:
         return sum(map(ex.width_of, saved.rows.values())) + sum(before[source] for source in saved.before)
 

@@ -111,20 +111,11 @@ class Kernel:
         return compile_c_function(main, name, signature)
 
     def __call__(self, *args: Any, threads: int) -> None:
-        self.launch_batch(1, args, threads)
-
-    def launch_batch(self, calls: int, args: tuple[Any, ...], threads: int) -> None:
-        """Run a batch of independent calls, such as the two directions of a layer.
-
-        Call d gets `x[d]` of each tensor that has several axes, and scratch buffers of its own. If the
-        threads divide evenly, each call has its own group. Otherwise one group runs the calls in turn.
-        """
         values = list[Any]()
         for arg in args:
             values += arg if isinstance(arg, tuple) else (arg,)
 
-        # Replace each pointer argument by its address in the first call.
-        batch_strides = {}  # the bytes by which an address moves from one call to the next
+        # Replace each pointer argument by its address.
         scratch_offsets, scratch_size = {}, 0  # in floats; one allocation holds all the scratch buffers
         for index, dtype in self._dtypes.items():
             value = values[index]
@@ -137,14 +128,11 @@ class Kernel:
                 raise TypeError(f"{self._body.__name__} needs {dtype} on the CPU, got {value.type()}")
             else:
                 values[index] = value.data_ptr()
-                if calls > 1 and value.dim() > 1:
-                    batch_strides[index] = value.stride(0) * dtype.itemsize
         if scratch_offsets:
-            scratch = floats(calls * scratch_size)
+            scratch = floats(scratch_size)
             for index, offset in scratch_offsets.items():
                 values[index] = scratch.data_ptr() + _FLOAT_BYTES * offset
-                batch_strides[index] = _FLOAT_BYTES * scratch_size
-        self.start(values, threads, calls, batch_strides)
+        self.start(values, threads)
 
     def start(
         self, values: list[Any], threads: int, calls: int = 1, batch_strides: dict[int, int] | None = None
@@ -156,6 +144,10 @@ class Kernel:
     def prepare(
         self, values: list[Any], threads: int, calls: int = 1, batch_strides: dict[int, int] | None = None
     ) -> Prepared:
+        """A batch of independent calls, such as two directions, whose values move by `batch_strides`.
+
+        If the threads divide evenly, each call has its own group. Otherwise one group runs the calls in turn.
+        """
         threads = min(threads, torch.get_num_threads())
         runtime = openmp() if threads > 1 else None
         counters = (ctypes.c_int64 * (COUNTERS * calls))()

@@ -232,46 +232,41 @@ def matmul(
     bfloat16: bool = False,
 ) -> Tensor:
     """A `records.scan.Matmul` of float32 tensors. With `bfloat16` it may round the operands to that."""
-    out = floats(*left.shape[:2], right.shape[2])
-    row_mask = depth_indices = None
+    out, row_mask, depth_indices = floats(len(left), right.shape[1]), None, None
     if live_depth is not None:
         # Packing can pick places along K only if each place is a contiguous row, in both operands.
-        depth_indices, left, right = live_depth.nonzero().view(-1), _row_major(left.mT).mT, _row_major(right)
+        depth_indices, left, right = live_depth.nonzero().view(-1), _row_major(left.T).T, _row_major(right)
     elif live_rows is not None:
         row_mask, left = live_rows.contiguous(), _row_major(left)
-    return out if _launch(left, right, out, None, row_mask, depth_indices, bfloat16) else out.zero_()
+    multiply_into(left, right, None, out, row_mask, depth_indices, bfloat16)
+    return out
 
 
-def multiply_into(left: Tensor, right: Tensor, base: Tensor | None, out: Tensor) -> None:
-    """`out = left @ right + base` for matrices that are not empty. `base` is None, one row, or `out`."""
-    _launch(left[None], right[None], out, None if base is None else base.contiguous(), None, None)
-
-
-def _launch(
+def multiply_into(
     left: Tensor,
     right: Tensor,
-    out: Tensor,
     base: Tensor | None,
-    row_mask: Tensor | None,
-    depth_indices: Tensor | None,
+    out: Tensor,
+    row_mask: Tensor | None = None,
+    depth_indices: Tensor | None = None,
     bfloat16: bool = False,
-) -> bool:
-    """Multiply [D, M, K] by [D, K, N]. Returns False, with `out` unwritten, if M, K or N is zero."""
-    (D, M, K), N = left.shape, right.shape[2]
-    if depth_indices is not None:
-        K = len(depth_indices)
+) -> None:
+    """`out = left @ right + base`. `base` is None, or if K is not 0 it may be one row or `out`."""
+    (M, K), N = left.shape, right.shape[1]
+    K = K if depth_indices is None else len(depth_indices)
     if 0 in (M, K, N):
-        return False
-    left, right = (x if x.stride(1) == 1 else _row_major(x) for x in (left, right))
-    (_, row_stride, left_depth_stride), (_, right_depth_stride, column_stride) = left.stride(), right.stride()
-    threads = max(1, min(D * max(M, 8) * K * N // _WORK_PER_THREAD, torch.get_num_threads()))
+        out.zero_()
+        return
+    left, right = (x if x.stride(0) == 1 else _row_major(x) for x in (left, right))
+    (row_stride, left_depth_stride), (right_depth_stride, column_stride) = left.stride(), right.stride()
+    threads = max(1, min(max(M, 8) * K * N // _WORK_PER_THREAD, torch.get_num_threads()))
     transposed = depth_indices is not None or left_depth_stride != 1
     paired = bfloat16 and multiplies_bfloat16()
-    plan = _plan(M, K, N, transposed, _ceil_div(threads, D), paired)
+    plan = _plan(M, K, N, transposed, threads, paired)
     packed_panels = plan.slabs * plan.panels if plan.slabs else threads * plan.run
     buffers = Buffers(
         out=out,
-        base=base,
+        base=None if base is None else base.contiguous(),
         base_stride=N if base is out else 0,
         row_mask=row_mask,
         packed=packed_panels * plan.packed_slab * PANEL,
@@ -281,10 +276,9 @@ def _launch(
         Matrix(left, K, M, left_depth_stride, row_stride, depth_indices, paired),
         Matrix(right, K, N, right_depth_stride, column_stride, depth_indices, paired),
     )
-    _matmul.launch_batch(D, (plan, buffers, *operands), threads)
-    return True
+    _matmul(plan, buffers, *operands, threads=threads)
 
 
-def _row_major(matrices: Tensor) -> Tensor:
-    """The matrices with a last stride of 1, which `contiguous` does not ensure for an axis of size 1."""
-    return matrices if matrices.stride(2) == 1 else floats(*matrices.shape).copy_(matrices)
+def _row_major(matrix: Tensor) -> Tensor:
+    """The matrix with a last stride of 1, which `contiguous` does not ensure for an axis of size 1."""
+    return matrix if matrix.stride(1) == 1 else floats(*matrix.shape).copy_(matrix)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedrnn.kernels.runtime.device import Card, current_card, on_device, uses_tf32
+from fusedrnn.kernels.runtime.device import Card, Like, current_card, on_device, uses_tf32
 from fusedrnn.kernels.runtime.launch import aligned, launch
 from fusedrnn.kernels.runtime.product import as_operand, dot
 from fusedrnn.kernels.runtime.tiling import Constants, cdiv, round_up
@@ -18,33 +19,29 @@ _LEAST_SPLIT_DEPTH = 256  # a shorter part of the depth would not repay the sum 
 
 
 def matmul(
-    left: Tensor, right: Tensor, live_rows: Tensor | None = None, live_depth: Tensor | None = None
+    left: Tensor, right: Tensor, live_rows: Any = None, live_depth: Any = None, like: Like = "cudnn"
 ) -> Tensor:
-    """A `fusedrnn.records.scan.Matmul` that ignores its hints, since using them would wait for the GPU.
+    """A `records.scan.Matmul`, which also takes batches. Using its hints would wait for the GPU.
 
     This is cuBLAS wherever that has the right precision. But cuBLAS follows PyTorch's TF32 setting for
     matrix products, which is off by default, and an LSTM follows the one for cuDNN, which is on. Both
     settings belong to the whole process, so changing one for a moment would affect other threads.
     """
-    if left.dtype == torch.float32 and left.numel():
+    if like == "cudnn" and left.dtype == torch.float32 and left.numel():
         with on_device(left):
-            tf32 = uses_tf32(left.dtype, "cudnn")
+            tf32 = uses_tf32(left.dtype, like)
             if tf32 != (torch.backends.cuda.matmul.fp32_precision == "tf32"):
-                return own_matmul(left, right, _new_result(left, right), tf32)
-    return torch_matmul(left, right)
-
-
-def torch_matmul(
-    left: Tensor, right: Tensor, live_rows: Tensor | None = None, live_depth: Tensor | None = None
-) -> Tensor:
-    """`torch.bmm` in its operands' dtype, and with PyTorch's TF32 setting for matrix products."""
+                out = _new_result(left, right)
+                own_matmul(*(x if x.dim() == 3 else x[None] for x in (left, right, out)), tf32=tf32)
+                return out
+    multiply: Any = torch.bmm if left.dim() == 3 else torch.mm
     if torch.is_autocast_enabled("cuda" if left.is_cuda else "cpu"):  # it leaves a call with `out` alone
-        return torch.bmm(left, right, out=_new_result(left, right))
-    return torch.bmm(left, right)
+        return multiply(left, right, out=_new_result(left, right))
+    return multiply(left, right)
 
 
 def _new_result(left: Tensor, right: Tensor) -> Tensor:
-    return left.new_empty(*left.shape[:2], right.shape[2])
+    return left.new_empty(*left.shape[:-1], right.shape[-1])
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -24,8 +24,7 @@ from fusedrnn.records.loops import Loop
 _schedules: dict[tuple[Any, ...], Schedule] = {}
 
 
-def run(
-    like: Like,
+def run_loop(
     loop: Loop,
     tensors: Sequence[Tensor | None],
     matrices: Sequence[Tensor],
@@ -33,8 +32,9 @@ def run(
     rows: int,
     reverse: bool,
     dtype: torch.dtype,
+    like: Like = "matmul",
 ) -> None:
-    """With `like` bound, this is the same as `fusedrnn.reference.scan_loop.run_loop`."""
+    """The same as `fusedrnn.reference.scan_loop.run_loop`."""
     originals = [tensor for tensor in tensors if tensor is not None]
     dtypes = [tensor.dtype for tensor in originals]
     schedule = schedule_of(loop, dtypes)
@@ -61,7 +61,7 @@ def run(
 
     # The interpreter's NumPy would warn of what happens in a tile's padding, such as 0 / 0.
     with on_device(given[0]), numpy.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext():
-        on_best_plan(run_plan, problem_of(like, loop, dtypes, rows, dtype), given[0].device)
+        on_best_plan(run_plan, problem_of(loop, dtypes, rows, dtype, like), given[0].device)
     for index, original, copy in zip(schedule.given, originals, given, strict=True):
         if copy is not original and index in schedule.written:
             original.copy_(copy)
@@ -76,7 +76,7 @@ def schedule_of(loop: Loop, dtypes: Sequence[torch.dtype]) -> Schedule:
 
 
 def problem_of(
-    like: Like, loop: Loop, dtypes: Sequence[torch.dtype], rows: int, dtype: torch.dtype
+    loop: Loop, dtypes: Sequence[torch.dtype], rows: int, dtype: torch.dtype, like: Like = "matmul"
 ) -> Problem:
     """`dtypes` are those of the given tensors. Make their device current, since TF32 depends on it."""
     schedule = schedule_of(loop, dtypes)

@@ -51,11 +51,11 @@ class Buffers(dict[Source, Tensor]):
         return on_huge_pages(self.call.inputs[0].new_empty(shape, dtype=dtype))
 
     def operand(self, columns: Load) -> Tensor:
-        """[1, steps * B, width], as an operand of `matmul`."""
+        """[steps * B, width], as an operand of `matmul`."""
         tensor = self[columns.source]
-        rows = tensor.view(1, -1, tensor.shape[-1])
+        rows = tensor.view(-1, tensor.shape[-1])
         if columns.width < tensor.shape[-1]:
-            rows = rows.narrow(2, columns.start, columns.width)
+            rows = rows.narrow(1, columns.start, columns.width)
         return rows if rows.dtype == self.call.dtype else rows.to(self.call.dtype)
 
     def tokens_without(self, flags: int = SKIP | FROZEN) -> Tensor | None:

@@ -38,7 +38,7 @@ def _forward(call: ScanCall, keep: bool) -> list[Tensor]:
     spent = _written_over(schedule) if loops.on_cpu(call) else {}
     for tensors in directions:
         for number, (operand, matrix) in enumerate(schedule.before):
-            weights = matrix.view_of(tensors[Source("input", matrix.input)])[None]
+            weights = matrix.view_of(tensors[Source("input", matrix.input)])
             product = matmul(tensors.operand(operand), weights, tensors.tokens_without(SKIP))
             tensors[Source("before", number)] = product.view(call.steps, call.rows, matrix.width)
         for source in schedule.written:

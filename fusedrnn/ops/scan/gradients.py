@@ -29,10 +29,9 @@ def input_gradients(
             continue
         term, (kind, whole_width) = tensors[source], schedule.graph.inputs[index]
         if matrix is not None:
-            weights = matrix.view_of(tensors[Source("input", matrix.input)])[None]
-            term = matmul(tensors.operand(ex.load(source, 0, matrix.depth)), weights, live).view(
-                *term.shape[:2], -1
-            )
+            weights = matrix.view_of(tensors[Source("input", matrix.input)])
+            operand = tensors.operand(ex.load(source, 0, matrix.depth))
+            term = matmul(operand, weights, live).view(*term.shape[:2], -1)
         term = term.sum(-1, keepdim=True) if term.shape[-1] > width else term
         if kind == "shared":
             term = term.sum(0)
@@ -60,12 +59,12 @@ def matrix_gradients(
         left, right = tensors.operand(operand), tensors.operand(ex.load(source, 0, matrix.width))
         # Zero times NaN is NaN. The CPU's product skips the padding, and forward masked what it saved.
         if idle:
-            left = torch.where(right.any(2, keepdim=True), left, 0)
+            left = torch.where(right.any(1, keepdim=True), left, 0)
         elif live is not None and operand.source.role == "input" and not loops.on_cpu(tensors.call):
             left = torch.where(live.unsqueeze(1), left, 0)
         if matrix.depth_stride < matrix.width_stride:  # compute it in the order in which it is stored
             left, right, matrix = right, left, matrix.transposed()
-        term, size = matmul(left.mT, right, live_depth=live), schedule.graph.inputs[matrix.input].width
+        term, size = matmul(left.T, right, live_depth=live), schedule.graph.inputs[matrix.input].width
 
         in_order = (matrix.depth_stride, matrix.width_stride) == (matrix.width, 1)
         if term.numel() == size and in_order and matrix.input not in found:
@@ -73,5 +72,5 @@ def matrix_gradients(
             continue
         if matrix.input not in found:
             found[matrix.input] = term.new_zeros(size, dtype=torch.float32)
-        matrix.view_of(found[matrix.input]).add_(term[0])
+        matrix.view_of(found[matrix.input]).add_(term)
     return found

@@ -7,9 +7,9 @@ faulty kernel spoils the same rows or columns every time, or gives other bits wh
 """
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -53,10 +53,6 @@ def _key(call: ScanCall) -> Hashable:
     return call.layer._replace(directions=1), call.inputs[0].device, *sizes
 
 
-def triton_launchers(call: ScanCall) -> ModuleType:
-    return launchers("triton", "scan.like_cudnn" if call.layer else "scan")
-
-
 def passes(call: ScanCall, backward: bool) -> bool:
     """Whether a call's kernels pass, while the caller still has a faster path than the interpreter."""
     if requested() != "auto" or torch.compiler.is_compiling():
@@ -65,8 +61,8 @@ def passes(call: ScanCall, backward: bool) -> bool:
     return _pass(call, [forward, graphs.backward_schedule(call, forward, None)] if backward else [forward])
 
 
-def trusted(call: ScanCall, schedule: Forward | Backward) -> ModuleType:
-    """The Triton launchers, or the interpreter if this loop's kernel does not pass.
+def trusted(call: ScanCall, schedule: Forward | Backward) -> Callable[..., None]:
+    """Triton's `run_loop`, or the interpreter's if this loop's kernel does not pass.
 
     The op asks as it runs, so a compiled or exported graph is checked too. A back end that was named is not.
     """
@@ -74,8 +70,8 @@ def trusted(call: ScanCall, schedule: Forward | Backward) -> ModuleType:
         if isinstance(schedule, Forward):  # backward may run on another thread, or outside `use_backend`
             _under_auto[_key(call)] = requested() == "auto"
         if _under_auto.get(_key(call)) and not _pass(call, [schedule]):
-            return reference
-    return triton_launchers(call)
+            return reference.run_loop
+    return functools.partial(launchers("triton", "scan").run_loop, like=call.tf32_like)
 
 
 def _pass(call: ScanCall, schedules: Sequence[Forward | Backward]) -> bool:
@@ -86,9 +82,7 @@ def _pass(call: ScanCall, schedules: Sequence[Forward | Backward]) -> bool:
     for schedule in schedules:
         dtypes = tuple(source and dtype_of(call, schedule, source) for source in schedule.loop.sources)
         kernels.append(
-            _Kernel(
-                schedule.loop, schedule.loop.loop.digest, dtypes, triton_launchers(call), device, call.dtype
-            )
+            _Kernel(schedule.loop, schedule.loop.loop.digest, dtypes, call.tf32_like, device, call.dtype)
         )
     if (size := max(kernel.operations for kernel in kernels)) > MOST_OPERATIONS:
         reason = f"its GPU kernel would have {size} operations, and the limit is {MOST_OPERATIONS}"
@@ -107,7 +101,7 @@ class _Kernel:
     bound: BoundLoop = dataclasses.field(compare=False)
     digest: str
     dtypes: Dtypes
-    launchers: ModuleType
+    tf32_like: str
     device: torch.device
     dtype: torch.dtype  # of the products' operands
     name = "generated scan"
@@ -118,7 +112,10 @@ class _Kernel:
         return int(schedule_of(self.bound.loop, [*filter(None, self.dtypes)]).operations)
 
     def problem(self, rows: int) -> Any:
-        return self.launchers.problem_of(self.bound.loop, [*filter(None, self.dtypes)], rows, self.dtype)
+        dtypes = [*filter(None, self.dtypes)]
+        return launchers("triton", "scan").problem_of(
+            self.bound.loop, dtypes, rows, self.dtype, self.tf32_like
+        )
 
     def fault(self, plan: Any) -> str | None:
         return _fault(self, plan)

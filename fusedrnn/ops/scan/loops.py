@@ -27,7 +27,7 @@ def on_cpu(call: ScanCall) -> bool:
 
 def matmul_of(call: ScanCall) -> Matmul:
     if not on_cpu(call):
-        return loop_trials.triton_launchers(call).matmul
+        return functools.partial(launchers("triton", "scan").matmul, like=call.tf32_like)
     return functools.partial(launchers("cpu", "scan").matmul, bfloat16=call.backend == CPU_IN_BFLOAT16)
 
 
@@ -94,13 +94,13 @@ def run_loop(
         bfloat16 = call.backend == CPU_IN_BFLOAT16
         launchers("cpu", "scan").run_loops(bound.loop, runs, steps, call.rows, masks, windows, bfloat16)
     else:
-        backend = loop_trials.trusted(call, first.schedule)
+        run = loop_trials.trusted(call, first.schedule)
         for each in runs:
-            _run_alone(backend, call, bound, each, steps)
+            _run_alone(run, call, bound, each, steps)
     return [carry.final for carry in carries]
 
 
-def _run_alone(backend: Any, call: ScanCall, bound: BoundLoop, direction: Direction, steps: int) -> None:
+def _run_alone(run: Any, call: ScanCall, bound: BoundLoop, direction: Direction, steps: int) -> None:
     """Triton's kernels and the interpreter take one direction, and a contiguous tensor for each buffer."""
     tensors, copies = [], []
     for given, buffer, source in zip(direction.tensors, bound.loop.buffers, bound.sources, strict=True):
@@ -113,6 +113,6 @@ def _run_alone(backend: Any, call: ScanCall, bound: BoundLoop, direction: Direct
             tensor = part.new_empty(part.shape) if source.role == "output" else part.contiguous()
             copies += [(part, tensor)] * (source.role == "output")
         tensors.append(tensor if isinstance(given, Carry | Columns) else given)
-    backend.run_loop(bound.loop, tensors, direction.matrices, steps, call.rows, direction.reverse, call.dtype)
+    run(bound.loop, tensors, direction.matrices, steps, call.rows, direction.reverse, call.dtype)
     for target, result in copies:
         target.copy_(result)

@@ -145,6 +145,22 @@ def test_integer_states_are_exact(name):
     assert all(map(torch.equal, got, oracle.loop(*arguments, **options)))
 
 
+def test_exported_program_checks_its_integers():
+    class Counter(torch.nn.Module):
+        def forward(self, first, x):
+            return scan(lambda n, x: (n + 1, n * x), first, x)
+
+    first, x = torch.tensor([0, 5, 9]), torch.randn(9)
+    any_length = None, {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(Counter(), (first, x[:6].clone()), dynamic_shapes=any_length).module()
+    with running_on("cpu"):
+        last, outputs = program(first, x)
+    assert torch.equal(last, first + 9)
+    assert_matches(outputs, (first + torch.arange(9).unsqueeze(1)) * x.unsqueeze(1))
+    with pytest.raises(RuntimeError, match=re.escape("2^24")):
+        program(first + 2**24 - 12, x)
+
+
 def test_nests_and_integers_in_a_step_that_runs_as_a_loop():
     def step(state, t):
         return {"n": state["n"] + 1, "h": state["h"].cumsum(-1) * t}, state["n"]

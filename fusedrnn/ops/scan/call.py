@@ -82,7 +82,7 @@ def describe(
     T, B = sizes.of(states, state_form, sequences, input_form, length)
     lengths, reset, unbatched = given.get("lengths"), given.get("reset"), B is None
     if reset is not None:
-        flags.check_reset(reset, (T,) if unbatched else (T, B))
+        flags.check_reset(reset, (T,) if B is None else (T, B))
     if B is None:
         B, reset = 1, None if reset is None else reset.unsqueeze(1)
         states = [x.unsqueeze(0) for x in states]

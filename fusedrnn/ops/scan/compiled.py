@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedrnn import torch_compat
 from fusedrnn.compiler.capture.symbolic import known
 from fusedrnn.compiler.lower.gradient_flow import results_requiring_grad
 from fusedrnn.compiler.lower.hoist import run_hoisted
@@ -88,9 +89,14 @@ def _are_exact(call: StepCall, integers: IntegerWork | None, tensors: dict[int, 
     """Whether float32 holds the step's integers, given these tensors. If not, this warns or raises."""
     if integers is None:
         return True
-    device = call.inputs[0].device
+    device, given = call.inputs[0].device, {k: tensors[k].detach() for k in integers.given.values()}
+    if isinstance(call.inputs[0].shape[0], torch.SymInt):  # a program for any T has no loop to fall back on
+        limit = next(2**n for n in range(24, -1, -1) if integers.is_exact(dict.fromkeys(given, 2**n)))
+        for x in given.values():
+            torch_compat.assert_async((x.double().abs() <= limit).all(), f"the step {TOO_LARGE}")
+        return True
     if not (torch.compiler.is_compiling() or gpu.capturing(device)):  # or else the values cannot be read
-        ranges = {k: tensors[k].detach().aminmax() for k in integers.given.values()}
+        ranges = {k: x.aminmax() for k, x in given.items()}
         if integers.is_exact({k: max(-low.item(), high.item()) for k, (low, high) in ranges.items()}):
             return True
     choice = backend.choose(device, torch.float32, kernel_obstacle=f"the step {TOO_LARGE}")

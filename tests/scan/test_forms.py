@@ -125,6 +125,7 @@ def test_shared_input_may_hold_anything_past_the_longest_row():
 # A step, the first state, and whether float32 holds all that it computes in six steps.
 COUNTERS = {
     "just_fits": (lambda n: n + 1, 2**24 - 7, True),
+    "wraps": (lambda n: (n - 3) % 1000 * 16001, 5, True),
     "grows_past": (lambda n: n + 1, 2**24 - 3, False),
     "falls_past": (lambda n: n - 1, 3 - 2**24, False),
     "starts_past": (lambda n: n - 1, 2**40 + 1, False),
@@ -177,6 +178,13 @@ def test_under_autocast_a_state_of_halves_is_widened_and_integers_stay():
     with running_on("cpu"), torch.autocast("cpu", torch.bfloat16):
         (last_count, last_mean), _ = scan(step, (count, mean.bfloat16()), x)
     assert last_mean.dtype == torch.float32 and torch.equal(last_count, count + 5)
+
+
+def test_integers_wrap_exactly_on_triton():
+    arguments = lambda n, _: ((n + 1) % 1009 * -16001, n), torch.arange(64), None
+    with running_on("triton") as device:
+        got = scan(arguments[0], arguments[1].to(device), None, length=6)
+    assert torch.equal(got[1].cpu(), oracle.loop(*arguments, length=6)[1])
 
 
 def test_integers_stay_exact_when_a_number_changes():

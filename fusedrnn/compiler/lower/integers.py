@@ -42,6 +42,8 @@ class IntegerWork:
             return
         if name == "sum":  # it is bounded as a product is
             name, arguments = "add up", [args[0], args[0].numel() // result.numel()]
+        if name == "remainder" and not isinstance(args[1], Tensor):  # a tensor's zeros must raise
+            name = "wrap"
         operands = [memory_of(x) if holds_integers(x) else _bound(x) for x in arguments]
         self._ops.append(_Op(name, operands, memory_of(result)))
 
@@ -56,6 +58,8 @@ class IntegerWork:
             bounds = [known.get(x, math.inf) if type(x) is int else x for x in operands]
             if name in _COMPARES:
                 bound, exact = 1.0, min(bounds) < _EXACT_BELOW
+            elif name == "wrap":
+                bound, exact = bounds[1], max(bounds) <= _EXACT_BELOW
             elif name in _CHOOSES or (name == "mul" and min(bounds) <= 1):
                 bound, exact = max(bounds, default=1), True
             else:

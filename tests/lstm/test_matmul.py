@@ -88,6 +88,7 @@ def test_triton(shape):
     for left, right in batches(*shape, device_of("triton")):
         out = left.new_full((2, shape[0], shape[2]), torch.nan)
         assert_matches(own_matmul(left, right, out, tf32=False), left.double() @ right.double())
+    assert_matches(own_matmul(left[0], right[0], out[1], tf32=False), left[0].double() @ right[0].double())
 
 
 def test_rounding_to_tf32_is_to_nearest_and_keeps_what_is_not_finite():

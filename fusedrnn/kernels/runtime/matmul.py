@@ -31,9 +31,7 @@ def matmul(
         with on_device(left):
             tf32 = uses_tf32(left.dtype, like)
             if tf32 != (torch.backends.cuda.matmul.fp32_precision == "tf32"):
-                out = _new_result(left, right)
-                own_matmul(*(x if x.dim() == 3 else x[None] for x in (left, right, out)), tf32=tf32)
-                return out
+                return own_matmul(left, right, _new_result(left, right), tf32)
     multiply: Any = torch.bmm if left.dim() == 3 else torch.mm
     if torch.is_autocast_enabled("cuda" if left.is_cuda else "cpu"):  # it leaves a call with `out` alone
         return multiply(left, right, out=_new_result(left, right))
@@ -117,7 +115,9 @@ def matmul_kernel(buffers: tl.tuple, left_rows: tl.int32, TILES: tl.constexpr) -
 
 
 def own_matmul(left: Tensor, right: Tensor, out: Tensor, tf32: bool) -> Tensor:
-    """`torch.bmm` in float32, with or without TF32. The result has the same bits on every run."""
+    """`torch.matmul` in float32, with or without TF32. The result has the same bits on every run."""
+    if out.dim() == 2:
+        return own_matmul(left[None], right[None], out[None], tf32)[0]
     (D, M, N), K, card = out.shape, left.shape[2], current_card()
     (left, left_transposed), (right, right_transposed) = _as_stored(left), _as_stored(right)
     block_m, block_n, warps, stages = _tile(N, tf32, card)

@@ -1,10 +1,14 @@
 """Steps with little work in them: a complex diagonal recurrence, and rows of a single number."""
 
+import pytest
 import torch
 
+from benchmarks.machine import ON_GPU
 from benchmarks.test_lstm import agree
 from fusedrnn.functional import scan
 from tests.scan.oracle import plain_loop
+
+on_cpu = pytest.mark.skipif(ON_GPU, reason="these are the CPU's figures")
 
 
 def test_complex_diagonal(race, device):
@@ -27,3 +31,36 @@ def test_complex_diagonal(race, device):
 
     work = f"A complex diagonal recurrence, T {T}, B {B}, H {H}"
     race(work, training(scan), {"a PyTorch loop": training(plain_loop)}, agree=agree)
+
+
+@on_cpu
+def test_discounted_returns(one_thread, race):
+    rewards = torch.randn(2048, 512)
+
+    def step(following, reward):
+        total = reward + 0.99 * following
+        return total, total
+
+    def side(rewards):
+        state = torch.zeros_like(rewards[0])
+        return lambda: [scan(step, state, rewards, reverse=True)[1].view(2048, 512)]
+
+    work = "Discounted returns, T 2048, a state of [512], on one thread"
+    race(work, side(rewards), {"the same as [1, 512]": side(rewards.unsqueeze(1))}, agree=agree)
+
+
+@on_cpu
+def test_biquad(one_thread, race):
+    signal = pytest.importorskip("scipy.signal")
+    b, a = (each.astype("float32") for each in signal.butter(2, 0.2))
+    (b0, b1, b2), (_, a1, a2) = b.tolist(), a.tolist()
+    audio, state = torch.randn(48_000, 2), (torch.zeros(2), torch.zeros(2))
+    by_row = audio.T.contiguous().numpy()  # SciPy gets each row's samples side by side
+
+    def step(state, x):
+        y = b0 * x + state[0]
+        return (b1 * x - a1 * y + state[1], b2 * x - a2 * y), y
+
+    peers = {"scipy.signal.lfilter": lambda: [torch.from_numpy(signal.lfilter(b, a, by_row)).T]}
+    work = "A biquad, T 48,000, 2 rows, inference on one thread"
+    race(work, lambda: [scan(step, state, audio)[1]], peers, agree=agree)

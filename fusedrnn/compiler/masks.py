@@ -4,23 +4,11 @@ from typing import NamedTuple
 
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.expressions import Expr, Row, Source
-from fusedrnn.records import scan
+from fusedrnn.records.scan import CUT, MASKED_BY
 
 MASKS = Source("masks")
-CUT = 16  # a flag beside those of `scan`: no gradient goes back from this step to the state that it read
-
-# Each mask is 1 where none of these flags is set.
-_UNLESS = {
-    "the row has not ended": scan.SKIP,
-    "the step reads its state": scan.SKIP | scan.CLEAR,
-    "the step has a gradient": scan.SKIP | scan.FROZEN,
-    "the state gets a gradient": scan.SKIP | scan.CLEAR | scan.FROZEN | CUT,
-    "no gradient is zeroed": scan.BOUNDARY,
-}
-ACTIVE, READS, LEARNS, PASSES, INTERIOR = (ex.load(MASKS, column, 1) for column in range(len(_UNLESS)))
-MASKS_BY_FLAGS = tuple(
-    tuple(float(not flags & bits) for bits in _UNLESS.values()) for flags in range(2 * CUT)
-)
+ACTIVE, READS, LEARNS, PASSES, INTERIOR = (ex.load(MASKS, column, 1) for column in range(len(MASKED_BY)))
+MASKS_BY_FLAGS = tuple(tuple(float(not flags & bits) for bits in MASKED_BY) for flags in range(2 * CUT))
 
 
 class Masking(NamedTuple):

@@ -219,6 +219,14 @@ class Loop:
         return self.strips is None and all(work.plain for work in self.passes)
 
     @functools.cached_property
+    def narrow(self) -> bool:
+        """Whether it is small, and has no product and no pass that fills a vector of eight floats."""
+        widths = [work.width for work in self.passes for _ in work.values]
+        return (
+            self.plain and not any(x.products for x in self.stages) and max(widths) < 8 and sum(widths) < 2000
+        )
+
+    @functools.cached_property
     def digest(self) -> str:
         """Loops with the same digest may share their compiled code."""
         return hashlib.sha256(repr(self).encode()).hexdigest()[:32]

@@ -10,6 +10,16 @@ SKIP = 1  # past the row's end: the state and its gradient pass by, and the outp
 CLEAR = 2  # the step reads a zero state
 FROZEN = 4  # the step runs as under no_grad, although it lies between `start` and `stop`
 BOUNDARY = 8  # the gradient of the state that the step wrote may be zeroed
+CUT = 16  # no gradient goes back from this step to the state that it read. Only a generated loop gets this
+
+# A generated loop reads masks. Each is 1 where none of its flags is set.
+MASKED_BY = (
+    SKIP,  # the row has not ended
+    SKIP | CLEAR,  # the step reads its state
+    SKIP | FROZEN,  # the step has a gradient
+    SKIP | CLEAR | FROZEN | CUT,  # the state gets a gradient
+    BOUNDARY,  # no gradient is zeroed
+)
 
 CLIP_MODES = ("none", "joint", "split", "value")
 NO_CLIP, JOINT, SPLIT, VALUE = range(4)

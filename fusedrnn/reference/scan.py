@@ -39,8 +39,8 @@ def scan(
     )
 
     def clip(t: int, number: int, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        floats = _floats(tensors)
-        if options.clip_mode == NO_CLIP or not (floats and options.start <= t < options.stop):
+        floats = [] if options.clip_mode == NO_CLIP else _floats(tensors)
+        if not (floats and options.start <= t < options.stop):
             return tensors
         counted = floats[0].new_ones(len(floats[0]), dtype=torch.bool)
         counted = where(skip[t], ~counted, where(frozen[t], ~counted, counted))

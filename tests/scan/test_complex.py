@@ -89,9 +89,11 @@ STEPS = {
     "numbers": lambda z, x, r, p: (0.3 - 0.4j) * z - (1j - x) / 2 + (2 - z) / (3 + 4j) + 0.5j * r,
     "with reals": lambda z, x, r, p: (r - z) * p["g"] + z / (2 + r) + r / (3 + z) - x + (r > 0) * z,
     "division": lambda z, x, r, p: x / (z + 2) + (z - 3j).reciprocal() * p["one"] + 0.1 * z**2,
+    "a row's own": lambda z, x, r, p: (z / p["own"]).abs().tanh() * (r + p["own"]) + p["one"] * (r - 1j),
     "conjugates": lambda z, x, r, p: -z.conj() * p["a"].conj() + x.conj() * z.conj().imag + p["own"].conj(),
     "parts": lambda z, x, r, p: torch.complex(z.imag.tanh(), z.real * r) + x,
     "views": lambda z, x, r, p: torch.view_as_complex(torch.view_as_real(z + x).tanh()),
+    "another dtype's view": lambda z, x, r, p: z.view(r.dtype)[:, :H] * z + x,
     "modrelu": lambda z, x, r, p: (u := z @ p["W"] + x) / u.abs() * F.relu(u.abs() + p["g"]),
     "exp": lambda z, x, r, p: torch.exp(r * p["a"] - z.abs()) * z + torch.exp(1j * z.real) * x,
     "polar": lambda z, x, r, p: torch.polar(z.real, z.imag + r) + x,
@@ -129,6 +131,11 @@ def test_a_state_with_more_axes(backend):
 @pytest.mark.parametrize(("row", "rows"), [((), B), ((H,), 1), ((2,), 2), ((300,), 2)])
 def test_shapes(row, rows):
     assert_like_loop("cpu", lambda z, x, r, p: p["a"] * z * p["own"] + p["one"] * x, row=row, rows=rows)
+
+
+def test_a_new_number_or_batch_size_acts():
+    for rows, number in [(3, 0.5), (3, 0.7), (5, 0.7), (2, 0.7j)]:
+        assert_like_loop("cpu", lambda z, x, r, p, k=number: k * z * p["own"] + x * (k * r), rows=rows)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e30])

@@ -43,7 +43,7 @@ def test_no_work_is_done_for_a_row_that_has_ended():
     "options", [{}, {"lengths": [11, 0, 4], "reverse": True}, {"lengths": [7, 11, 4], "grad_window": (2, 10)}]
 )
 def test_windows_run_side_by_side(name, options, launches):
-    make = functools.partial(cells.build, name, T=11, B=3)
+    make = functools.partial(cells.build, name, T=11, B=3, H=8)  # narrower rows might not reach the engine
     assert_compiles_and_matches("cpu", make, bptt_steps=3, clip_threshold=2.0, **options)
     *_, masks, windows, _ = launches[-1].args
     assert masks is not None and (windows.length, windows.number) == (3, 4)

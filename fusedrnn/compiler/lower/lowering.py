@@ -17,7 +17,7 @@ from fusedrnn.compiler.errors import Line, Unsupported
 from fusedrnn.compiler.expressions import Row
 from fusedrnn.compiler.graph import CustomFunction
 from fusedrnn.compiler.lower.along_axes import ALONG_AXES
-from fusedrnn.compiler.lower.complex_ops import lower_complex
+from fusedrnn.compiler.lower.complex_ops import ComplexRules
 from fusedrnn.compiler.lower.elements import DETACHED, Elements, Layout, mixes_rows
 from fusedrnn.compiler.lower.elementwise import ELEMENTWISE, FILLS, ON_BOOLS
 from fusedrnn.compiler.lower.gradient_flow import Sources, sources_of
@@ -138,9 +138,7 @@ class Lowering(torch_compat.DispatchMode):
                 )
 
     def _custom_function(self, call: FunctionCall) -> None:
-        if any(
-            self.record.specs[k].dtype.is_complex for k in (*call.inputs, *call.outputs, *call.grad_inputs)
-        ):
+        if any(self.tensors[number].is_complex() for number in (*call.inputs, *call.outputs)):
             raise Unsupported("takes or returns a complex tensor")
         shapes = [self.record.specs[number].shape for number in call.grad_inputs]
         inputs = [self.elements.labels(self.tensors[number]) for number in call.inputs]
@@ -175,9 +173,7 @@ class Lowering(torch_compat.DispatchMode):
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise Unsupported("draws random numbers that depend on the state")
-        if (
-            name == "_conj"
-        ):  # PyTorch would resolve such a view later, by a copy that seems to have no gradient
+        if name == "_conj":  # PyTorch resolves such a view later, by a copy that seems to have no gradient
             op = torch.ops.aten.conj_physical.default
         result = op(*args, **kwargs)
         written, outputs = torch_compat.written_arguments(op, args, kwargs), tensors_in(result)
@@ -185,9 +181,7 @@ class Lowering(torch_compat.DispatchMode):
             return result
         if outputs and (not written or torch.Tag.inplace_view in op.tags):
             viewed = [x for x in tensors_in(args) if memory_of(x) == memory_of(outputs[0])]
-            if viewed and (
-                viewed[0].dtype == outputs[0].dtype or name in ("view_as_real", "view_as_complex")
-            ):
+            if viewed and viewed[0].dtype.to_real() == outputs[0].dtype.to_real():
                 return result
 
         self.lines.setdefault(name.removesuffix("_"), self.line)
@@ -209,7 +203,7 @@ class Lowering(torch_compat.DispatchMode):
         """The labels of an op's first result, or of both if the second is an index."""
         name = op.overloadpacket.__name__.removesuffix("_")
         if output is not None and any(x.is_complex() for x in tensors_in((args, output))):
-            return lower_complex(self.rules, op, args, kwargs, output)
+            return ComplexRules(self.rules).lower(op, args, kwargs, output)
         if name == "index" and not any(map(self.elements.follows, tensors_in(args[1]))):  # they were lists
             name, op, args = "clone", functools.partial(op, indices=args[1]), args[:1]
         if name == "nan_to_num" and output is not None:  # its defaults depend on the dtype

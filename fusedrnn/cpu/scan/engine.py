@@ -77,7 +77,7 @@ class EngineArgs(NamedTuple):
 
 
 @intrinsic
-def _call_stage(_: Any, function: Any, addresses: Any, visits: Any, count: Any, half: Any, rows: Any) -> Any:
+def call_stage(_: Any, function: Any, addresses: Any, visits: Any, count: Any, half: Any, rows: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         b.call(b.inttoptr(args[0], STAGE_TYPE.as_pointer()), args[1:])
 
@@ -202,7 +202,7 @@ def engine(group: ThreadGroup, args: EngineArgs) -> None:
         count, live = _list_visits(args, own, carries, step, visits)
         slots, stage_products = (own.row_start, own.row_start + live), first_product
         for stage in range(args.stages):
-            _call_stage(table[stage * STAGE_FIELDS], addresses, visits, count, step % 2, rows)
+            call_stage(table[stage * STAGE_FIELDS], addresses, visits, count, step % 2, rows)
             products = table[stage * STAGE_FIELDS + 1]
             if products == 0:
                 continue

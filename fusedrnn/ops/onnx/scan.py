@@ -122,7 +122,5 @@ def _other_tensors(
     if any(torch_compat.version_of(x) != versions[key] for key, x in found.items()):
         raise ExportError("the step writes to a tensor from outside it, which is a side effect")
     if any(x.is_complex() for x in (*states, *inputs, *found.values(), *mode.made.values())):
-        raise ExportError(
-            "the step has complex tensors, which ONNX lacks. Keep the two parts in real tensors"
-        )
+        raise ExportError("the step has complex tensors, and ONNX has no complex arithmetic")
     return list(found.values()), mode.made_from_numbers

@@ -13,7 +13,7 @@ from fusedrnn.compiler.schedule.forward import Forward
 from fusedrnn.cpu.runtime.memory import on_huge_pages
 from fusedrnn.records.calls import ScanCall
 from fusedrnn.records.loops import STRETCH
-from fusedrnn.records.scan import FROZEN, SKIP
+from fusedrnn.records.scan import CUT, FROZEN, SKIP
 
 
 class Buffers(dict[Source, Tensor]):
@@ -25,7 +25,8 @@ class Buffers(dict[Source, Tensor]):
     def __missing__(self, source: Source) -> Tensor:
         call = self.call
         if source == masks.MASKS:
-            tensor = self.in_window(_masks(call))
+            table = constants(masks.MASKS_BY_FLAGS, call.inputs[0].device)
+            tensor = torch.nn.functional.embedding(self.in_window(flags_with_cuts(call)).long(), table)
         else:
             (kind, width), tensor = self.schedule.graph.inputs[source.number], call.inputs[source.number]
             if tensor.device != call.inputs[0].device:
@@ -86,16 +87,16 @@ def dense(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     return tensor if tensor.shape == shape else tensor.view(shape)
 
 
-def _masks(call: ScanCall) -> Tensor:
+def flags_with_cuts(call: ScanCall) -> Tensor:
     T, options, device = call.steps, call.options, call.inputs[0].device
     flags = torch.zeros(T, call.rows, dtype=torch.uint8, device=device) if call.flags is None else call.flags
-    flags = flags.view(T, call.rows).long()
+    flags = dense(flags, torch.uint8, (T, call.rows))
     if options.bptt_steps:
         # A cut lies between the steps n - 1 and n, for each multiple n, in the rows that have a step n.
         t = torch.arange(T, device=device).unsqueeze(1)
         cuts = (flags & SKIP == 0) & (t % options.bptt_steps == 0) & (t > 0)
-        flags = flags + masks.CUT * (cuts.roll(-1, 0) if options.reverse else cuts)
-    return torch.nn.functional.embedding(flags, constants(masks.MASKS_BY_FLAGS, device))
+        flags = flags + CUT * (cuts.roll(-1, 0) if options.reverse else cuts).to(torch.uint8)
+    return flags
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ from fusedrnn.compiler.masks import MASKS
 from fusedrnn.compiler.schedule.loops import NUMBERS, BoundLoop
 from fusedrnn.dispatch.backend import CPU_IN_BFLOAT16, launchers
 from fusedrnn.ops.scan import loop_trials
-from fusedrnn.ops.scan.buffers import Buffers, constants, dense
+from fusedrnn.ops.scan.buffers import Buffers, constants, dense, flags_with_cuts
 from fusedrnn.records.calls import ScanCall
 from fusedrnn.records.loops import Carry, Columns, Direction
 from fusedrnn.records.scan import Matmul, Windows
@@ -33,7 +33,7 @@ def matmul_of(call: ScanCall) -> Matmul:
 
 def windows_of(call: ScanCall, bound: BoundLoop) -> Windows | None:
     """The windows that a backward loop runs side by side, counted from its first step."""
-    if not call.options.bptt_steps or not on_cpu(call) or bound.loop.strips is not None:
+    if not call.options.bptt_steps or not on_cpu(call) or bound.loop.strips is not None or bound.loop.narrow:
         return None
     origin, length, number = call.options.windows()
     joined = -(-number // -(-_ENOUGH_ROWS // call.rows))  # the masks make the cuts inside a joined window
@@ -72,6 +72,8 @@ def run_loop(
         if source.role == "carry":
             initial, final = carry = carries[source.number]
             return carry if D == 1 else Carry(None if initial is None else initial[d], final[d])
+        if source == MASKS and on_cpu(call) and bound.loop.narrow:
+            return first.in_window(flags_with_cuts(call))
         if source.role == POSITIONS:
             return torch.arange(source.number, dtype=torch.float32, device=call.inputs[0].device)
         if source in shared:
@@ -86,11 +88,13 @@ def run_loop(
         )
         for d, tensors in enumerate(directions)
     ]
-    if on_cpu(call) and bound.loop.strips is not None:
+    masks = bound.sources.index(MASKS) if MASKS in bound.sources else None
+    if on_cpu(call) and bound.loop.narrow:  # with no product it is no layer's, and so has one direction
+        launchers("cpu", "scan.narrow").run_narrow(bound.loop, *runs, steps, call.rows, masks)
+    elif on_cpu(call) and bound.loop.strips is not None:
         for each in runs:
             launchers("cpu", "scan").run_strips(bound.loop, each, steps, call.rows)
     elif on_cpu(call):
-        masks = bound.sources.index(MASKS) if MASKS in bound.sources else None
         bfloat16 = call.backend == CPU_IN_BFLOAT16
         launchers("cpu", "scan").run_loops(bound.loop, runs, steps, call.rows, masks, windows, bfloat16)
     else:

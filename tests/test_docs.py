@@ -38,6 +38,8 @@ def as_only_worker(monkeypatch):
 @pytest.mark.parametrize("example", blocks("python"), ids=lambda example: example[0])
 def test_python_example(example, tmp_path, monkeypatch, as_only_worker):
     monkeypatch.chdir(tmp_path)
+    for name in re.findall(r"^import (snntorch|norse)", example[1], re.MULTILINE):
+        pytest.importorskip(name)
     exec(compile(example[1], example[0], "exec"), {"__name__": "__main__"})
 
 

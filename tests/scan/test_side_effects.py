@@ -69,6 +69,13 @@ def in_a_tensor(write):
     return lambda: write(counts), lambda: counts[0]
 
 
+def in_a_flag(tensor):
+    def effect():
+        tensor.requires_grad = True
+
+    return effect, lambda: T * tensor.requires_grad
+
+
 def behind_a_string():
     holder = types.SimpleNamespace(a1=types.SimpleNamespace(n=0))
 
@@ -202,6 +209,7 @@ EFFECTS = {
     "array_record": lambda: in_a_long_array(through_a_record),
     "tensor_as_array": lambda: in_a_tensor(lambda counts: through_a_view(counts.numpy())),
     "tensor_set": lambda: in_a_tensor(lambda counts: torch.empty(2).set_(counts).add_(1)),
+    "requires_grad": lambda: in_a_flag(torch.zeros(1)),
     "sort_key": lambda: in_a_list(lambda items: [0].sort(key=items.append)),
     "group_key": lambda: in_a_list(lambda items: list(itertools.groupby([0], items.append))),
     "cached_method": lambda: in_a_list(lambda items: functools.lru_cache(0)(items.append)(0)),

@@ -5,6 +5,7 @@ autograd, and its result is one more tensor that the step closes over. Any other
 returns placeholders.
 """
 
+import inspect
 import operator
 import re
 import sys
@@ -58,6 +59,7 @@ _LIKE_ARGUMENT = {
     **dict.fromkeys(_attributes("to type_as expand_as view_as reshape_as"), 1),
 }
 _EQUALITIES = _attributes("__eq__ __ne__")
+_SETS_REQUIRES_GRAD = inspect.getattr_static(Tensor, "requires_grad").__set__
 _DROPOUTS = frozenset([F.dropout, torch.dropout])
 _DRAWS = re.compile("rand|dropout|normal_?$|uniform|bernoulli|multinomial")
 # These reach into autograd or into memory, so a record of the calls would not show their effect.
@@ -278,7 +280,7 @@ class Recorder(TorchFunctionMode):
         signature, tensors = self.signature_of(function, args, kwargs, self.spec_of)
         varies = signature.random or Placeholder in map(type, tensors)
         if not self.state_count and signature.name in MAKE_ZEROS and signature.outputs:
-            shape = signature.outputs[0].spec.shape
+            shape = () if signature.reads_values else signature.outputs[0].spec.shape  # a tensor gave a size
             varies = bool(shape) and symbolic.known(shape[0] == self.specs[0].shape[0])  # it may be the state
         if self.history is None:
             return self.note(signature, tensors) if varies else self.run(signature, tensors)
@@ -316,9 +318,9 @@ class Recorder(TorchFunctionMode):
 
     def run(self, signature: Signature, tensors: list[Tensor]) -> Any:
         """Run a call that is the same at all steps."""
-        if signature.name == "__set__":
+        if (sets := signature.name == "__set__") and signature.function != _SETS_REQUIRES_GRAD:
             self.refuse("it sets an attribute of a tensor, which is a side effect")
-        for index in signature.mutated:
+        for index in [0] if sets else signature.mutated:
             if self.owner_of(signature, tensors[index]) in map(self.owners.get, self.closed_over):
                 self.refuse(f"{signature.name} changes a tensor that the step has already used")
         self.read.update((id(tensor), tensor) for tensor in tensors)

@@ -192,6 +192,7 @@ class Watch:
 
     def _sets_attribute(self, frame: FrameType, name: str, value: Any, owner: Any, plain: bool = True) -> Any:
         is_own = id(owner) in self._made and self._may_change(owner)
+        is_own = is_own or (name == "requires_grad" and isinstance(owner, Tensor))  # the recorder judges this
         if is_own or isinstance(owner, FunctionCtx) or self._is_derived_weight(frame, value):
             return None
         old = getattr(owner, "__dict__", {}).get(name, MISSING)

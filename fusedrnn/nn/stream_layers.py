@@ -86,7 +86,8 @@ def kernel(layer: Any, states: Sequence[Tensor], form: Form, frame: Tensor) -> s
     if not _is_plain(layer):
         return None
     if isinstance(layer, (Stack, LSTMP)):
-        call = layer._describe(frame[None], None, None, None, 0 if isinstance(layer, LSTMP) else None)
+        last: Any = 0 if isinstance(layer, LSTMP) else None  # `first_frame_time`, or `grad_window`
+        call = layer._describe(frame[None], None, None, None, last)
         cells = [reference.Cell(call.mode, weights, decay=call.decay) for (weights,) in call.layers]
         steps: list[FlatStep] = [functools.partial(reference.step, cell) for cell in cells]
     else:

@@ -118,7 +118,13 @@ class Rules:
 
     def mean(self, labels: Tensor, axes: Any = None, keepdim: bool = True, dtype: Any = None) -> Tensor:
         sums = self.sum(labels, axes)
-        return self.map("div", sums, labels.numel() // sums.numel())
+        return self._divided(sums, labels.numel() // sums.numel())
+
+    def _divided(self, sums: Tensor, count: float) -> Tensor:
+        """For a power of two, a product gives the same bits and is several times as fast."""
+        return (
+            self.map("mul", sums, 1 / count) if math.frexp(count)[0] == 0.5 else self.map("div", sums, count)
+        )
 
     def variance(
         self, labels: Tensor, axes: Any = None, correction: Any = None, keepdim: bool = True
@@ -129,9 +135,8 @@ class Rules:
         constants = (ex.elementwise(ex.Detach, [piece], True) for piece in self.elements.row(mean, layout))
         deviations = self.map("sub", labels, self.elements.label(tuple(constants), layout, mean.shape))
         sums = self.sum(self.map("mul", deviations, deviations), axes)
-        return self.map(
-            "div", sums, max(0, labels.numel() // sums.numel() - (1 if correction is None else correction))
-        )
+        count = labels.numel() // sums.numel() - (1 if correction is None else correction)
+        return self._divided(sums, max(0, count))
 
     def root(self, labels: Tensor) -> Tensor:
         """A square root whose gradient at zero is zero, as that of PyTorch's `std` and `norm` is."""

@@ -16,7 +16,8 @@ from fusedrnn.compiler.schedule.before import as_step_input
 from fusedrnn.compiler.schedule.loops import CHEAP
 
 # The activations have a buffer of their own, which then has the layout of a product and can take its memory.
-ACTIVATIONS, _VALUES = Source("saved", 0), Source("saved", 1)
+# So do single numbers, such as a norm's sums, which would put the vectors beside them across cache lines.
+ACTIVATIONS, _VALUES, _NUMBERS = (Source("saved", number) for number in range(3))
 _COSTLY = ex.Slice | ex.Sum | ex.Reduce
 
 
@@ -89,7 +90,8 @@ def _saving(graph: Graph, activations: bool) -> Saved:
         ACTIVATIONS: tuple(
             sorted((x for x in columns if columns[x] is not None), key=lambda x: columns[x] or 0)
         ),
-        _VALUES: tuple(x for x in columns if columns[x] is None),
+        _VALUES: tuple(x for x in columns if columns[x] is None and x.width > 1),
+        _NUMBERS: tuple(x for x in columns if columns[x] is None and x.width == 1),
     }
     places = {
         x: ex.load(source, start, x.width) for source, row in rows.items() for start, x in ex.placed(row)

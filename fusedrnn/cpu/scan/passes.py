@@ -22,7 +22,7 @@ from fusedrnn.records.loops import Apply, Load, Pass, Store
 Access = Load | Store
 
 MOST_VECTORS = 4  # in a block. Their sums do not wait for each other, and they share the work on scalars
-_MOST_VALUES = 64  # a pass with more has blocks of one vector, to keep its code small
+_MOST_VALUES, _MOST_IF_PLAIN = 64, 8  # a pass with more has blocks of one vector, to keep its code small
 
 
 def _cost_along(work: Pass, axis: int) -> float:
@@ -46,7 +46,8 @@ class Nest:
         self.pointers = {access: self.pointer_of(access) for access in work.accesses}
         axes = [axis for axis, size in enumerate(work.shape) if size > 1]
         self.lanes = lanes = min(reversed(axes), key=functools.partial(_cost_along, work), default=0)
-        self.block = LANES * (1 if work.plain or len(work.values) > _MOST_VALUES else MOST_VECTORS)
+        most_values = _MOST_IF_PLAIN if work.plain else _MOST_VALUES
+        self.block = LANES * (1 if len(work.values) > most_values else MOST_VECTORS)
         # The axes that are summed go innermost. With no sums, the blocks do, which reads memory in order.
         sums = [sum(not store.strides[axis] for store in work.stores) for axis in range(len(work.shape))]
         others = sorted((axis for axis in axes if axis != lanes), key=sums.__getitem__)

@@ -43,7 +43,7 @@ def _launches(gpu, kind, T=2, B=None):
         fusedrnn.use_backend("triton"),
         divided_as(kind),
         mock.patch.object(
-            kernels, "matmul", lambda left, right, *_, **__: left.new_zeros(*left.shape[:2], right.shape[2])
+            kernels, "matmul", lambda left, right, *_, **__: left.new_zeros(len(left), right.shape[1])
         ),
     ):
         oracle.run(fusedrnn.functional.scan, problem)

@@ -62,6 +62,8 @@ _flatten_cudnn_weights = _find("torch:_cudnn_rnn_flatten_weight", lambda *_: Non
 # The `__module__` of PyTorch's functions. A step that calls one from a module of another name runs as a loop.
 MODULE_OF_OPS = "torch._ops."
 MODULES_IN_C = "torch._C torch._C._nn torch._C._linalg torch._C._special torch._C._fft torch._C._functorch"
+# These add a guard, and run a custom Function that Dynamo has traced. Their logs are not the step's doing.
+MODULES_OF_COMPILER = "torch.fx.experimental.symbolic_shapes", "torch._functorch.autograd_function"
 
 # These have none.
 
@@ -80,6 +82,7 @@ without_torch_function = _find("torch:_C.DisableTorchFunction")
 without_autocast = _find("torch:_C._DisableAutocast")
 no_torch_function = _find("torch:_C._disabled_torch_function_impl")
 _tree_map_only = _find("torch.utils._pytree:tree_map_only")
+map_nest = _find("torch.utils._pytree:tree_map")
 _forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled")
 
 
@@ -223,6 +226,62 @@ def outside_dynamo(function: Function) -> Function:
         return (disabled if may_be_compiling else function)(*args, **kwargs)
 
     return call  # type: ignore[return-value]
+
+
+def needs_full_graph() -> bool:
+    """Whether Dynamo is tracing for `torch.compile`, and a break in its graph would be an error."""
+    translator = _dynamo_translator()
+    return not translator.export and (translator.one_graph or torch._dynamo.utils._get_error_on_graph_break())
+
+
+constant_under_dynamo(needs_full_graph)
+
+
+def _dynamo_translator() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+
+
+def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo makes one node of the call. The compiler's later stages run it on fake tensors."""
+    return torch._dynamo.nonstrict_trace(function)
+
+
+def dynamo_is_asking() -> bool:
+    """Whether it is Dynamo that runs such a function, to learn the shapes of its results."""
+    return torch._dynamo.utils.get_current_node() is not None
+
+
+def call_as_subgraph(wrapper: Callable[..., Any], function: Callable[[], Any]) -> Any:
+    """Dynamo traces `function` into a graph, and the program calls `wrapper(graph)` with what that reads."""
+    return torch.ops.higher_order.dynamo_bypassing_wrapper(wrapper, function)
+
+
+def last_subgraph() -> tuple[list[Tensor], Any, list[Any]]:
+    """Of the latest `call_as_subgraph`: its fake results, its graph, and its fake arguments."""
+    output, op = _dynamo_translator().output, torch.ops.higher_order.dynamo_bypassing_wrapper
+    node = output.graph.find_nodes(op="call_function", target=op)[-1]
+    body = output.nn_modules[node.args[1].target]
+    # Dynamo reads a float that has changed in the graph that uses it first, and fails if another uses it too.
+    outer = dict(zip(body.graph.find_nodes(op="placeholder"), node.args[2:], strict=True))
+    for variable in output.variable_tracker_cache.values():
+        inner = getattr(vars(variable.unwrap()).get("proxy"), "node", None)
+        if inner is not None and inner.graph is body.graph and inner.target == "item":
+            tensor = torch.fx.Proxy(outer[inner.args[0]], output.current_tracer)
+            variable.unwrap().proxy = again = output.create_proxy("call_method", "item", (tensor,), {})
+            again.node.meta["example_value"] = inner.meta["example_value"]
+    results, given = ([x.meta["example_value"] for x in nodes] for nodes in (node.users, node.args[2:]))
+    return results, body, given
+
+
+@contextlib.contextmanager
+def marked_if_compiling() -> Iterator[None]:
+    """In torch 2.11, `is_compiling()` is false in code that `torch.compile` runs on fake tensors."""
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = before or torch._guards.TracingContext.try_get() is not None
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def rnn_weights(module: nn.RNNBase) -> list[Tensor]:

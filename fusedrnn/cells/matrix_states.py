@@ -15,10 +15,11 @@ from fusedrnn.ops.scan import flags
 from fusedrnn.ops.scan.call import scan
 
 _NORM_EPS = 1e-6  # as in flash-linear-attention
-_MAMBA_AXES = """u [B, D, T]  delta [B, D, T]  z [B, D, T]  A [D, N]  B [B, groups, N, T]
-    C [B, groups of C, N, T]  D [D]  delta_bias [D]  initial_state [B, D, N]  reset [B, T]"""
-_DELTA_AXES = """q [B, T, key heads, K]  k [B, T, key heads, K]  v [B, T, heads, V]  g [B, T, heads]
-    beta [B, T, heads]  initial_state [B, heads, K, V]  reset [B, T]"""
+_ARGUMENT = re.compile(r"(\w+) \[(.*?)\]")
+_MAMBA_AXES = _ARGUMENT.findall("""u [B, D, T]  delta [B, D, T]  z [B, D, T]  A [D, N]  B [B, groups, N, T]
+    C [B, groups of C, N, T]  D [D]  delta_bias [D]  initial_state [B, D, N]  reset [B, T]""")
+_DELTA_AXES = _ARGUMENT.findall("""q [B, T, key heads, K]  k [B, T, key heads, K]  v [B, T, heads, V]
+    g [B, T, heads]  beta [B, T, heads]  initial_state [B, heads, K, V]  reset [B, T]""")
 
 
 def selective_scan(
@@ -126,17 +127,19 @@ def gated_delta_rule(
     return y.transpose(0, 1).to(q.dtype), last if output_final_state else None
 
 
-def _check(arguments: str, *tensors: Tensor | None) -> None:
+def _check(arguments: list[tuple[str, str]], *tensors: Tensor | None) -> None:
     """`arguments` names each tensor and its axes. Axes with one name must have one size."""
-    first: dict[str, tuple[int, str]] = {}  # each axis's size, and the argument that showed it
-    for (name, axes), tensor in zip(re.findall(r"(\w+) \[(.*?)\]", arguments), tensors, strict=True):
+    first: dict[
+        str, tuple[int, tuple[str, str, Tensor]]
+    ] = {}  # each axis's size, and the argument that showed it
+    for (name, axes), tensor in zip(arguments, tensors, strict=True):
         if tensor is None:
             continue
-        described = f"{name} [{axes}] of {list(tensor.shape)}"
         if tensor.dim() != len(axes.split(", ")):
             raise ValueError(f"{name} must be [{axes}], got {list(tensor.shape)}")
         if not tensor.is_floating_point() and name != "reset":
             raise TypeError(f"{name} must be of a real floating-point dtype, got {tensor.dtype}")
         for axis, size in zip(axes.split(", "), tensor.shape, strict=True):
-            if first.setdefault(axis, (size, described))[0] != size:
-                raise ValueError(f"{described} and {first[axis][1]} disagree in {axis}")
+            if first.setdefault(axis, (size, (name, axes, tensor)))[0] != size:
+                both = (f"{n} [{a}] of {list(x.shape)}" for n, a, x in [(name, axes, tensor), first[axis][1]])
+                raise ValueError(f"{' and '.join(both)} disagree in {axis}")

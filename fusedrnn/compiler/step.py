@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusedrnn import torch_compat
 from fusedrnn.compiler import graph_text, reuse
 from fusedrnn.compiler.capture import symbolic
 from fusedrnn.compiler.capture.calls import Record
@@ -45,10 +46,11 @@ _lowered: dict[Hashable, list[tuple[Record, CompiledStep | Unsupported]]] = {}  
 def compile_step(record: Record) -> CompiledStep:
     """Raises `Unsupported`. Both outcomes are remembered."""
     if torch.compiler.is_compiling():
-        example = symbolic.example_of(record)
-        step = _remembered(example)
-        if not _serves(example, step, record):
-            symbolic.fix(record.specs)
+        with torch_compat.outside_program():
+            example = symbolic.example_of(record)
+            step = _remembered(example)
+            if not _serves(example, step, record):
+                symbolic.fix(record.specs)
         return _with_calls_of(record, example, step)
     return _remembered(record)
 

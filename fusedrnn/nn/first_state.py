@@ -123,7 +123,7 @@ def _from_default(call: StepCall, cell: nn.Module) -> StepCall | None:
         if step.assignments.targets:
             return None
         first = [constants[traced.closed_over.index(number)] for number in traced.results[1:]]
-        if {(each.shape[:1], each.device) for each in first} != {(x.shape[1:2], x.device)}:
+        if not first or any((each.shape[:1], each.device) != (x.shape[1:2], x.device) for each in first):
             return None
         plain = _from(call, step.outputs, [each.contiguous() for each in first])
         recorded = _trace(plain)

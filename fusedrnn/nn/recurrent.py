@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fusedrnn import torch_compat
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.first_state import explaining_none, with_first_state
 from fusedrnn.nn.recurrent_stack import RecurrentStack
@@ -19,7 +18,7 @@ from fusedrnn.ops.limits import GradScale
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.scan import call as scan_call
 from fusedrnn.ops.scan import choice as scan_choice
-from fusedrnn.ops.scan import plain_loop
+from fusedrnn.ops.scan import in_graph, plain_loop
 from fusedrnn.ops.scan.buckets import Bucket, buckets_of, run_buckets
 from fusedrnn.ops.scan.flags import GradWindow, Lengths
 from fusedrnn.ops.scan.layout import Layout, layout_of_nest
@@ -72,7 +71,25 @@ class Recurrent(CountsClipping):
         scan_call.check_clip_mode(clip_mode)
         self._create_counts(1, 1, torch.device("cpu"))
 
-    @torch_compat.outside_dynamo
+    def _in_graph(self, input: Any, hx: Any = None, **keywords: Any) -> tuple[Any, Any]:
+        """`forward` for Dynamo, which traces the cell with a state, and with None if it is to get that."""
+        x, state = _examples(input, hx, self.batch_first)
+        with_none = None
+        if hx is None or keywords.get("reset") is not None:
+            try:
+                with_none = in_graph.trace(self.cell, x, None)
+            except Exception:  # after a reset, a cell that cannot take None gets zeros
+                if hx is None:
+                    raise
+        if hx is None and with_none is not None:
+            state = in_graph.unseen_examples(with_none[1][1] if self.returns_output else with_none[1])
+        traced = with_none, in_graph.trace(self.cell, x, state)
+        counts = None if self.clip_threshold is None else self._counts_for(0, flatten("the input", x)[0][0])
+        names = "returns_output", "reverse", "batch_first", *self._option_names
+        settings = in_graph.with_scale_read({name: getattr(self, name) for name in names})
+        return _forward_traced(traced, settings, counts, input, hx, keywords)
+
+    @in_graph.under_fullgraph(_in_graph)
     def forward(
         self,
         input: Any,
@@ -191,11 +208,8 @@ class Recurrent(CountsClipping):
         all_states: bool = False,
     ) -> StepCall:
         """`hx` is from `_batched_state`."""
-        sequence, lengths, reset = layout.time_major(lengths, reset)
+        sequence, lengths, reset = _time_major(layout, lengths, reset)
         given = options.of(self, lengths=lengths, reset=reset, grad_window=grad_window)
-        if layout.nest is not None:
-            leaves, form = flatten("the input", layout.nest, (Tensor, PackedSequence))
-            sequence = form.holding([*map(layout.time_major_like, leaves)])
         call = scan_call.describe(self._function(all_states), hx, sequence, self.reverse, given, owner=self)
         return with_first_state(call, self.cell, resets=reset is not None)
 
@@ -240,6 +254,39 @@ class Recurrent(CountsClipping):
         names = "returns_output", "reverse", "batch_first"
         switches = "".join(f", {name}=True" for name in names if getattr(self, name))
         return (switches + options.as_arguments(self)).removeprefix(", ")
+
+
+class _TracedCell(nn.Module):
+    """Stands for a cell that Dynamo has traced."""
+
+    def __init__(self, with_none: in_graph.Traced | None, with_state: in_graph.Traced) -> None:
+        super().__init__()
+        self.forward = later = in_graph.as_step(with_state)
+        if with_none is not None:
+            first = in_graph.as_step(with_none)
+            self.forward = lambda input, state=None: (first if state is None else later)(input, state)
+
+
+@in_graph.unseen
+def _examples(input: Any, hx: Any, batch_first: bool) -> tuple[Any, Any]:
+    layout = layout_of_nest(input, batch_first)
+    state = None if hx is None else _batched_state(hx, layout)
+    return in_graph.examples(_time_major(layout, None, None)[0], 1), in_graph.examples(state)
+
+
+@in_graph.unseen
+def _forward_traced(traced: Any, settings: Any, counts: Any, input: Any, hx: Any, keywords: Any) -> Any:
+    layer = Recurrent(_TracedCell(*traced), **settings)
+    layer._clip_counts = [counts]
+    return layer.forward(input, hx, **keywords)
+
+
+def _time_major(layout: Layout, lengths: Lengths, reset: Tensor | None) -> tuple[Any, Any, Any]:
+    sequence, lengths, reset = layout.time_major(lengths, reset)
+    if layout.nest is not None:
+        leaves, form = flatten("the input", layout.nest, (Tensor, PackedSequence))
+        sequence = form.holding([*map(layout.time_major_like, leaves)])
+    return sequence, lengths, reset
 
 
 def _step(cell: nn.Module, returns_output: bool, all_states: bool, state: Any, input: Any) -> tuple[Any, Any]:

@@ -74,7 +74,7 @@ def scan(
 
         inside = options.start <= t < options.stop
         ties_parameters = t == 0 and options.start == options.stop
-        with torch.set_grad_enabled(torch.is_grad_enabled() and (inside or ties_parameters)):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and bool(inside or ties_parameters)):
             results = step(read, by_step[t], *[functools.partial(clip, t)] * places_clip)
         if not states:
             count = state_count()

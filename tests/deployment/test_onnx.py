@@ -145,6 +145,19 @@ def test_cell_that_starts_from_a_state_of_its_own():
     assert check(Model(run, fusedrnn.Recurrent(Learned(3, 4), reverse=True)), ragged).count("Scan") == 1
 
 
+def test_cell_that_takes_the_len_of_its_input():
+    class OneGate(nn.Linear):
+        def forward(self, input, h=None):
+            if h is None:
+                h = input.new_zeros(len(input), 4)
+            gate, candidate = super().forward(torch.cat([input, h], 1)).view(len(h), 2, 4).unbind(1)
+            return h + gate.sigmoid() * (candidate.tanh() - h)
+
+    model, usual = Model(lambda layer, x: layer(x), fusedrnn.Recurrent(OneGate(7, 8))), len
+    assert check(model, lambda T, B: (torch.randn(T, B, 3),)).count("Scan") == 1
+    assert len is usual
+
+
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_tables_and_limits(dynamo):
     def run(table, clip, mean, peak, total, ids, offsets):

@@ -262,6 +262,8 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"it uses {name_of(function)}")
         if is_extension(function):
             self.refuse(f"{name_of(function)} is an extension, whose side effects cannot be seen")
+        if function is torch.ops.fusedrnn.clip_gradient.default:  # as Dynamo spells a step's `clip_gradient`
+            function, args = torch.ops.fusedrnn.placed_clip.default, (args[0], args[2], args[1], None, False)
         if function in _DROPOUTS:
             return self.dropout(function, args, kwargs)
         if function is Tensor.__getitem__ and _are_numbers(tensors_in(args[1])):

@@ -251,8 +251,8 @@ def _frames_of_step(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _interrupts(frame: FrameType) -> bool:
-    """Whether this is no work of the step's, and must finish: an import, or the handler of a signal."""
-    if frame.f_globals.get("__name__") == "importlib._bootstrap":
+    """Whether this is no work of the step's, and must finish: an import, a guard, a signal's handler."""
+    if frame.f_globals.get("__name__") in ("importlib._bootstrap", *torch_compat.MODULES_OF_COMPILER):
         return True
     if any(getattr(callback, "__code__", None) is frame.f_code for callback in gc.callbacks):
         return True

@@ -4,7 +4,9 @@ The step's Python sees the symbols, so a branch on one becomes a guard of PyTorc
 record at the example's values, and `reuse` tells whether that graph serves for all others.
 """
 
+import builtins
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from fusedrnn import torch_compat
 from fusedrnn.compiler.capture import signatures
-from fusedrnn.compiler.capture.calls import Call, FunctionCall, Record
+from fusedrnn.compiler.capture.calls import FunctionCall, Record
 from fusedrnn.compiler.capture.signatures import Signature, Spec, leaves, mapped, tensors_in
 
 
@@ -30,6 +32,23 @@ def has_symbols(value: Any) -> bool:
     return any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in leaves(value))
 
 
+def with_symbolic_len(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Python's `len` turns a symbol into an int, which would fix B. So it is replaced during an export."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_exporting():
+            return function(*args, **kwargs)
+        usual: Any = builtins.len
+        builtins.len = lambda x: x.shape[0] if isinstance(x, Tensor) and x.shape else usual(x)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            builtins.len = usual
+
+    return call
+
+
 def _at_example(value: Any) -> Any:
     return mapped(value, torch_compat.example_value)
 
@@ -39,7 +58,7 @@ def signature_of(
 ) -> tuple[Signature, list[Tensor]]:
     """The signature at the example's values, with the symbols put back, and the call's tensors."""
     example, tensors = signatures.signature_of(
-        function, *_at_example((args, kwargs)), lambda tensor: _at_example(spec_of(tensor))
+        function, _at_example(args), _at_example(kwargs), lambda tensor: _at_example(spec_of(tensor))
     )
     specs, arguments = [*map(spec_of, tensors)], signatures.template_of((args, kwargs))
     if not has_symbols((specs, arguments)):
@@ -59,7 +78,7 @@ def signature_of(
 def example_of(record: Record) -> Record:
     """The record at the example's values. A symbol that would select other code is fixed at its value."""
 
-    def of_call(call: Any) -> Call | FunctionCall:
+    def of_call(call: Any) -> Any:
         if isinstance(call, FunctionCall):
             return call._replace(backward=tuple(map(of_call, call.backward)))
         if call.signature.example is not None:

@@ -5,9 +5,10 @@ input is better left in the loop, where it is fused. A product of an input is le
 it out, even where it is part of a larger call such as `lstm_cell`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,10 @@ _JOINS_OR_MULTIPLIES = PRODUCTS | {"cat"}
 # In a loop with strips, every strip would repeat such a sum of an input, and its gradient would cross them.
 _SUMS = frozenset(["sum", "mean", "var", "linalg_vector_norm", "native_layer_norm", "_softmax"])
 _BROADCASTS = frozenset([*ELEMENTWISE, "bmm", "baddbmm", "expand"])  # unlike an embedding or a convolution
+# `vmap` fixes the symbolic sizes of these, or fails at them. Each takes its first axis for a batch.
+_MERGE_STEPS = frozenset(
+    "cat concat layer_norm group_norm conv1d conv2d conv3d dropout bernoulli rand_like randn_like".split()
+)
 
 
 class Split(NamedTuple):
@@ -164,7 +169,31 @@ def run_hoisted(
     if any(call.signature.counts_ids for call in split.hoisted):  # under `vmap` it would count all steps' ids
         steps = map(one_step, *(x.unbind() for x in (falses, *inputs)))
         return [torch.stack(each) for each in zip(*steps, strict=True)]
+    merges = torch.compiler.is_compiling() and any(x.signature.name in _MERGE_STEPS for x in split.hoisted)
+    if merges and not any(call.signature.mutated for call in split.hoisted):
+        return _call_by_call(record, split, falses, inputs, closed_over)
     return torch.vmap(one_step, randomness="different")(falses, *inputs)
+
+
+def _call_by_call(
+    record: Record, split: Split, falses: Tensor, inputs: Sequence[Tensor], closed_over: Sequence[Tensor]
+) -> list[Tensor]:
+    """`run_hoisted` with a `vmap` for each call, so that some can have the steps merged into their batch."""
+    tensors = dict(enumerate(inputs, record.states)) | dict(zip(record.closed_over, closed_over, strict=True))
+
+    def run(call: Call, signature: Signature, given: Sequence[Tensor]) -> Any:
+        axes, T = [None if k in record.closed_over else 0 for k in call.inputs], falses.shape[0]
+        rows, count = record.specs[call.outputs[0]].shape[:1], len(given) if "cat" in signature.ops else 1
+        if signature.name in _MERGE_STEPS and rows and 0 not in axes[count:]:
+            if rows == signature.inputs[0].shape[:1]:
+                pairs = zip(given[:count], signature.inputs, strict=False)
+                merged = [x.expand(T, *spec.shape).flatten(0, 1) for x, spec in pairs]
+                return signature.run([*merged, *given[count:]]).unflatten(0, (T, *rows))
+        return torch.vmap(lambda _, *x: signature.run(x), (0, *axes), randomness="different")(falses, *given)
+
+    for call in split.hoisted:
+        run_call(call, tensors, functools.partial(run, call))
+    return [tensors[number] for number in split.handed_over]
 
 
 def check_hoisted(record: Record, split: Split) -> None:

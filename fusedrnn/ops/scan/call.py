@@ -16,7 +16,7 @@ from fusedrnn.ops.onnx import export as onnx_export
 from fusedrnn.ops.onnx import scan as onnx_scan
 from fusedrnn.ops.options import DEFAULTS
 from fusedrnn.ops.scan import choice as scan_choice
-from fusedrnn.ops.scan import flags, plain_loop, sizes
+from fusedrnn.ops.scan import flags, in_graph, plain_loop, sizes
 from fusedrnn.ops.scan.compiled import run_compiled
 from fusedrnn.ops.scan.nests import flatten
 from fusedrnn.ops.scan.step import Step, StepCall, widened
@@ -26,7 +26,17 @@ from fusedrnn.reference import scan as reference
 State = TypeVar("State")
 
 
-@torch_compat.outside_dynamo
+def _in_graph(step: Callable[..., Any], state: Any, inputs: Any, **options: Any) -> tuple[Any, Any]:
+    traced = in_graph.trace(step, in_graph.unseen_examples(state), in_graph.unseen_examples(inputs, 1))
+    return _scan_traced(traced, state, inputs, in_graph.with_scale_read(options))
+
+
+@in_graph.unseen
+def _scan_traced(traced: in_graph.Traced, state: Any, inputs: Any, options: dict[str, Any]) -> Any:
+    return scan(in_graph.as_step(traced), state, inputs, **options)
+
+
+@in_graph.under_fullgraph(_in_graph)
 def scan(
     step: Callable[[State, Any], tuple[State, Any]],
     state: State,

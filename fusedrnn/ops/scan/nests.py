@@ -31,7 +31,7 @@ class Form(NamedTuple):
             items.append(tensors[start] if part is ALONE else part.holding(tensors[start:]))
             start += part.size
         if issubclass(self.type, tuple):
-            return self.type(*items) if hasattr(self.type, "_fields") else self.type(items)
+            return self.type._make(items) if hasattr(self.type, "_fields") else self.type(items)
         contents = dict(zip(self.keys, items, strict=True)) if issubclass(self.type, dict) else items
         return may_be_changed(self.type(*self.arguments, contents))
 

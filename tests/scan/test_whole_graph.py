@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.export import Dim
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import fusedrnn
 from fusedrnn.functional import gated_delta_rule, scan, selective_scan
@@ -139,6 +140,7 @@ def test_closures_and_nests():
 STEPS = {
     "function": lambda h, x: (0.9 * h + x - Spike.apply(h - 1), Spike.apply(x + h)),
     "clip": lambda h, x: (fusedrnn.functional.clip_gradient(h.tanh() + x, 0.1), h),
+    "attribute": lambda h, x: (torch.tanh(h.T.T + x.real), h * x.mT.mT),
     "complex": lambda h, x: ((torch.complex(h, x) * (0.5 + 0.25j)).real, h),
 }
 
@@ -194,6 +196,14 @@ def test_options(make):
         del keywords["reset"]
     Compiled(layer).check(randn(3, 5, 4), randn(3, 6), **keywords)
     assert layer.clip_stats()["state"].processed == 2 * 8  # once compiled, and once in the loop
+
+
+def test_packed_input():
+    layer = fusedrnn.Recurrent(Leaky())
+    packed = pack_sequence([torch.randn(n, 4) for n in (3, 5, 2)], enforce_sorted=False)
+    output, last = Compiled(layer).compiled(packed)
+    assert type(output) is PackedSequence
+    torch.testing.assert_close((output, last), layer(packed))
 
 
 def test_stack():

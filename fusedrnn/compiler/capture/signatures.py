@@ -90,7 +90,7 @@ class Signature:
     @functools.cached_property
     def numbers(self) -> list[Any]:
         """The arguments that the graph takes as an input, so that changing one compiles nothing."""
-        return [x for place, x in enumerate(leaves(self.arguments)) if place in self.operands]
+        return [leaves(self.arguments)[place] for place in self.operands]
 
     @functools.cached_property
     def outline(self) -> Hashable:

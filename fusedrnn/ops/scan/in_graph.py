@@ -17,7 +17,7 @@ from fusedrnn.compiler.capture import symbolic
 from fusedrnn.compiler.capture.signatures import has_gradients
 from fusedrnn.dispatch import backend
 from fusedrnn.ops.limits import autocast_dtype
-from fusedrnn.ops.scan.nests import flatten
+from fusedrnn.ops.scan.nests import Form, flatten
 from fusedrnn.ops.scan.step import widened
 from fusedrnn.torch_compat import Function
 
@@ -66,13 +66,22 @@ def unseen(function: Callable[..., Any]) -> Callable[..., Any]:
         return {form: tensors}
 
     def call(*arguments: Any) -> Any:
-        arguments = torch_compat.map_nest(lambda x: _Nothing() if x is None else x, arguments)
+        types: list[type] = []
+        arguments = torch_compat.map_nest(
+            lambda x: _Nothing() if x is None else x, arguments, is_leaf=lambda x: types.append(type(x))
+        )
         ((form, tensors),) = torch_compat.unseen_by_dynamo(run)(backend.requested(), arguments).items()
         if isinstance(form, str):
             raise RuntimeError(form)
-        return form.holding(tensors)
+        return _with_types(form, types).holding(tensors)
 
     return call
+
+
+def _with_types(form: Form, types: list[type]) -> Form:
+    """Dynamo can return a named tuple only if it saw where the class came from, as it did for arguments."""
+    kind = [*(each for each in types if each is form.type), form.type][0]
+    return Form(kind, form.size, tuple(_with_types(part, types) for part in form.parts), *form[3:])
 
 
 def with_scale_read(options: dict[str, Any]) -> dict[str, Any]:
@@ -98,10 +107,14 @@ unseen_examples = unseen(examples)
 
 
 def trace(step: Callable[..., Any], *arguments: Any) -> Traced:
-    """Have Dynamo trace a step on `examples`. The copies make each result an output of the body."""
-    results = torch_compat.call_as_subgraph(
-        _instead_of_running, lambda: torch_compat.map_tensors(torch.clone, step(*arguments))
-    )
+    """Have Dynamo trace a step on `examples`."""
+
+    def body() -> Any:
+        # The step gets tensors of the body's own, or torch 2.11 would put its `x.T` and `x.real` outside.
+        own = torch_compat.map_tensors(lambda x: x.contiguous(), arguments)
+        return torch_compat.map_tensors(torch.clone, step(*own))  # a copy is always an output of the body
+
+    results = torch_compat.call_as_subgraph(_instead_of_running, body)
     _mark_fake_results()
     return arguments, results
 

@@ -194,13 +194,17 @@ def test_copy_that_only_the_strides_call_for():
     [
         lambda h, x, w: torch.cat(h.tensor_split(torch.tensor([1]), 1)[::-1], 1) + x,
         lambda h, x, w: torch.add(h, x, alpha=torch.tensor(3.0)),
-        lambda h, x, w: h[:, torch.tensor(2), None] * x,
     ],
-    ids=["tensor_split", "alpha", "index"],
+    ids=["tensor_split", "alpha"],
 )
 def test_tensor_that_stands_for_a_number(formula):
     with falling_back():
         oracle.assert_matches_loop(scan, problem_with(formula))
+
+
+def test_constant_index_that_is_a_tensor():
+    with running_on("cpu"):
+        oracle.assert_matches_loop(scan, problem_with(lambda h, x, w: h[:, torch.tensor(2), None] * x))
 
 
 def test_product_that_the_step_keeps_out_of_autocast():

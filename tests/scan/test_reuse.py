@@ -11,6 +11,7 @@ import fusedrnn
 from fusedrnn.compiler import step as compiler
 from fusedrnn.compiler.capture import signatures
 from fusedrnn.cpu.scan import launch
+from fusedrnn.ops.scan import choice
 from tests.helpers.backends import running_on
 from tests.helpers.compare import assert_matches
 from tests.scan import cells, oracle
@@ -225,3 +226,18 @@ def test_caches_are_bounded(monkeypatch):
     assert (
         len(compiler._outcomes) <= 4 and max(map(len, (signatures._signatures, signatures._families))) <= 20
     )
+
+
+BY_ROW = torch.arange(35.0).view(7, 5) / 35
+
+
+@pytest.mark.parametrize(
+    "update, rows",
+    [(torch.sin, [2]), (lambda h: h * BY_ROW.to(h.dtype), [7]), (lambda h: h if len(h) < 3 else -h, [2, 7])],
+    ids=["any batch", "closes over rows", "branches on B"],
+)
+def test_large_state_is_lowered_on_a_few_rows(monkeypatch, update, rows):
+    monkeypatch.setattr(choice, "_MOST_LOWERED_ELEMENTS", 30)
+    with mock.patch.object(compiler, "_outcome", wraps=compiler._outcome) as lowered:
+        check(update, B=7)
+    assert sorted({call.args[0].specs[0].shape[0] for call in lowered.call_args_list}) == rows

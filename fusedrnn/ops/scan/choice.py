@@ -1,6 +1,7 @@
 """Compiles a call's step if it can, and describes the call to `dispatch.backend.choose`."""
 
 import contextlib
+import copy
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -31,9 +32,11 @@ _NO_NATIVE = "PyTorch has no op for a custom cell"
 
 # On a CPU `auto` compiles only a call of at least this many steps. Recording the step, to see whether it has
 # changed, costs as much as several steps of the loop, and a step with no backward pass is the cheaper.
-FEWEST_STEPS = {"training": 4, "inference": 16}
+FEWEST_STEPS = {"training": 4, "inference": 12}
 # A step that has failed to compile at several calls in a row is then recorded only once in many calls.
 _FAILURES_IN_A_ROW, _CALLS_PER_RETRY = 3, 64
+# Lowering follows every element of a step. With more than this many in a state, it is given only a few rows.
+_MOST_LOWERED_ELEMENTS, _ROWS_TO_LOWER = 1 << 20, 2
 
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 _failures: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()  # modes, and calls
@@ -173,11 +176,27 @@ def _compile(call: StepCall) -> Compiled:
     _check_plain([*call.states, *call.inputs, *flags], call.inputs[0].device)
     if isinstance(call.recorded, Unsupported):
         raise call.recorded
-    traced, closed_over = call.recorded or record_of(call)
-    _check_plain(closed_over, call.inputs[0].device)
+    if not torch.compiler.is_compiling() and any(x.numel() > _MOST_LOWERED_ELEMENTS for x in call.states):
+        _lower_first_rows(call)
+    return _compile_record(*(call.recorded or record_of(call)), call.inputs[0].device)
+
+
+def _lower_first_rows(call: StepCall) -> None:
+    """The whole batch then reuses the result, unless the step depends on B or closes over rows."""
+    if call.inputs[0].shape[1] <= _ROWS_TO_LOWER:
+        return
+    states = [x[:_ROWS_TO_LOWER] for x in call.states]
+    inputs = [x[:, :_ROWS_TO_LOWER] if x.dim() > 1 else x for x in call.inputs]
+    few = call._replace(step=copy.copy(call.step), states=states, inputs=inputs)
+    with contextlib.suppress(Unsupported):
+        _compile_record(*record_of(few), inputs[0].device)
+
+
+def _compile_record(traced: Record, closed_over: list[Tensor], device: torch.device) -> Compiled:
+    _check_plain(closed_over, device)
     if traced.numbers:
-        numbers = _as_tensor(traced.numbers, call.inputs[0].device)
-        traced, closed_over = traced.closing_over_numbers(), [*closed_over, numbers]
+        closed_over = [*closed_over, _as_tensor(traced.numbers, device)]
+        traced = traced.closing_over_numbers()
     traced = showing_integer_states(traced)
     return Compiled(traced, compile_step(traced), closed_over)
 

@@ -22,7 +22,7 @@ from fusedrnn.nn.saturation import saturation
 from fusedrnn.nn.stream import Stream
 from fusedrnn.optim.report import report
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "GRU",

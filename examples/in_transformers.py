@@ -24,9 +24,8 @@ def selective_scan(*args, use_mambapy=False, use_associative_scan=False, **optio
 def gated_delta_rule(q, k, v, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel, **others):
     if others.get("cu_seqlens") is not None:
         raise NotImplementedError("pass packed sequences to gated_delta_rule as `reset`")
-    return functional.gated_delta_rule(
-        q, k, v, g, beta, None, initial_state, output_final_state, use_qk_l2norm_in_kernel
-    )
+    options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+    return functional.gated_delta_rule(q, k, v, g, beta, initial_state=initial_state, **options)
 
 
 @contextlib.contextmanager
@@ -40,6 +39,7 @@ def compiled_scans():
 
 def small_models():
     sizes = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2}
+    mamba = transformers.MambaConfig(**sizes)
     qwen = transformers.Qwen3NextConfig(
         **sizes,
         layer_types=["linear_attention", "full_attention"],
@@ -51,9 +51,7 @@ def small_models():
         intermediate_size=32,
         mlp_only_layers=[0, 1],
     )
-    return transformers.MambaForCausalLM(
-        transformers.MambaConfig(**sizes)
-    ), transformers.Qwen3NextForCausalLM(qwen)
+    return transformers.MambaForCausalLM(mamba), transformers.Qwen3NextForCausalLM(qwen)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,13 @@ import math
 from collections.abc import Hashable, Iterator
 
 from fusedrnn.compiler.capture.calls import Call, FunctionCall, Record
-from fusedrnn.compiler.capture.signatures import RESHAPES
+from fusedrnn.compiler.capture.signatures import RESHAPES, Signature, integers_in
 from fusedrnn.compiler.capture.symbolic import known
 from fusedrnn.compiler.graph import Input
 from fusedrnn.compiler.lower.inputs import Binding
+
+# The ATen ops that move elements along some axes, and where those are among a call's arguments.
+_AXES = {"flip": slice(1, None), "roll": slice(2, None), "unfold": slice(1, 2)}
 
 
 def outline(record: Record) -> Hashable:
@@ -52,17 +55,34 @@ def holds_for_batch(old: Record, inputs: list[tuple[Binding, Input]], new: Recor
             continue
         if not batch_axes.keys() >= {*call.outputs}:  # `h[:2]` keeps all rows only of a small batch
             return False
-        # At the old size, `h.view(2, -1)` and `h.roll(2, 0)` may have left the rows in place by chance.
-        if call.signature.name in RESHAPES and call.inputs[0] in batch_axes:
-            if outside_batch(call.inputs[0]) != outside_batch(call.outputs[0]):
-                return False
-        if "roll" in call.signature.ops and any(x and x % before == 0 for x in call.signature.integers()):
+        if (first := call.inputs[0]) not in batch_axes:
+            continue
+        # At the old size, `h.view(2, -1)`, `h.roll(2, 0)` and `h[:2] = 0` may have treated all rows alike.
+        if call.signature.name in RESHAPES and outside_batch(first) != outside_batch(call.outputs[0]):
+            return False
+        if _picks_along(call.signature, batch_axes[first]):
             return False
     by_row = ("state", "step", "sequence")
-    return all(
+    return all(batch_axes.get(number) == 0 for number in old.results) and all(
         (number in batch_axes) == (kind in by_row and form != "repeated for each row")
         for (number, form), (kind, _) in inputs
     )
+
+
+def _picks_along(signature: Signature, axis: int) -> bool:
+    """Whether a call may pick or move elements by their place along this axis of its first tensor."""
+    (args, kwargs), dims = signature.arguments, len(signature.inputs[0].shape)
+    if signature.name in ("__getitem__", "__setitem__"):
+        index = [x for x in (args[1] if isinstance(args[1], tuple) else args[1:2]) if x is not None]
+        gap = next((k for k, x in enumerate(index) if x is Ellipsis), len(index))
+        index[gap : gap + 1] = [slice(None)] * (dims - len(index) + 1)
+        return bool(integers_in(index[axis : axis + 1]))
+    if "pad" in signature.name:  # it has two sizes for each axis, from the last one on
+        return len(integers_in(signature.arguments)) >= 2 * (dims - axis)
+    for op in signature.ops & _AXES.keys():
+        axes = integers_in(kwargs.get("dims", args[_AXES[op]]))
+        return not axes or any(x % dims == axis for x in axes)
+    return False
 
 
 def _calls(record: Record) -> Iterator[Call]:

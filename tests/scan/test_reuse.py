@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -74,6 +75,36 @@ def test_new_number(spelling):
     with nothing_compiles():
         check(lambda h: OPERANDS[spelling](h, 0.7))
         check(lambda h: OPERANDS[spelling](h, 1.9), B=7)
+
+
+def test_default_slope_serves_another():
+    check(lambda h: OPERANDS["slope"](h, 0.01))
+    with nothing_compiles():
+        check(lambda h: OPERANDS["slope"](h, 0.3))
+
+
+def test_alpha_scales_a_tensor_with_rows():
+    rows = torch.randn(3, 5)
+    for n in (0.5, 0.7):
+        check(lambda h, n=n: torch.sub(h, rows, alpha=n) + torch.sub(1, h.sin(), alpha=n))
+
+
+def test_numpys_numbers():
+    def check_with(n):
+        check(lambda h: torch.add(h, np.float32(0.5), alpha=n) * np.float32(n + 0.1))
+
+    check_with(0.5)
+    check_with(0.7)
+    with nothing_compiles():
+        check_with(0.8)
+
+
+def test_zero_keeps_its_sign():
+    for n, sign in [(0.0, 1), (-0.0, -1)]:
+        for update in (lambda h, n=n: h / n, lambda h, n=n: h / torch.full_like(h, n)):
+            with running_on("cpu"):
+                last, _ = scan(lambda h, x, f=update: (f(h).tanh(), x), torch.ones(2, 3), torch.ones(1, 2, 3))
+            assert last.unique().tolist() == [sign]
 
 
 def test_new_integer_and_the_batch_size_as_a_number():
@@ -182,12 +213,31 @@ def test_step_that_depends_on_the_batch_size(kind):
         check(BY_BATCH[kind], B=B)
 
 
+def with_ones(h, index):
+    h[index] = 1
+    return h
+
+
+def test_new_batch_size_with_work_along_a_row():
+    def update(h):
+        return with_ones(h.roll(-2, 1).flip(-1), (..., 0)) + F.pad(h[:, None, 1:], (1, 0))[:, 0]
+
+    check(update, B=2)
+    with nothing_compiles():
+        check(update, B=4)
+
+
 MIXING_LATER = {
     "roll": lambda h: h.roll(2, 0),
     "view": lambda h: F.layer_norm(h.view(2, -1), h.view(2, -1).shape[1:]).view(h.shape),
     "softmax": lambda h: h.view(2, -1).softmax(1).view(h.shape),
     "slice": lambda h: torch.cat([h[:2], 2 * h[2:]]),
     "repeat": lambda h: h[:2].repeat(len(h) // 2, 1),
+    "flip": lambda h: h.flip(0).roll(dims=-2, shifts=1),
+    "pad": lambda h: h + F.pad(h, (0, 0, 2, -2)),
+    "stride": lambda h: torch.cat([h, h, h])[::3],
+    "assign": lambda h: with_ones(h.sin(), slice(2)),
+    "assign_after_ellipsis": lambda h: with_ones(h.sin(), (..., slice(2, None), slice(None))),
 }
 
 

@@ -5,8 +5,10 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +29,7 @@ _WITH_FRACTIONS = frozenset(["pow", "layer_norm", "group_norm"])  # a size, or a
 _LARGEST = torch.finfo(torch.float32).max
 _MOST_SIGNATURES = 20_000  # a number that changes at every call makes a new one each time
 _FILLER = 0.5  # inside the domain of nearly every function
-_PLAIN = frozenset([int, float, bool, str, type(None)])
+_PLAIN = frozenset([int, bool, str, type(None)])
 _TENSOR = object()  # stands for a tensor in a call's arguments or in its result
 
 
@@ -102,9 +104,6 @@ class Signature:
             return []
         return [x for place, x in enumerate(leaves(self.arguments)) if place not in self.operands]
 
-    def integers(self) -> list[Any]:
-        return [x for x in leaves(self.arguments) if isinstance(x, int | torch.SymInt)]
-
     def run(self, tensors: Sequence[Tensor]) -> Any:
         args, kwargs = filled(self.arguments, iter(tensors))
         return self.function(*args, **kwargs)
@@ -132,6 +131,10 @@ def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     mapped(value, lambda leaf: found.append(leaf) or leaf)  # type: ignore[func-returns-value]
     return found
+
+
+def integers_in(value: Any) -> list[Any]:
+    return [x for x in leaves(value) if isinstance(x, Integral | torch.SymInt)]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -186,7 +189,7 @@ def signature_of(
 
 
 def _outline_of(item: Any) -> Hashable:
-    if isinstance(item, int | float) and item not in (-1, 0, 1):
+    if isinstance(item, Real) and item not in (-1, 0, 1):
         return "positive" if item > 0 else "negative"
     return item.outline() if type(item) is Spec else item
 
@@ -197,14 +200,15 @@ def _operands_of(signature: Signature) -> tuple[int, ...]:
     if name not in _ARITHMETIC and name not in _WITH_FRACTIONS:
         return ()
     dtypes = {spec.dtype for spec in (*signature.inputs, *(x.spec for x in signature.outputs))} - {torch.bool}
-    found = {
-        place: x
-        for place, x in enumerate(leaves(signature.arguments))
-        if isinstance(x, int | float) and x not in (0, 1) and abs(x) <= _LARGEST
+    if not (dtypes and all(dtype.is_floating_point for dtype in dtypes)):
+        return ()
+    given = {place: float(x) for place, x in enumerate(leaves(signature.arguments)) if isinstance(x, Real)}
+    return tuple(
+        place
+        for place, x in given.items()
+        if (x not in (0, 1) or str(x) == "-0.0") and abs(x) <= _LARGEST and [*given.values()].count(x) == 1
         if name in _ARITHMETIC or x % 0.5
-    }
-    on_floats = dtypes and all(dtype.is_floating_point for dtype in dtypes)
-    return tuple(found) if on_floats and len({*found.values()}) == len(found) else ()
+    )
 
 
 def _describe(values: Any, spec_of: Callable[[Tensor], Spec], key: list[Any], tensors: list[Tensor]) -> None:
@@ -215,6 +219,8 @@ def _describe(values: Any, spec_of: Callable[[Tensor], Spec], key: list[Any], te
         elif isinstance(value, Tensor):
             tensors.append(value)
             key.append(spec_of(value))
+        elif isinstance(value, float | np.floating):  # -0.0 equals 0.0, and NaN does not equal itself
+            key += type(value), value if value and value == value else repr(value)
         elif isinstance(value, (tuple, list)):
             key += type(value), len(value)
             _describe(value, spec_of, key, tensors)

@@ -16,7 +16,7 @@ from torch import Tensor
 from fusedrnn import torch_compat
 from fusedrnn.compiler.capture import signatures
 from fusedrnn.compiler.capture.calls import FunctionCall, Record
-from fusedrnn.compiler.capture.signatures import Signature, Spec, leaves, mapped, tensors_in
+from fusedrnn.compiler.capture.signatures import Signature, Spec, integers_in, leaves, mapped, tensors_in
 
 
 def known(condition: Any) -> bool:
@@ -64,7 +64,7 @@ def signature_of(
     if not has_symbols((specs, arguments)):
         return example, tensors
     signature = dataclasses.replace(example, arguments=arguments, inputs=specs, example=example)
-    if example.outputs and not example.reads_values and has_symbols((specs, signature.integers())):
+    if example.outputs and not example.reads_values and has_symbols((specs, integers_in(arguments))):
         with torch_compat.outside_program():
             fakes = [torch.empty_strided(*spec[:2], dtype=spec.dtype, device="cpu") for spec in specs]
             results = tensors_in(signatures.on_cpu(signature, fakes))

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -222,11 +223,14 @@ class Lowering(torch_compat.DispatchMode):
             self.integers.add(name, args, kwargs, output)
         given = mapped(args, lambda x: self.elements.labels(x) if isinstance(x, Tensor) else x)
         if self.numbers:
-            given, kwargs = [*map(self._operand, given)], {key: self._operand(x) for key, x in kwargs.items()}
-            if isinstance(kwargs.get("alpha"), Tensor):  # these two arguments cannot be tensors
-                given[1] = self.rules.map("mul", given[1], kwargs.pop("alpha"))
-            if name == "leaky_relu" and len(given) > 1:
-                return self.rules.prelu(*given)
+            # A slope and `alpha` cannot be tensors, so other ops stand in for these.
+            if name == "leaky_relu":  # ATen leaves out a slope that equals its default
+                return self.rules.prelu(given[0], self._operand(*self.numbers))
+            given = [*map(self._operand, given)]
+            if kwargs.get("alpha") in self.numbers:
+                x, y = (each if isinstance(each, Tensor) else self.elements.constant(each) for each in given)
+                sign = 1 if name == "add" else -1
+                return self.rules.map("addcmul", x, y, self._operand(kwargs["alpha"]), value=sign)
         if name in FILLS:
             value = FILLS[name](*given)
             if isinstance(value, Tensor):
@@ -250,7 +254,7 @@ class Lowering(torch_compat.DispatchMode):
 
     def _operand(self, value: Any) -> Any:
         """For one of the record's numbers, the label of its place in the tensor that holds them."""
-        if isinstance(value, int | float) and value in self.numbers:
+        if isinstance(value, Real) and value in self.numbers:
             return self.elements.labels(self.tensors[self.record.closed_over[-1]])[self.numbers[value]]
         return value
 

@@ -74,6 +74,15 @@ def test_a_short_call_still_names_a_steps_mistake(step, error, message):
         scan(step, torch.zeros(2, 3), torch.zeros(2, 2, 3))
 
 
+def test_a_single_step_from_none_has_its_state_checked():
+    class Counts(nn.Module):
+        def forward(self, x, state):
+            return x, 1
+
+    with not_described(), pytest.raises(TypeError, match=r"the state\[1\] must be a tensor"):
+        fusedrnn.Recurrent(Counts())(torch.zeros(1, 2, 3))
+
+
 @pytest.mark.parametrize("mode", choice.FEWEST_STEPS)
 def test_auto_compiles_from_the_fewest_steps_on(mode):
     layer, fewest = fusedrnn.Recurrent(nn.GRUCell(4, 5)), choice.FEWEST_STEPS[mode]

@@ -30,7 +30,7 @@ def run(step: Callable[[Any, Tensor], Any], state: Any, input: Tensor) -> tuple[
     for x in input.unbind():
         result = step(state.clone() if type(state) is Tensor else _copied(state), x)
         is_pair = type(result) is tuple and len(result) == 2 and type(result[1]) is Tensor
-        if not (is_pair and (state is None or _is_like(result[0], state))):
+        if not (is_pair and _is_like(result[0], result[0] if state is None else state)):
             result, nested = _checked(result, state), True
         state, output = result
         outputs.append(output)

@@ -33,7 +33,7 @@ Function = Callable[[Any, Any], Any]  # a step of `scan`: from a state and an in
 Inputs = tuple[Any, Tensor, Tensor]  # a step's input, the rows that start, and the rows that go on
 
 
-class _NeedsState(TypeError):
+class NeedsState(TypeError):
     """The cell cannot take None."""
 
 
@@ -63,7 +63,7 @@ def with_first_state(call: StepCall, cell: nn.Module, resets: bool) -> StepCall:
         found, assigned = first_state(with_none, with_state), [*plain.step.assignments.targets]
         if assigned != [*step.assignments.targets] or (assigned and found is None):
             raise Unsupported("it assigns an attribute, and has another formula for its first step")
-    except _NeedsState:
+    except NeedsState:
         if has_hx:
             return call
         raise
@@ -250,7 +250,7 @@ def _called(step: Function, cell_name: str, state: Any, x: Any) -> Any:
     except (TypeError, AttributeError) as error:
         if state is not None:
             raise
-        raise _NeedsState(f"pass hx: {cell_name} cannot take None for its state ({error})") from error
+        raise NeedsState(f"pass hx: {cell_name} cannot take None for its state ({error})") from error
 
 
 class _Branches:
@@ -308,7 +308,7 @@ class _Restarting(_Branches):
         if some_start or state is None:
             try:
                 self.started, self.with_none = self._with_history(None, self.starting(inputs))
-            except _NeedsState:
+            except NeedsState:
                 if not self.starts.has_hx:
                     raise
                 self.takes_zeros = True

@@ -30,12 +30,13 @@ class Stream:
         if not is_integer(batch_size) or batch_size < 1:
             raise ValueError(f"batch_size must be a positive integer, got {batch_size!r}")
         self._layer, self._rows = _copy_of(layer).eval(), int(batch_size)
-        self._batch_first = getattr(stream_layers.parts(layer)[0], "batch_first", False)
+        self._batch_first = stream_layers.is_batch_first(layer)
         self._frame: Tensor | None = None  # one step of input, [B, I], once its width and dtype are known
         self._states, self._form = list[Tensor](), NOTHING  # the kernel updates these tensors in place
         self._first: Sequence[Tensor] | None = None  # the state that None stands for, if there is one
-        self._waiting: Tensor | None = None  # if there is none, bool [B]: the rows that the layer must reset
-        self._takes_none = False  # whether the layer has run from `hx=None`
+        self._waiting: Tensor | None = (
+            None  # if there is none, bool [B]: the rows that start at the next call
+        )
         self._kernel: short.KeptCall | None = None
         self._repeat: Callable[[Any], Tensor | None] | None = None  # runs an input like the last one
         frame = stream_layers.likely_frame(self._layer, self._rows)
@@ -50,6 +51,15 @@ class Stream:
             if (output := repeat(input)) is not None:
                 return output
         return self._run(input)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A kernel holds addresses, so a copy or a pickle leaves it out, and has a state of its own."""
+        return vars(self) | {"_kernel": None, "_repeat": None, "_states": [x.clone() for x in self._states]}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if self._frame is not None:
+            self._compile(self._frame, None)
 
     @property
     def state(self) -> Any:
@@ -124,18 +134,13 @@ class Stream:
 
     def _through_layer(self, piece: Tensor) -> Any:
         """Call the copied layer, and return its output. If it raises, the state stays as it was."""
-        state, keywords = self._form.holding(self._states), {}
-        if self._waiting is not None and self._waiting.all() and self._takes_none:
-            state = None
-        elif self._waiting is not None:
-            reset = piece.new_zeros(piece.shape[:2], dtype=torch.bool)
-            reset[0] = self._waiting
-            keywords["reset"] = reset.T if self._batch_first else reset
+        input, state = piece.transpose(0, 1) if self._batch_first else piece, self._form.holding(self._states)
         with stream_layers.inference_on(piece.device):
-            output, new = self._layer(
-                piece.transpose(0, 1) if self._batch_first else piece, state, **keywords
-            )
-        self.state, self._takes_none = new, self._takes_none or state is None
+            if self._waiting is None:
+                output, new = self._layer(input, state)
+            else:
+                output, new = stream_layers.restarted(self._layer, input, state, self._waiting)
+        self.state = new
         if self._frame is None:
             frame = torch.zeros_like(piece[0], memory_format=torch.contiguous_format)
             self._compile(frame, stream_layers.first_state(self._layer, frame))
@@ -151,7 +156,7 @@ class Stream:
 
 
 def _copy_of(layer: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses a computed tensor, such as `weight_norm` and pruning leave in an attribute."""
-    attributes = (x for module in layer.modules() for x in vars(module).values())
+    """`deepcopy` alone refuses a computed tensor, such as pruning or a spiking neuron leaves behind."""
+    attributes = (x for module in layer.modules() for x in (*vars(module).values(), *module.buffers(False)))
     computed = {id(x): x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
     return copy.deepcopy(layer, computed)

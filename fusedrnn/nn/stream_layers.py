@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.dispatch.backend import use_backend
 from fusedrnn.nn import kept_types
+from fusedrnn.nn.first_state import NeedsState
 from fusedrnn.nn.lstm import LSTM
 from fusedrnn.nn.lstmp import LSTMP
 from fusedrnn.nn.recurrent import Recurrent
@@ -18,9 +20,9 @@ from fusedrnn.nn.recurrent_stack import RecurrentStack
 from fusedrnn.nn.rnn import GRU
 from fusedrnn.nn.stack import Stack
 from fusedrnn.ops.rnn import short
-from fusedrnn.ops.scan.nests import ALONE, Form
+from fusedrnn.ops.scan.nests import Form, flatten
 from fusedrnn.reference import rnn as reference
-from fusedrnn.reference.scan import FlatStep
+from fusedrnn.reference.scan import FlatStep, where
 
 _OUR_FORWARDS = {kind.forward for kind in (LSTM, kept_types.LSTM, GRU, LSTMP, Recurrent, RecurrentStack)}
 
@@ -32,6 +34,10 @@ def parts(layer: nn.Module) -> list[Any]:
 def batch_axis(layer: nn.Module) -> int:
     """Of each tensor of the state."""
     return 0 if isinstance(layer, Recurrent) else 1
+
+
+def is_batch_first(layer: nn.Module) -> bool:
+    return getattr(parts(layer)[0], "batch_first", False)
 
 
 def check(layer: nn.Module) -> None:
@@ -81,6 +87,30 @@ def first_state(layer: Any, frame: Tensor) -> Any:
     return calls[0].step.state.holding([*stacked] if batch_axis(layer) else calls[0].states)
 
 
+def restarted(layer: Any, input: Tensor, state: Any, rows: Tensor) -> tuple[Any, Any]:
+    """The layer's results if these rows, a bool [B], start from `hx=None` and the others from `state`.
+
+    The keyword `reset` would not do, since a subclass may lack it, or have a first state of its own.
+    """
+    try:
+        started = layer(input, None)
+    except NeedsState:
+        started = layer(input, torch_compat.map_tensors(torch.zeros_like, state))
+    if rows.all():
+        return started
+
+    def merged(first: Any, later: Any, axis: int) -> Any:
+        tensors, form = flatten("the layer's result", later)
+        pairs = zip(form.tensors_of("the layer's result", first), tensors, strict=True)
+        chosen = rows.to(input.device).view(*[1] * axis, -1)
+        return form.holding([where(chosen, x, y) for x, y in pairs])
+
+    output, new = layer(input, state)
+    return merged(started[0], output, int(not is_batch_first(layer))), merged(
+        started[1], new, batch_axis(layer)
+    )
+
+
 def kernel(layer: Any, states: Sequence[Tensor], form: Form, frame: Tensor) -> short.KeptCall | None:
     """One launch for all the layers, which updates `states`. None if the layer itself must be called."""
     if not _is_plain(layer):
@@ -109,12 +139,14 @@ def _is_plain(layer: nn.Module) -> bool:
 
 def _as_input(layer: Any, frame: Tensor) -> Tensor:
     """Two steps, since a cell's first step may differ from the others."""
-    return torch.stack([frame, frame], int(getattr(layer, "batch_first", False)))
+    return torch.stack([frame, frame], int(is_batch_first(layer)))
 
 
 def _cell_step(function: Any, form: Form, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     state, output = function(form.holding(states), *inputs)
-    return [*form.tensors_of("the state", state), *ALONE.tensors_of("the output", output)]
+    if not isinstance(output, Tensor):
+        raise Unsupported("its output is a nest, and a stream's kernel writes a single tensor")
+    return [*form.tensors_of("the state", state), output]
 
 
 def _whole_step(

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import random
 import tracemalloc
 import warnings
@@ -267,6 +268,45 @@ def test_what_has_no_kernel_runs_through_the_copied_layer(name):
             assert_all_match((in_pieces(stream, layer, input, drawn([0, 2])), stream.state), expected)
             stream.reset()
     assert ["sort" in str(x.message) for x in caught] == [True] * (name == "a step that does not compile")
+
+
+class StartsFromOnes(nn.GRU):
+    def forward(self, input, hx=None):
+        rows = input.shape[not self.batch_first]
+        return super().forward(input, torch.ones(1, rows, self.hidden_size) if hx is None else hx)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_reset_gives_a_subclass_its_own_first_state(batch_first):
+    with_resets(fusedrnn.convert(StartsFromOnes(WIDTH, 8, batch_first=batch_first)), 40, drawn([0, 3]), 8)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("name", ["LSTM", "a first step of its own"])
+def test_a_copy_goes_on_by_itself(name, duplicate):
+    layer, input = ON_KERNEL[name](), torch.randn(6, 2, WIDTH)
+    expected, stream = whole(layer, input)[0], Stream(layer, 2)
+    assert_matches(duplicate(stream)(input), expected)
+    stream(input[:3])
+    for each in (duplicate(stream), stream):
+        with mock.patch.object(nn.Module, "__call__", side_effect=AssertionError):
+            assert_matches(each(input[3:]), expected[3:])
+        each.reset()
+        assert_matches(each(input[0]), expected[0])
+
+
+class KeepsItsState(nn.GRUCell):
+    def forward(self, x, h=None):
+        self.last = super().forward(x, h)
+        return {"output": self.last}, self.last
+
+
+def test_a_trained_cell_with_a_buffer_and_a_nest_for_its_output():
+    layer, input = Recurrent(KeepsItsState(WIDTH, 8), returns_output=True), torch.randn(2, 1, WIDTH)
+    layer.cell.register_buffer("last", torch.zeros(1, 8))
+    expected = layer(input)[0]
+    with pytest.warns(RuntimeWarning, match="its output is a nest"):
+        assert_matches(Stream(layer)(input), expected)
 
 
 def test_a_pruned_layer():

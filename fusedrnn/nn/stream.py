@@ -34,9 +34,7 @@ class Stream:
         self._frame: Tensor | None = None  # one step of input, [B, I], once its width and dtype are known
         self._states, self._form = list[Tensor](), NOTHING  # the kernel updates these tensors in place
         self._first: Sequence[Tensor] | None = None  # the state that None stands for, if there is one
-        self._waiting: Tensor | None = (
-            None  # if there is none, bool [B]: the rows that start at the next call
-        )
+        self._waiting: Tensor | None = None  # if there is none, bool [B]: the rows that have yet to start
         self._kernel: short.KeptCall | None = None
         self._repeat: Callable[[Any], Tensor | None] | None = None  # runs an input like the last one
         frame = stream_layers.likely_frame(self._layer, self._rows)
@@ -82,6 +80,7 @@ class Stream:
                 if (new.shape, new.dtype) != (own.shape, own.dtype):
                     got = f"{list(new.shape)} of {new.dtype}"
                     raise ValueError(f"{name} must be {list(own.shape)} of {own.dtype}, got {got}")
+            given = [x.to(self._frame.device) for x in given]  # if this fails, nothing has changed
             with torch.inference_mode():
                 for own, new in zip(self._states, given, strict=True):
                     own.copy_(new)

@@ -388,6 +388,8 @@ def test_bad_input_raises_and_leaves_the_state_as_it_was(name):
     for bad in (tree_map(lambda x: x[..., :1], state), tree_map(torch.Tensor.double, state), [state, state]):
         with pytest.raises(ValueError, match=r"the state.* must"):
             stream.state = bad
+    with pytest.raises(NotImplementedError, match="meta"):
+        stream.state = (state[0] + 1, state[1].to("meta")) if name == "LSTM" else state.to("meta")
     with pytest.raises(IndexError):
         stream.reset([0, 2])
     torch.testing.assert_close(stream.state, state, rtol=0, atol=0)

@@ -190,7 +190,7 @@ def signature_of(
 
 def _outline_of(item: Any) -> Hashable:
     if isinstance(item, Real) and item not in (-1, 0, 1):
-        return "positive" if item > 0 else "negative"
+        return "negative" if item < 0 else "positive"
     return item.outline() if type(item) is Spec else item
 
 

@@ -48,7 +48,7 @@ class Lowering(torch_compat.DispatchMode):
         self.rules = Rules(self.elements, self.inputs)
         self.lines: dict[str, Line] = {}  # where each ATen op was first called
         self.line: Line = None
-        self.numbers: dict[float, int] = {}  # where each of the present call's is among the record's
+        self.numbers: dict[Any, int] = {}  # where each of the present call's is among the record's
         self.integers, self.leaves = IntegerWork(), dict[Tensor, Sources]()
         self.functions = self.rules.functions
         self._backward_passes: list[Callable[[], None]] = []  # of the custom Functions, which run last

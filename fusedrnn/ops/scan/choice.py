@@ -178,7 +178,8 @@ def _compile(call: StepCall) -> Compiled:
         raise call.recorded
     if not torch.compiler.is_compiling() and any(x.numel() > _MOST_LOWERED_ELEMENTS for x in call.states):
         _lower_first_rows(call)
-    return _compile_record(*(call.recorded or record_of(call)), call.inputs[0].device)
+    traced, closed_over = call.recorded or record_of(call)
+    return _compile_record(traced, closed_over, call.inputs[0].device)
 
 
 def _lower_first_rows(call: StepCall) -> None:

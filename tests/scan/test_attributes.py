@@ -71,14 +71,36 @@ def test_attributes_have_the_loops_values_and_gradients(backend, options):
     assert_matches(got, results(oracle.loop, neuron, **options))
 
 
-def test_each_row_keeps_the_value_of_its_own_last_step():
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_each_row_keeps_the_value_of_its_own_last_step(backend):
     neuron, x, lengths = Neuron(), torch.randn(T, B, H), [2, 5, 1]
-    with running_on("cpu"):
+    with running_on(backend):
         scan(neuron.step, torch.zeros(B, H), x, lengths=lengths)
     got = torch.cat([neuron.mem, neuron.gate], 1)
     for row, length in enumerate(lengths):
         oracle.plain_loop(neuron.step, torch.zeros(1, H), x[:length, row, None])
         assert_matches(got[row], torch.cat([neuron.mem, neuron.gate], 1)[0])
+
+
+@pytest.mark.parametrize("options", [{"reverse": False}, *OPTIONS[1:]], ids=str)
+def test_loop_and_kernels_agree_on_rows_that_have_ended(options):
+    neuron, found = Neuron(), []
+    for backend in ("cpu", "reference"):
+        with running_on(backend):
+            found.append(results(scan, neuron, **options | {"lengths": [4, 0, 3]}))
+    assert_matches(*found)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_short_call_of_a_cell_leaves_nothing_of_the_padding(packed):
+    neuron, x, lengths = Neuron(), torch.randn(3, B, H), [3, 2, 1]
+    layer, rows = fusedrnn.Recurrent(neuron), [x[:n, row] for row, n in enumerate(lengths)]
+    _, last = layer(pack_sequence(rows)) if packed else layer(x, lengths=lengths)
+    assert torch.equal(neuron.mem, last)
+    gate = neuron.gate
+    for row, sequence in enumerate(rows):
+        layer(sequence[:, None])
+        assert_matches(gate[row], neuron.gate[0])
 
 
 def test_packed_input_is_not_divided():
@@ -173,7 +195,15 @@ def test_class_that_has_a_setter_of_its_own(make):
     compare(make, None, by_dots, falling_back())
 
 
+def is_empty(holder):
+    match holder:
+        case object(kept=None):
+            return True
+    return False
+
+
 READS_FIRST = {
+    "match": (None, is_empty),
     "value": (torch.ones(B, H), lambda holder: holder.kept),
     "none": (None, lambda holder: holder.kept is None),
     "shape": (torch.ones(0), lambda holder: len(holder.kept)),
@@ -194,6 +224,14 @@ def test_attribute_that_is_read_first_is_hidden_state(name, make):
     if name == "vars" and make is not a_module:
         read = lambda holder: vars(holder)["kept"] is None  # noqa: E731
     compare(make, old, work, falling_back())
+
+
+def test_step_that_goes_through_all_attributes():
+    def work(holder, h):
+        holder.kept = h.sin()
+        return h * len(holder.__dict__)
+
+    compare(lambda _: types.SimpleNamespace(), None, work, falling_back())
 
 
 def test_old_value_that_is_moved_to_another_attribute():

@@ -33,7 +33,7 @@ class Assignments:
         self.targets: dict[tuple[int, str], _Target] = {}
         self.stand_ins: dict[int, SimpleNamespace] = {}
         self.is_read_first: dict[tuple[int, str], bool] = {}  # for each attribute that the step has used
-        self.exposed: set[int] = set()  # the objects that were given to C code, which may read all of them
+        self.exposed: set[int] = set()  # the objects of which the step may have read any attribute unseen
         self._clips, self._own_results = clips, 0
         self._places: dict[int, int] = {}  # of the tensors that differ from step to step, among the results
 
@@ -42,6 +42,8 @@ class Assignments:
         if (owner, name) in self.targets:
             return self.stand_ins[owner]
         self.is_read_first.setdefault((owner, name), True)
+        if name == "__dict__":
+            self.exposed.add(owner)
         return None
 
     def assign(self, owner: Any, name: str, old: Any, line: Line) -> SimpleNamespace:
@@ -68,6 +70,19 @@ class Assignments:
             self._places[id(tensor)] = known.setdefault(id(tensor), len(results))
             results += [tensor] if known[id(tensor)] == len(results) else []
         return results
+
+    def have_rows(self, rows: int) -> bool:
+        """Whether some assigned tensors differ from step to step, and all of those are [rows, ...]."""
+        varying = [x for x in tensors_in(self._values()) if id(x) in self._places]
+        return bool(varying) and all(x.shape[:1] == (rows,) for x in varying)
+
+    def added_outputs(self) -> list[Tensor]:
+        """Those of `added_to`, read from the objects themselves after the step has run for real."""
+        real = tensors_in([getattr(owner, name) for owner, name, _, _ in self.targets.values()])
+        found = {
+            self._places.get(id(x), -1): y for x, y in zip(tensors_in(self._values()), real, strict=True)
+        }
+        return [found[k] for k in sorted(found) if k >= self._own_results]
 
     def carry_out(self, results: list[Tensor], states: int, last: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Assign the values, and return the step's own results. `last` picks an output's last step."""

@@ -106,6 +106,7 @@ _KINDS = {
         "CALL_FUNCTION_EX": ("calls_with_stars", 2 if _VERSION == (3, 10) else 3, 1),
         "SETUP_WITH BEFORE_WITH": ("enters", 1, 0),
         "LOAD_ATTR LOAD_METHOD": ("gets_attribute", 1, 0),
+        "MATCH_CLASS": ("matches", 3, 0),
         "CONTAINS_OP": ("searches", 2, 0),
         "STORE_ATTR": ("sets_attribute", 2, 0),
         "STORE_SUBSCR": ("sets_item", 3, 0),

@@ -187,6 +187,9 @@ class Watch:
         if type(key) is str:  # the container may be an object's `__dict__`
             self._assignments.read(id(container), key)
 
+    def _matches(self, frame: FrameType, _: Any, subject: Any, *pattern: Any) -> None:
+        self._assignments.exposed.add(id(subject))
+
     def _sets_item(self, frame: FrameType, _: Any, value: Any, container: Any, *key: Any) -> str | None:
         return None if self._is_derived_weight(frame, value) else self._changes(frame, None, container)
 

@@ -1,5 +1,6 @@
 """`functional.scan`: checks its arguments, and runs the step on the back end that is chosen."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -182,8 +183,20 @@ def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:
         results = run_compiled(call._replace(options=scan_options), choice.name, compiled, counts)
     if results is None:
         counts = None if torch_compat.under_transform() else counts  # a transform may not write to them
-        arguments = call.step, call.states, call.inputs, call.flags, scan_options, counts
-        results = reference.scan(*arguments, state_count=lambda: call.step.state.size)
+        results = _run_as_loop(call._replace(options=scan_options), counts)
         if warns:  # only now, since a step that has a mistake needs its exception and no warning
             scan_choice.warn_of_loop(call.owner, choice.reason)
     return results
+
+
+def _run_as_loop(call: StepCall, counts: Tensor | None) -> list[Tensor]:
+    """The loop runs the step on padding too. So what the step assigns is kept, as a compiled step's is."""
+    arguments = call.states, call.inputs, call.flags, call.options, counts
+    if call.flags is not None and torch_compat.runs_eagerly():
+        if call.recorded is None:
+            with contextlib.suppress(Unsupported):
+                scan_choice.record_of(call)
+        if (assignments := call.step.assignments).have_rows(call.inputs[0].shape[1]):
+            results = reference.scan(lambda *x: call.step(*x) + assignments.added_outputs(), *arguments)
+            return call.after_assignments(results)
+    return reference.scan(call.step, *arguments, state_count=lambda: call.step.state.size)

@@ -23,7 +23,7 @@ from fusedrnn.ops.scan import op
 from fusedrnn.ops.scan.graphs import parse
 from fusedrnn.ops.scan.step import StepCall, widened
 from fusedrnn.records.calls import ScanCall
-from fusedrnn.records.scan import SKIP, ScanOptions
+from fusedrnn.records.scan import ScanOptions
 
 
 def run_compiled(
@@ -72,17 +72,7 @@ def run_compiled(
             result = from_planes(result, shape, leading=1 if index < record.states else 2)
         result = result if result.shape == shape else result.view(shape)
         results.append(result if result.dtype == dtype else result.to(dtype))
-    if call.step.assignments.targets:
-        return call.step.assignments.carry_out(results, record.states, functools.partial(_last_step, call))
-    return results
-
-
-def _last_step(call: StepCall, output: Tensor) -> Tensor:
-    """Each row's last output, in memory of its own."""
-    if call.options.reverse or call.flags is None:
-        return output[0 if call.options.reverse else -1].clone()
-    lengths = (call.flags & SKIP == 0).sum(0)
-    return output[lengths - 1, torch.arange(output.shape[1], device=output.device)]
+    return call.after_assignments(results) if call.step.assignments.targets else results
 
 
 def _are_exact(call: StepCall, integers: IntegerWork | None, tensors: dict[int, Tensor]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.ops.scan.nests import ALONE, NOTHING, Form, flatten, tuple_of
-from fusedrnn.records.scan import ScanOptions
+from fusedrnn.records.scan import SKIP, ScanOptions
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -107,3 +107,14 @@ class StepCall(NamedTuple):
     grad_scale: Any
     owner: Any  # the function or the module that gets one warning if the step does not compile
     recorded: Any = None  # the result of `record` or its exception, if this call has been recorded already
+
+    def after_assignments(self, results: list[Tensor]) -> list[Tensor]:
+        """Give the attributes that the step assigns their last values, and return the step's own results."""
+        return self.step.assignments.carry_out(results, len(self.states), self._last_step)
+
+    def _last_step(self, output: Tensor) -> Tensor:
+        """Each row's last output, in memory of its own."""
+        if self.options.reverse or self.flags is None:
+            return output[0 if self.options.reverse else -1].clone()
+        lengths = (self.flags & SKIP == 0).sum(0)
+        return output[lengths - 1, torch.arange(output.shape[1], device=output.device)]

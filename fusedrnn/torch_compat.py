@@ -123,6 +123,12 @@ def outside_program() -> Any:
     return _find("torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing")()
 
 
+def exported_modules() -> dict[str, Any]:
+    """The stack of modules that `torch.export` is inside. An exception leaves its own on that stack."""
+    mode = _find("torch.fx.experimental.proxy_tensor:get_proxy_mode")()
+    return getattr(getattr(mode, "tracer", None), "module_stack", {})
+
+
 def outputs_of(node: Any) -> list[Any]:
     """The `shape` and `dtype` of each result of the forward call that made this `grad_fn`."""
     return list(node._input_metadata)

@@ -24,7 +24,7 @@ def on_backend(backend, step):
 def test_constant_indices(backend):
     def step(h, x):
         order = torch.tensor([4, 0, 0, 2, 1], device=h.device)
-        h = torch.tanh(h[:, [1, 2, -1, 0, 1]] + h[..., order] * x[:, order] - h.index_select(1, order))
+        h = torch.tanh(h[:, [1, 2, -1, 0, 1]] + h[..., order.int()] * x[:, order] - h.index_select(1, order))
         return h, (h[:, order.view(5, 1)], h.gather(1, x.argmax(1, keepdim=True)))
 
     on_backend(backend, step)

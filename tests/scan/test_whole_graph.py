@@ -1,6 +1,10 @@
 """`torch.compile(fullgraph=True)` and `torch.export` take a scan as one op, for any T and B."""
 
+import builtins
 import io
+import math
+import threading
+import types
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ from torch.export import Dim
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import fusedrnn
+from fusedrnn.compiler.capture.symbolic import with_symbolic_len
 from fusedrnn.functional import gated_delta_rule, scan, selective_scan
 from tests.helpers.compare import assert_matches
 from tests.scan import forms, oracle
@@ -119,6 +124,28 @@ def test_changes_act_at_the_next_call():
     assert len(run.forward) == count
 
 
+def test_arithmetic_on_a_float_that_has_changed():
+    def step(h, x):
+        return h * math.exp(-held.rate) + x, h
+
+    held = types.SimpleNamespace()
+    run = Compiled(lambda h, x: scan(step, h, x), {})
+    for held.rate in (0.2, 0.3):
+        run.check(randn(3, 5), randn(4, 3, 5))
+
+
+def test_step_sees_whether_its_input_requires_a_gradient():
+    run = Compiled(lambda h, x: scan(lambda h, x: (h.sin() + x * (1 + x.requires_grad), h), h, x), {})
+    for x in (torch.randn(4, 3, 5), randn(4, 3, 5)):
+        run.check(randn(3, 5), x)
+
+
+def test_table_that_all_rows_look_up():
+    table = randn(4, 5)
+    run = Compiled(lambda h, t: scan(lambda h, t: (h.sin() + table[t[None]][0], h), h, t), {"table": table})
+    run.check(randn(3, 5), torch.tensor([2, 0, -1, 2]))
+
+
 def test_closures_and_nests():
     weight, gain = randn(5, 5), randn(5)
 
@@ -141,6 +168,7 @@ STEPS = {
     "function": lambda h, x: (0.9 * h + x - Spike.apply(h - 1), Spike.apply(x + h)),
     "clip": lambda h, x: (fusedrnn.functional.clip_gradient(h.tanh() + x, 0.1), h),
     "attribute": lambda h, x: (torch.tanh(h.T.T + x.real), h * x.mT.mT),
+    "in_place": lambda h, x: (h.add_(x).tanh_(), x.sin()),
     "complex": lambda h, x: ((torch.complex(h, x) * (0.5 + 0.25j)).real, h),
 }
 
@@ -317,3 +345,41 @@ def test_export_of_a_step_that_holds_for_some_batches_only(update):
 
     with pytest.raises(Exception, match=r"Constraints violated \(B\)"):
         exported(fusedrnn.Recurrent(Cell()), B=2)
+
+
+class Permuted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("order", torch.tensor([1, 0, 3, 3]))
+
+    def forward(self, x, h=None):
+        return x if h is None else x + h[:, self.order].tanh()
+
+
+def test_export_unrolls_a_cell_whose_trace_was_stopped():
+    layer, x = fusedrnn.Recurrent(Permuted()), torch.randn(5, 3, 4)
+    with pytest.warns(RuntimeWarning, match="no values for a tensor of indices"):
+        program = torch.export.export(layer, (x, x[0].clone())).module()
+    with fusedrnn.use_backend("reference"):
+        torch.testing.assert_close(program(-x, x[1]), layer(-x, x[1]))
+
+
+def test_len_is_put_back_whichever_thread_ends_first(monkeypatch):
+    def hold(name):
+        entered[name].set()
+        assert released[name].wait(30)
+
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
+    monkeypatch.setattr(builtins, "len", usual := len)  # a failure must not reach other tests
+    entered, released = ({name: threading.Event() for name in "ab"} for _ in range(2))
+    threads = {name: threading.Thread(target=with_symbolic_len(hold), args=[name]) for name in "ab"}
+    for name, thread in threads.items():
+        thread.start()
+        assert entered[name].wait(30)
+    for name, thread in threads.items():
+        with pytest.raises(TypeError, match="0-d"):
+            with_symbolic_len(with_symbolic_len(len))(torch.ones(()))
+        assert builtins.len is not usual
+        released[name].set()
+        thread.join()
+    assert builtins.len is usual

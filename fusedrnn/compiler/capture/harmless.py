@@ -30,7 +30,7 @@ from fusedrnn import torch_compat
 
 # Apart from the calls of PyTorch that they make, these change only state of their own, and put it back.
 _TRUSTED = re.compile(
-    r"(fusedrnn|einops|sympy|inspect|typing|typing_extensions|torch\.(_\w+|nn\.functional|nn\.parameter"
+    r"(fusedrnn|einops|sympy|mpmath|inspect|typing|typing_extensions|torch\.(_\w+|nn\.functional|nn\.parameter"
     r"|functional|overrides|autograd|amp|fx|export|utils\._device))(\.|$)"
 )
 # A module's call is trusted, but not the part of it that calls hooks.

@@ -42,9 +42,13 @@ def record(
         with torch.inference_mode(False):
             return record(step, states, inputs, autocast, history, assignments)
     recorder = Recorder(inputs[0].device, autocast, history, function_calls)
+    modules = torch_compat.exported_modules() if exporting else {}
+    depth = len(modules)
     try:
         results = _run(recorder, step, states, inputs, assignments)
     except Exception as error:
+        while len(modules) > depth:
+            modules.popitem()
         if torch.is_grad_enabled() != recorder.differentiable:  # the step was stopped before it switched back
             torch.set_grad_enabled(recorder.differentiable)
         failure = error if isinstance(error, Unsupported) else TracingError(f"tracing it raised {error!r}")

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fusedrnn.compiler.capture.signatures import tensors_in
 
+_INDEX_DTYPES = torch.int32, torch.int64
+
 
 def _broadcast(recorder: Any, *tensors: Tensor) -> Any:
     """In a single call, each result would seem to depend on all the arguments."""
@@ -19,8 +21,13 @@ def _indexed(recorder: Any, input: Tensor, key: Any) -> Any:
     """Indices that are the same at all steps become lists. Their values are then part of the record."""
 
     def listed(index: Any) -> Any:
-        is_constant = isinstance(index, Tensor) and index.dtype == torch.int64 and not recorder.varies(index)
-        return recorder.run_or_note(Tensor.tolist, (index,), {}) if is_constant else index
+        if not isinstance(index, Tensor) or index.dtype not in _INDEX_DTYPES or recorder.varies(index):
+            return index
+        if recorder.is_symbolic:
+            recorder.refuse(
+                "a compiled or exported program has no values for a tensor of indices: use a list"
+            )
+        return recorder.run_or_note(Tensor.tolist, (index,), {})
 
     if type(key) is tuple and tensors_in(key) and _needs_state(recorder, input):
         key = tuple(map(listed, key))

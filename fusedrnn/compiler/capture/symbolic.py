@@ -7,8 +7,9 @@ record at the example's values, and `reuse` tells whether that graph serves for 
 import builtins
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -17,6 +18,10 @@ from fusedrnn import torch_compat
 from fusedrnn.compiler.capture import signatures
 from fusedrnn.compiler.capture.calls import FunctionCall, Record
 from fusedrnn.compiler.capture.signatures import Signature, Spec, integers_in, leaves, mapped, tensors_in
+
+# An entry for each call that has `len` replaced. Those of several threads may end in any order.
+_usual_lens: list[Any] = []
+_len_lock = threading.Lock()
 
 
 def known(condition: Any) -> bool:
@@ -39,14 +44,23 @@ def with_symbolic_len(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_exporting():
             return function(*args, **kwargs)
-        usual: Any = builtins.len
-        builtins.len = lambda x: x.shape[0] if isinstance(x, Tensor) and x.shape else usual(x)
+        with _len_lock:
+            usual = _usual_lens[0] if _usual_lens else builtins.len
+            _usual_lens.append(usual)
+            builtins.len = lambda x: x.shape[0] if _has_symbolic_len(x) else usual(x)
         try:
             return function(*args, **kwargs)
         finally:
-            builtins.len = usual
+            with _len_lock:
+                _usual_lens.pop()
+                if not _usual_lens:
+                    builtins.len = usual
 
     return call
+
+
+def _has_symbolic_len(x: Any) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and x.dim() > 0 and type(x.size(0)) is torch.SymInt
 
 
 def _at_example(value: Any) -> Any:

@@ -93,12 +93,14 @@ def with_scale_read(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def examples(nest: Any, leading: int = 0) -> Any:
-    """Tensors on which to trace a step, without these leading axes. Each may come to need a gradient."""
+    """Tensors to trace a step on, without an input's leading axis. A state may come to need a gradient."""
 
     def example(x: Tensor) -> Tensor:
         like = x.new_empty(x.shape[leading:]).detach()
         like = like if autocast_dtype(x.device) is None else widened(like)
-        return like.requires_grad_(torch.is_grad_enabled() and has_gradients(x.dtype))
+        may_need_gradient = x.requires_grad if leading else has_gradients(x.dtype)
+        like.requires_grad_(torch.is_grad_enabled() and may_need_gradient)
+        return like.clone()  # a step could not change a leaf in place
 
     return torch_compat.map_tensors(example, nest)
 

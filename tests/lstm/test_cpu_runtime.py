@@ -173,6 +173,26 @@ def test_kernels_that_want_few_threads_leave_the_pool_as_it_is():
     assert before >= 8 and created == 0
 
 
+def threads_created_for_a_stream():
+    """The stream's launch is prepared on this thread, and runs on one that PyTorch has not yet seen."""
+    torch.set_num_threads(2)
+    stream, frame = fusedrnn.Stream(fusedrnn.LSTM(8, 256)), torch.ones(1, 8)
+    stream(frame)
+
+    def run():
+        before = len(os.listdir("/proc/self/task"))
+        stream(frame)
+        return len(os.listdir("/proc/self/task")) - before
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists the threads in /proc")
+def test_pytorchs_thread_count_holds_on_a_new_thread():
+    assert in_child(threads_created_for_a_stream, env=PASSIVE | {"OMP_NUM_THREADS": "8"}) == 1
+
+
 def kernels_as_on(platform, libomp):
     """LLVM's runtime answers to the names by which we look for PyTorch's on that platform."""
     from fusedrnn.cpu.runtime import threads

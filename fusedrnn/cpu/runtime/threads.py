@@ -79,7 +79,7 @@ def _gnu_parallel(runtime: ctypes.CDLL) -> Callable[[int, bytes], None]:
     """The entry of GNU's libgomp, which the other runtimes have too on Linux."""
     parallel = runtime["GOMP_parallel"]
     parallel.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
-    return lambda function, argument: parallel(function, argument, 0, 0)
+    return lambda function, argument: parallel(function, argument, torch.get_num_threads(), 0)
 
 
 def _llvm_parallel(runtime: ctypes.CDLL) -> Callable[[int, bytes], None]:
@@ -97,7 +97,12 @@ def _llvm_parallel(runtime: ctypes.CDLL) -> Callable[[int, bytes], None]:
     fork.argtypes = (ctypes.c_char_p, ctypes.c_int32, ctypes.c_void_p)  # the task's arguments are variadic
     ident = struct.pack("iiiiP", 0, _CALLED_FROM_C, 0, 0, ctypes.addressof(_UNKNOWN_SOURCE))
     location = ctypes.create_string_buffer(ident)  # the runtime's `ident_t`, to which it may write
-    return lambda function, argument: fork(location, 2, start_of_task(), ctypes.c_void_p(function), argument)
+
+    def parallel(function: int, argument: bytes) -> None:
+        torch.get_num_threads()  # on a new thread, this is when PyTorch tells OpenMP its number of threads
+        fork(location, 2, start_of_task(), ctypes.c_void_p(function), argument)
+
+    return parallel
 
 
 @intrinsic

@@ -62,12 +62,10 @@ def _compile(loop: Loop, rows: int, masks: int | None) -> Library:
     buffers, number = dict(enumerate(loop.buffers)), ir.FloatType()
     starts = {k: b.inttoptr(b.load(b.gep(table, [I64(k)])), number.as_pointer()) for k in buffers}
     widths = {k: 0 if x.kind == "shared" else x.width for k, x in buffers.items()}  # from row to row
-    read = {
-        k: b.alloca(number, rows * widths[k]) for k in buffers if buffers[k].kind in PRIVATE or k == masks
-    }
-    carries = {
-        k: b.alloca(number, rows * widths[k]) for k in buffers if buffers[k].kind == "carry"
-    }  # new ones
+    # A step reads the variables in `read`. It writes scratch there too, but its new carries to `carries`.
+    local = [k for k, x in buffers.items() if x.kind in PRIVATE or k == masks]
+    read = {k: b.alloca(number, rows * widths[k]) for k in local}
+    carries = {k: b.alloca(number, rows * widths[k]) for k in local if buffers[k].kind == "carry"}
 
     def run(work: Pass, loaded: dict[int, Any], stored: dict[int, Any]) -> None:
         """Emit a pass, a column at a time. `loaded` and `stored` have variables that stand in for buffers."""

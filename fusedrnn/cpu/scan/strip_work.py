@@ -95,9 +95,7 @@ class _Strip:
         restored = [carry for carry, _ in loop.kept if loop.replay]
         self.carries = [k for k, x in enumerate(loop.buffers) if x.kind == "carry" and k not in restored]
         self.kinds = {k: buffer.kind for k, buffer in enumerate(loop.buffers)}
-        self.own: dict[
-            int, tuple[Any, int]
-        ] = {}  # for each buffer in `memory`, its start and its copies' stride
+        self.own: dict[int, tuple[Any, int]] = {}  # a buffer's start in `memory`, and its copies' stride
         for index, buffer in enumerate(loop.buffers):
             if buffer.kind in PRIVATE:
                 halves = 2 if buffer.kind == "carry" and not loop.may_overwrite(index, index) else 1

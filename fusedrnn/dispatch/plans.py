@@ -46,12 +46,19 @@ _settled: dict[Hashable, Any] = {}
 def remembered(key: Hashable, device: torch.device, check: Callable[[], Any]) -> Any:
     """`check()`, which runs again only if other plans may now be chosen. A capturing device tries none."""
     key = key, gpu.precisions(), torch.are_deterministic_algorithms_enabled(), _plan_choice().revision()
-    if key in _settled:
-        return _settled[key]
+    try:
+        return _settled[key]  # in one step, since another thread may `forget` at any moment
+    except KeyError:
+        pass
     result = check()
     if len(_settled) >= _MOST_REMEMBERED:
-        _settled.clear()
+        forget()
     return result if gpu.capturing(device) else _settled.setdefault(key, result)
+
+
+def forget() -> None:
+    """Have every remembered check run again. No plan is tried or timed a second time."""
+    _settled.clear()
 
 
 def settle(kernel: Kernel, rows: int) -> Any:

@@ -101,6 +101,17 @@ def test_triton_is_left_out_of_a_layer_whose_kernel_failed_as_the_op_ran(bidirec
     assert fusedrnn.explain(module, input).choices[0].reason == "our kernels failed their check on this card"
 
 
+def test_triton_is_left_out_of_a_layer_whose_kernel_did_not_compile_as_the_op_ran():
+    """No plan is set aside then, and the layer's earlier verdict must go all the same."""
+    module, input = fusedrnn.GRU(3, 5, bptt_steps=2), torch.randn(2, 3, 3)
+    loss = module(input)[1].sum()
+    assert fusedrnn.explain(module, input).choices[0].name == "triton"
+    with mock.patch.object(problem.Problem, "plans", side_effect=ValueError("it does not compile")):
+        with pytest.warns(RuntimeWarning, match="it does not compile"):
+            loss.backward()
+    assert fusedrnn.explain(module, input).choices[0].name == "reference"
+
+
 def test_triton_check_reaches_the_inputs_that_are_loaded_during_the_loop(monkeypatch):
     """The first stretch's inputs are loaded before the loop, by other code."""
 

@@ -91,6 +91,8 @@ def _pass(call: ScanCall, schedules: Sequence[Forward | Backward]) -> bool:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     elif not all(plans.settle(kernel, int(call.rows)) for kernel in kernels):  # a trace makes it a tensor
         _obstacles[key] = "our kernels failed their check on this card"
+    if key in _obstacles:
+        plans.forget()  # a layer may have passed with other kernels, and now has only the interpreter
     return key not in _obstacles
 
 

@@ -46,10 +46,12 @@ def random_cases_with_tile(name):
     tiles.TILE = tiles.TILES[name]._replace(bfloat16=True)
     from fusedrnn.cpu.runtime.product import PANEL
     from tests.lstm import test_bfloat16
+    from tests.scan import test_narrow_rows
 
     random_cases_on_threads([1, 2], 24)
     test_bfloat16.test_products_round_their_operands_and_nothing_else((131, 75, 70))
     test_bfloat16.test_a_step_rounds_the_state_and_the_weights("LSTM", 45, 9)
+    test_narrow_rows.test_filters(test_narrow_rows.biquad, (2,), "masks")
     return PANEL
 
 

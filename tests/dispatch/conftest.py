@@ -9,7 +9,7 @@ from fusedrnn.kernels.lstm import launch
 from fusedrnn.kernels.lstm import plan as planner
 from fusedrnn.kernels.runtime import plan_choice
 from fusedrnn.kernels.scan import problem
-from fusedrnn.ops.scan import loop_trials
+from fusedrnn.ops.scan import choice, loop_trials
 from tests.lstm.plans import renamed
 
 MODES = ("resident", "streaming", "stepwise")
@@ -39,6 +39,8 @@ def _a_new_card(monkeypatch, tmp_path, new_process):
     new_process()
     if not torch.cuda.is_available():
         monkeypatch.setattr(gpu, "DEVICE_TYPE", "cpu")
+        # A GPU compiles a call of any length.
+        monkeypatch.setattr(choice, "FEWEST_STEPS", dict.fromkeys(choice.FEWEST_STEPS, 0))
         yield
         return
     # A card would offer several plans, and timing them would add to the checks that the tests count.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedrnn.compiler.capture.calls import Record
 from fusedrnn.compiler.capture.signatures import has_gradients, leaves, memory_of
+from fusedrnn.compiler.errors import Unsupported
 
 TOO_LARGE = "computes integers that may pass 2^24, where the kernels' float32 would round them"
 
@@ -20,7 +21,7 @@ _CHOOSES = frozenset(
     "round trunc cat stack clone flip roll repeat _to_copy copy constant_pad_nd fill full full_like new_full "
     "scalar_tensor zero zeros zeros_like new_zeros ones ones_like new_ones empty empty_like new_empty".split()
 )
-_COMPARES = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+COMPARES = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 
 
 class _Op(NamedTuple):
@@ -38,12 +39,14 @@ class IntegerWork:
 
     def add(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
         arguments = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor | int | float)]
-        if result.is_floating_point() or (result.dtype == torch.bool and name not in _COMPARES):
+        if result.is_floating_point() or (result.dtype == torch.bool and name not in COMPARES):
             return
         if name == "sum":  # it is bounded as a product is
             name, arguments = "add up", [args[0], args[0].numel() // result.numel()]
         if name == "remainder" and not isinstance(args[1], Tensor):  # a tensor's zeros must raise
             name = "wrap"
+        if name not in (*COMPARES, *_CHOOSES, "wrap", "add", "sub", "rsub", "mul", "add up", "pow"):
+            raise Unsupported(f"uses aten.{name} on integers in a way that does not compile")
         operands = [memory_of(x) if holds_integers(x) else _bound(x) for x in arguments]
         self._ops.append(_Op(name, operands, memory_of(result)))
 
@@ -56,7 +59,7 @@ class IntegerWork:
         known = {address: float(largest[number]) for address, number in self.given.items()}
         for name, operands, result in self._ops:
             bounds = [known.get(x, math.inf) if type(x) is int else x for x in operands]
-            if name in _COMPARES:
+            if name in COMPARES:
                 bound, exact = 1.0, min(bounds) < _EXACT_BELOW
             elif name == "wrap":
                 bound, exact = bounds[1], max(bounds) <= _EXACT_BELOW
@@ -99,4 +102,4 @@ def _arithmetic(name: str, bounds: list[float]) -> float:
         return sum(bounds[:2]) * max([1, *bounds[2:]])
     if name in ("mul", "add up"):
         return math.prod(bounds)
-    return bounds[0] ** bounds[1] if name == "pow" and bounds[1] <= 4 else math.inf
+    return bounds[0] ** bounds[1] if bounds[1] <= 4 else math.inf

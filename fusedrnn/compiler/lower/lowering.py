@@ -24,7 +24,7 @@ from fusedrnn.compiler.lower.elementwise import ELEMENTWISE, FILLS, ON_BOOLS
 from fusedrnn.compiler.lower.gradient_flow import Sources, sources_of
 from fusedrnn.compiler.lower.hoist import Split
 from fusedrnn.compiler.lower.inputs import Inputs
-from fusedrnn.compiler.lower.integers import IntegerWork, holds_integers
+from fusedrnn.compiler.lower.integers import COMPARES, IntegerWork, holds_integers
 from fusedrnn.compiler.lower.planes import in_planes, parts_axis
 from fusedrnn.compiler.lower.replay import Tensors, run_call
 from fusedrnn.compiler.lower.rules import COPIES, RULES, Rules
@@ -215,10 +215,11 @@ class Lowering(torch_compat.DispatchMode):
         by_mask = name == "index_put" and [getattr(x, "dtype", None) for x in args[1]] == [torch.bool]
         if output is None or tensors_in(kwargs) or not (by_mask or name in _COMPILED):
             raise Unsupported(f"uses aten.{name}, which is not among the ops that compile")
-        if output.dtype == torch.float64 and output.dim():
+        dtype = torch.result_type(*args[:2]) if name in COMPARES else output.dtype
+        if dtype == torch.float64 and (output.dim() or name not in (*FILLS, *COPIES)):
             raise Unsupported("computes in float64")
-        if _rounds(name, args, output.dtype):
-            raise Unsupported(f"rounds a value to {output.dtype}")
+        if _rounds(name, args, dtype):
+            raise Unsupported(f"rounds a value to {dtype}")
         if name not in ALONG_AXES:
             self.integers.add(name, args, kwargs, output)
         given = mapped(args, lambda x: self.elements.labels(x) if isinstance(x, Tensor) else x)
@@ -272,6 +273,8 @@ def _rounds(name: str, args: Any, dtype: torch.dtype) -> bool:
     """Whether an op may force a value into integers or bools, which the kernels hold as floats."""
     if dtype.is_floating_point:
         return False
+    if name in COMPARES:  # an operand that is a number, or 0-d, wraps around to fit the other's dtype
+        return dtype != torch.bool and not all(_fits(x, dtype) for x in args[:2])
     if name == "sum":
         return dtype == torch.bool or args[0].is_floating_point()
     if name not in ("fill", "masked_fill", "index_put", "constant_pad_nd"):
@@ -280,3 +283,10 @@ def _rounds(name: str, args: Any, dtype: torch.dtype) -> bool:
     if isinstance(value, Tensor):
         return value.dtype != dtype
     return value not in (0, 1) and not (type(value) is int and dtype in (torch.int32, torch.int64))
+
+
+def _fits(value: Tensor | int, dtype: torch.dtype) -> bool:
+    """A tensor's values are unknown here, and are taken to fit in 32 bits."""
+    if isinstance(value, Tensor):
+        return dtype.itemsize >= 4 or torch.promote_types(value.dtype, dtype) == dtype
+    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max

@@ -40,12 +40,15 @@ class NeedsState(TypeError):
 def with_first_state(call: StepCall, cell: nn.Module, resets: bool) -> StepCall:
     """`call` runs the cell, and has no states if `hx` is None. This never runs the cell for real."""
     has_hx, x, function = bool(call.states), call.inputs[0], call.step.function
-    if has_hx and not resets:
+    has_steps = x.shape[0] != 0
+    if has_hx and not (resets and has_steps):
         return call
     starts_late = resets or (call.options.reverse and call.flags is not None)
     if stock := _stock_state(cell, hooks_get_none=not starts_late):
         form, width = stock
         return call if has_hx else _from(call, form, [x.new_zeros(x.shape[1], width)] * form.size)
+    if not has_steps:
+        raise ValueError(f"pass hx: with no steps, {type(cell).__name__} cannot make its own first state")
 
     checked = explaining_none(function, cell)
     step = Step(checked, NOTHING, call.step.inputs, call.step.autocast)
@@ -57,6 +60,8 @@ def with_first_state(call: StepCall, cell: nn.Module, resets: bool) -> StepCall:
     try:
         _trace(from_none, with_none)
         new = with_none.results[: step.state.size]
+        if not has_hx and any(each.shape[:1] != x.shape[1:2] for each in new):
+            raise Unsupported("a tensor of its state is not [B, ...]")
         zeros = [x.new_zeros(x.shape[1], *each.shape[1:], dtype=each.dtype) for each in new]
         plain = call if has_hx else _from(call, step.state, zeros)
         recorded = _trace(plain, with_state)
@@ -228,10 +233,10 @@ def _with_both_branches(call: StepCall, starts: _Starts) -> StepCall:
 
 
 def _where(rows: Tensor, chosen: Any, otherwise: Any) -> Any:
-    """For two nests of one form. A 0-d tensor belongs to all rows, and is chosen if any row is."""
+    """For two nests of one form. A tensor that has no rows belongs to all, and is chosen if any row is."""
     tensors, form = flatten("the state", chosen)
     pairs = zip(tensors, form.tensors_of("the state", otherwise), strict=True)
-    return form.holding([where(rows if x.dim() else rows.any(), x, y) for x, y in pairs])
+    return form.holding([where(rows if x.shape[:1] == rows.shape else rows.any(), x, y) for x, y in pairs])
 
 
 def _from_first(step: Function, first: Any, state: Any, inputs: Inputs) -> Any:

@@ -144,24 +144,20 @@ class Recurrent(CountsClipping):
         step = self._function(all_states=False)
         state, output = plain_loop.run(explaining_none(step, self.cell) if hx is None else step, hx, sequence)
         if self.batch_first:
-            outputs, form = flatten("the output", output)
-            output = form.holding([x.transpose(0, 1) for x in outputs])
+            output = _laid_out(output, Layout(input, len(sequence), len(input), batch_first=True))
         return output, state
 
     def _layout(self, input: Any, lengths: Lengths, reset: Tensor | None) -> Layout:
         layout = layout_of_nest(input, self.batch_first)
         if layout.packed is not None and (lengths is not None or reset is not None):
             raise ValueError("lengths and reset cannot go with packed input: pad it instead")
-        if layout.steps == 0:
-            raise ValueError(f"Recurrent needs at least one step, got an input of {list(layout.data.shape)}")
         return layout
 
     def _run(self, layout: Layout, *arguments: Any) -> tuple[Any, Any]:
         """Takes the arguments of `_call`. The output is laid out as `layout.data` is."""
         counts = None if self.clip_threshold is None else self._counts_for(0, layout.data)[0, 0]
         state, output = scan_call.run(self._call(layout, *arguments), counts)
-        outputs, form = flatten("the output", output)
-        return form.holding([*map(layout.from_time_major, outputs)]), state
+        return _laid_out(output, layout), state
 
     def _run_buckets(
         self, buckets: list[Bucket], layout: Layout, hx: Any, grad_window: GradWindow, all_states: bool
@@ -289,6 +285,19 @@ def _time_major(layout: Layout, lengths: Lengths, reset: Tensor | None) -> tuple
     return sequence, lengths, reset
 
 
+def _laid_out(output: Any, layout: Layout) -> Any:
+    """The outputs of all steps, laid out as `layout.data` is."""
+    outputs, form = flatten("the output", output)
+    if layout.batch_first or layout.unbatched or layout.packed is not None:
+        for name, x in zip(form.names("the output"), outputs, strict=True):
+            if x.shape[1:2] != (layout.rows,):
+                raise ValueError(
+                    f"{name} must be [{layout.rows}, ...] for input that is batch first, unbatched or "
+                    f"packed, but the cell returned {list(x.shape[1:])}"
+                )
+    return form.holding([*map(layout.from_time_major, outputs)])
+
+
 def _step(cell: nn.Module, returns_output: bool, all_states: bool, state: Any, input: Any) -> tuple[Any, Any]:
     result = cell(input, state)
     if not returns_output:
@@ -311,6 +320,8 @@ def _first_rows(packed: Layout, rows: int) -> Layout:
 def _batched_state(hx: Any, layout: Layout) -> Any:
     """The caller's state, with a batch axis, and with its rows in the order that packing gave them."""
     states, form = flatten("hx", hx)
+    if not states:
+        raise ValueError(f"hx must be None or hold a tensor, got {form}")
     if layout.unbatched:
         return form.holding([state.unsqueeze(0) for state in states])
     for state in states:

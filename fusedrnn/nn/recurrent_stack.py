@@ -67,7 +67,7 @@ class RecurrentStack(nn.Module):
                 input = _each(lambda x: torch.dropout(x, self.dropout, x.is_floating_point()), input)
             whole_state, outputs = all_states and layer == self.num_layers - 1, []
             for name in self._names(layer):
-                start = form.holding([x[len(finals)] for x in states]) if states else None
+                start = None if hx is None else form.holding([x[len(finals)] for x in states])
                 output, final = getattr(self, name)(input, start, all_states=whole_state, **keywords)
                 form = form if form.size else flatten("the state", final)[1]
                 finals.append(form.tensors_of("the state", final))

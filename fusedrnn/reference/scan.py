@@ -79,6 +79,8 @@ def scan(
         if not states:
             count = state_count()
             states = [torch.zeros_like(x) for x in results[:count]]
+            if flags is not None or options.clip_mode != NO_CLIP:
+                _check_rows(states, inputs[0].shape[1])
         attached.update(k for k, x in enumerate(results) if x.requires_grad)
         if not inside:
             ties += results if ties_parameters else ()
@@ -87,7 +89,7 @@ def scan(
             results = [where(frozen[t], x.detach(), x) for x in results]
         written = results[:count] if places_clip else clip(t, 0, results[:count])
         states = [where(skip[t], old, new) for old, new in zip(states, written, strict=True)]
-        outputs[t] = [y if flags is None else where(skip[t], torch.zeros_like(y), y) for y in results[count:]]
+        outputs[t] = [without_padding(skip[t], y) for y in results[count:]]
 
     results = [*states, *(torch.stack(each) for each in zip(*outputs, strict=True))]
     if options.clip_mode == NO_CLIP and options.stop - options.start == T:
@@ -104,6 +106,20 @@ def scan(
     ):
         attached = {k for k, x in enumerate(results) if _floats([x])}
     return [x + zero if k in attached else x.detach() for k, x in enumerate(results)]
+
+
+def _check_rows(states: Sequence[Tensor], rows: int) -> None:
+    if shapes := [list(x.shape) for x in states if x.shape[:1] != (rows,)]:
+        raise ValueError(
+            f"lengths, reset and the clip need a state of [{rows}, ...], but the cell made one of {shapes[0]}"
+        )
+
+
+def without_padding(skip: Tensor | None, output: Tensor) -> Tensor:
+    """A step's output with zeros in the rows to `skip`. One that has no rows is zero if all are skipped."""
+    if skip is None:
+        return output
+    return where(skip if output.shape[:1] == skip.shape else skip.all(), torch.zeros_like(output), output)
 
 
 def tie(tensors: Sequence[Tensor]) -> Tensor | int:

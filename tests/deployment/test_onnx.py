@@ -257,6 +257,11 @@ class Counting(nn.Module):
         return input * self.calls
 
 
+class WithoutRows(nn.Module):
+    def forward(self, input, state=None):
+        return input, torch.tensor(0) if state is None else state[1] + 1
+
+
 def call(layer, x):
     return layer(x)
 
@@ -269,6 +274,7 @@ REFUSED = {
     "max_norm": lambda: Model(lambda m, x: m((x > 0).long()), fusedrnn.Embedding(2, 3, max_norm=1.0)),
     "the step cannot be a Scan node": lambda: Model(call, fusedrnn.Recurrent(Counting(0))),
     "writes to a tensor": lambda: Model(call, fusedrnn.Recurrent(Counting(nn.Buffer(torch.zeros(1))))),
+    "its state is not": lambda: Model(call, fusedrnn.Recurrent(WithoutRows())),
     "express peephole": lambda: Model(call, fusedrnn.LSTM(3, 4, peephole=True)),
     "express a cell's loop": lambda: Model(call, fusedrnn.Recurrent(nn.GRUCell(3, 4))),
 }

@@ -195,3 +195,45 @@ def test_integers_stay_exact_when_a_number_changes():
         assert count(2).tolist() == [10] * 3 and count(3).tolist() == [15] * 3
     with falling_back():
         assert count(2**24 + 1).tolist() == [5 * (2**24 + 1)] * 3
+
+
+# A step that float32 would get wrong, its first state, and its inputs.
+LATE = 1e9 + torch.arange(5, dtype=torch.float64)
+OTHER_DTYPES = {
+    "sum_in_float64": (lambda s, t: (s + 1, (s + t - 1e9).float()), torch.tensor(0.0), LATE),
+    "comparison_in_float64": (lambda s, t: (s, s < t), torch.tensor(1e9), LATE),
+    "count_against_float64": (lambda n, t: (n, n < t), torch.ones(3).long(), 1 + LATE * 1e-18),
+    "number_that_wraps": (lambda n, t: (n, n == -3), torch.full((3,), 253).byte(), LATE),
+    "bound_that_wraps": (lambda n, t: (n, n > -3), torch.full((3,), 9).byte(), LATE),
+    "index_that_wraps": (lambda n, t: (n, n == t), torch.ones(3).byte(), torch.arange(255, 260)),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_DTYPES)
+def test_work_in_a_dtype_that_the_kernels_lack(name):
+    with falling_back():
+        got = scan(*OTHER_DTYPES[name])
+    assert all(map(torch.equal, got, oracle.plain_loop(*OTHER_DTYPES[name])))
+
+
+def test_bytes_are_compared_in_the_kernels_only_with_numbers_that_fit():
+    def above(bound):
+        return scan(lambda n, _: (n, n > bound), torch.full((3,), 9).byte(), None, length=5)[1]
+
+    with running_on("cpu"):
+        assert above(2).all()
+    with falling_back():
+        assert not above(-3).any()
+
+
+def test_outputs_without_rows_keep_their_shapes():
+    def step(h, t):
+        return h + t, (t, h.sum(0), h.sum(0, keepdim=True))
+
+    h, times = torch.randn(3, 4), torch.randn(5)
+    with fusedrnn.use_backend("reference"):
+        _, expected = scan(step, h, times)
+        _, got = scan(step, h, times, reset=torch.zeros(5, 3))
+        _, (ended, *_) = scan(step, h, times, lengths=[2, 4, 0])
+    assert [x.shape for x in got] == [(5,), (5, 4), (5, 1, 4)] and all(map(torch.equal, got, expected))
+    assert ended.tolist() == [*times[:4].tolist(), 0]

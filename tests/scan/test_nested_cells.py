@@ -155,3 +155,49 @@ def test_input_that_all_rows_share(own_start):
         got = in_order(*layer({"t": times} | input, **options))
     expected = row_by_row(cell, input | {"t": times.view(T, 1, 1).expand(T, B, 1)}, **options)
     assert_matches(with_gradients(got, cell, input), with_gradients(expected, cell, input))
+
+
+class Counting(nn.Module):
+    """Its count and its second output have no rows."""
+
+    def forward(self, input, state=None):
+        total, count = (0, torch.tensor(0)) if state is None else state
+        return (total + input, input.sum(0)), (total + input, count + 1)
+
+
+def test_a_cell_whose_own_state_has_no_rows():
+    layer, x = fusedrnn.Recurrent(Counting(), returns_output=True), torch.randn(T, B, B)
+    with falling_back():
+        (totals, sums), (_, count) = layer(x)
+    assert count.tolist() == T
+    assert_all_match([totals, sums], [x.cumsum(0), x.sum(1)])
+    with pytest.raises(ValueError, match=r"need a state of \[3, ...\], but the cell made one of \[\]"):
+        layer(x, lengths=LENGTHS)
+
+
+@pytest.mark.parametrize("steps", [2, T])
+def test_batch_first_needs_outputs_with_rows(steps):
+    layer = fusedrnn.Recurrent(Counting(), returns_output=True, batch_first=True)
+    with pytest.raises(ValueError, match=r"the output\[1\] must be \[3, ...\].*returned \[5\]"):
+        with fusedrnn.use_backend("auto" if steps == 2 else "reference"):
+            layer(torch.randn(B, steps, H))
+
+
+def test_hx_without_a_tensor_is_not_taken_for_none():
+    for layer in fusedrnn.Recurrent(nn.LSTMCell(H, H)), fusedrnn.Recurrent.stack(nn.LSTMCell, H, H):
+        with pytest.raises(ValueError, match=r"hx must be None or hold a tensor, got tuple\(None, None\)"):
+            layer(torch.randn(T, B, H), (None, None))
+
+
+def test_no_steps():
+    layer, inputs = fusedrnn.Recurrent(Cell(), returns_output=True), inputs_of()
+    empty, (_, hx) = {key: x[:0] for key, x in inputs.items()}, layer.cell(tree_map(lambda x: x[0], inputs))
+    output, state = layer(empty, hx, reset=torch.zeros(0, B), lengths=[0] * B)
+    assert {key: x.shape for key, x in output.items()} == {"gain": (0, B), "x": (0, B, H)}
+    assert_all_match(oracle.tensors_of(state), oracle.tensors_of(hx))
+    with pytest.raises(ValueError, match="pass hx: with no steps"):
+        layer(empty)
+
+    stack = fusedrnn.Recurrent.stack(nn.GRUCell, 2, H, 2, bidirectional=True, batch_first=True)
+    output, state = stack(torch.randn(B, 0, 2))
+    assert output.shape == (B, 0, 2 * H) and torch.equal(state, torch.zeros(4, B, H))

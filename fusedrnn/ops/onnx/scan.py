@@ -13,7 +13,7 @@ from fusedrnn.compiler.capture.side_effects import Watch
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.ops.onnx.export import ExportError
 from fusedrnn.records.scan import CLEAR, SKIP
-from fusedrnn.reference.scan import FlatStep, where
+from fusedrnn.reference.scan import FlatStep, where, without_padding
 
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
@@ -41,8 +41,8 @@ def scan(
         with _Replacing(lambda x: stand_ins.get(id(x), x), constants=others):
             results = _copies(step(_copies(read), _copies(now)))
         if masks:
-            skipped = [*old, *map(torch.zeros_like, results[count:])]
-            results = [where(skip, x, result) for x, result in zip(skipped, results, strict=True)]
+            new = [where(skip, x, result) for x, result in zip(old, results, strict=False)]
+            results = [*new, *(without_padding(skip, y) for y in results[count:])]
         return results
 
     sequences = [x.flip(0) for x in sequences] if reverse else sequences

@@ -147,6 +147,8 @@ def run(call: StepCall, counts: Tensor | None = None) -> tuple[Any, Any]:
         results = _without_steps(call)
     elif onnx_export.is_running():
         onnx_export.refuse_torchscript("a cell's loop over time")
+        if not call.states:  # only a Python loop can let the first step make the state
+            raise onnx_export.ExportError(f"the step cannot be a Scan node, since {call.recorded}")
         results = onnx_scan.scan(call.step, call.states, call.inputs, call.flags, call.options.reverse)
     else:
         results = _run_on_backend(scan_choice.refuse_counted_padding(call), counts)

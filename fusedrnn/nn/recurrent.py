@@ -124,17 +124,14 @@ class Recurrent(CountsClipping):
         else:
             output, state = self._run(layout, hx, lengths, reset, grad_window, all_states)
 
-        (outputs, output_form), (states, state_form) = (
-            flatten("the output", output),
-            flatten("the state", state),
-        )
+        outputs, output_form = flatten("the output", output)
+        states, state_form = flatten("the state", state)
         if layout.unbatched:
             states = [each.squeeze(0) for each in states]
         elif layout.packed is not None and layout.packed.unsorted_indices is not None:
             states = [each.index_select(0, layout.packed.unsorted_indices) for each in states]
-        return output_form.holding([layout.results(each, ())[0] for each in outputs]), state_form.holding(
-            states
-        )
+        outputs = [layout.results(each, ())[0] for each in outputs]
+        return output_form.holding(outputs), state_form.holding(states)
 
     def _loop_plainly(self, input: Tensor, hx: Any) -> tuple[Any, Any] | None:
         """None unless `auto` would run this call, which has no option, as a Python loop."""

@@ -80,6 +80,8 @@ def _run_pass(work: Pass, read: list[Tensor], written: list[Tensor], rows: int) 
             result = _elements(read[value.buffer], value, work.shape, rows)
         elif isinstance(value, Apply):
             first, *others = (values[operand] for operand in value.operands)
+            if value.op == "fmod":  # in float32, PyTorch's vector code gives NaN if the quotient overflows
+                first = first.double()
             result = getattr(torch, value.op)(first != 0 if value.op == "where" else first, *others)
         else:
             result = torch.full((), value.value, device=read[0].device)

@@ -150,7 +150,7 @@ def compile_steps():
     with (
         DryGpu("h100") as gpu,
         fusedrnn.use_backend("triton"),
-        mock.patch.object(kernels, "matmul", lambda a, b, *_, **__: a.new_zeros(*a.shape[:2], b.shape[2])),
+        mock.patch.object(kernels, "matmul", lambda a, b, *_, **__: a.new_zeros(len(a), b.shape[1])),
     ):
         for name in REAL_SIZES:
             with mock.patch.object(launch, "_compiled", {}):

@@ -171,7 +171,8 @@ def race(device, request, tmp_path):
         peers, failed = _working_peers(ours, peers, agree)
         if benchmark and benchmark.disabled:
             return benchmark(ours)
-        row = {"work": work, "precision": precision, "backend": _backend(), "headline": False} | fields
+        row = {"work": work, "file": request.path.stem, "precision": precision, "backend": _backend()}
+        row |= {"headline": False} | fields
         if flops:
             row["peak_gigaflops"] = machine.peak_gigaflops(device, precision)
 

@@ -11,6 +11,16 @@ from benchmarks import results_file
 
 ROOT = Path(__file__).parents[1]
 CHART = "benchmarks.png"
+FAMILIES = {  # in the order in which they are shown, each with the files of its benchmarks
+    "Matrix states, maxima and attention": ["test_matrix_states"],
+    "Cells": ["test_cells", "test_public_cells"],
+    "Filters and returns": ["test_filters"],
+    "LSTM": ["test_lstm"],
+    "Streams, and short or changing calls": ["test_everyday"],
+    "Embeddings, losses and optimizers": ["test_embedding", "test_cross_entropy", "test_rnnt", "test_optim"],
+    "Limits on gradients": ["test_gradient_limits"],
+    "A training step of each recipe": ["test_recipes"],
+}
 
 
 def ratios(row):
@@ -32,6 +42,12 @@ def is_lost(row):
 
 def label(row):
     return row["work"] + ("" if row["precision"] == "float32" else f" ({row['precision']})")
+
+
+def by_family(rows):
+    families = {name: [row for row in rows if row["file"] in files] for name, files in FAMILIES.items()}
+    assert sum(map(len, families.values())) == len(rows), "a file of benchmarks is missing from FAMILIES"
+    return {name: members for name, members in families.items() if members}
 
 
 def table(header, lines):
@@ -66,48 +82,53 @@ def section(title, run):
     parts = [f"## {title}", "\n".join(notes)]
     if not rows:
         return "\n\n".join(parts)
-    parts.append(times_table(rows))
+    parts += [f"### {name}\n\n{times_table(members)}" for name, members in by_family(rows).items()]
     lost = sorted(filter(is_lost, rows), key=lambda row: strongest(row)[1])
     if not lost:
         return "\n\n".join([*parts, "No peer was faster in any row."])
     lines = [[label(row), row["backend"], strongest(row)[0], f"{strongest(row)[1]:.2f}×"] for row in lost]
     return "\n\n".join(
-        [*parts, "Where a peer is faster:", table(["Work", "Back end", "Peer", "Ratio"], lines)]
+        [*parts, "### Where a peer is faster", table(["Work", "Back end", "Peer", "Ratio"], lines)]
     )
 
 
 def headline(title, run):
-    """The rows that have a `headline`, which names the work in plain words, beside their first peer."""
-    lines = []
-    for row in with_peers(run["rows"]):
-        if row["headline"]:
-            peer, ratio = next(iter(ratios(row).items()))
-            precision = "" if row["precision"] == "float32" else f" ({row['precision']})"
-            lines.append([row["headline"] + precision, peer, f"**{ratio:.1f}×**"])
-    lost = [strongest(row)[1] for row in run["rows"] if is_lost(row)]
-    note = f"Measured on {title}. A peer is faster in {len(lost)} of "
-    note += f"[all {len(run['rows'])} cases](docs/benchmarks.md)"
-    note += f"; the worst ratio is {min(lost):.2f}×." if lost else "."
+    """The rows that are marked `headline`, beside their first peer, and then the worst row of all."""
+    rows = with_peers(run["rows"])
+    shown = [(row, *next(iter(ratios(row).items()))) for row in rows if row["headline"]]
+    worst = min(rows, key=lambda row: strongest(row)[1])
+    shown = sorted([*shown, (worst, *strongest(worst))], key=lambda each: -each[2])
+    lines = {(label(row), peer, f"**{ratio:.1f}×**"): None for row, peer, ratio in shown}
+    note = (
+        f"Measured on {title}, forward and backward unless stated. T is steps, B rows and H cells. The last "
+    )
+    note += f"row is the worst of [all {len(rows)} cases](docs/benchmarks.md), "
+    note += f"and a peer is faster in {sum(map(is_lost, rows))}."
     return f"{table(['Work', 'Beside', 'Times as fast'], lines)}\n\n{note}"
 
 
 def chart(runs):
+    """A panel for each family of each run, with its best ratio at the top."""
     from matplotlib.figure import Figure  # this module is imported on machines without it
 
-    runs = {title: run | {"rows": with_peers(run["rows"])} for title, run in runs.items()}
-    heights = [len(run["rows"]) + 4 for run in runs.values()]
-    figure = Figure(figsize=(11, 0.22 * sum(heights)), layout="constrained")
-    panels = figure.subplots(len(runs), squeeze=False, height_ratios=heights)[:, 0]
-    found = [strongest(row)[1] for run in runs.values() for row in run["rows"]]
+    families = {
+        f"{name}: {title}" if len(runs) > 1 else name: sorted(rows, key=lambda row: -strongest(row)[1])
+        for title, run in runs.items()
+        for name, rows in by_family(with_peers(run["rows"])).items()
+    }
+    heights = [len(rows) for rows in families.values()]
+    figure = Figure(figsize=(12, 0.19 * sum(heights) + 0.55 * len(heights)), layout="constrained")
+    panels = figure.subplots(len(families), squeeze=False, height_ratios=heights)[:, 0]
+    found = [strongest(row)[1] for rows in families.values() for row in rows]
     low, high = min(*found, 1) / 1.3, max(*found, 1) * 1.3
-    for axes, (title, run) in zip(panels, runs.items(), strict=True):
-        rows, places = run["rows"], range(len(run["rows"]))
-        colours = ["#d55e00" if is_lost(row) else "#0072b2" for row in rows]
+    for axes, (title, rows) in zip(panels, families.items(), strict=True):
+        places, colours = range(len(rows)), ["#d55e00" if is_lost(row) else "#0072b2" for row in rows]
         axes.barh(places, [strongest(row)[1] - 1 for row in rows], left=1, color=colours)
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(xscale="log", xlim=(low, high), ylim=(len(rows) - 0.5, -0.5), title=title)
+        axes.set(xscale="log", xlim=(low, high), ylim=(len(rows) - 0.5, -0.5))
+        axes.set_title(title, fontsize=10, fontweight="bold")
         ticks = [2.0**power for power in range(-6, 10) if low <= 2.0**power <= high]
-        axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
+        axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks], fontsize=8)
         axes.set_yticks(places, [label(row) for row in rows], fontsize=8)
         peers = [f"{ratio:.2f}× {name}" for name, ratio in map(strongest, rows)]
         axes.secondary_yaxis("right").set_yticks(places, peers, fontsize=8)

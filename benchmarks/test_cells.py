@@ -83,7 +83,7 @@ def test_layer_norm_lstm(race, like, precision, name):
         training(ours, input),
         peers,
         **options,
-        headline=name == "speech" and "Training a layer-norm LSTM, written as one step of PyTorch",
+        headline=name == "speech",
     )
 
 
@@ -159,7 +159,7 @@ def test_stock_layer(race, like, precision, kind, name):
     fields = {
         "backend": choice.name,
         "precision": precision,
-        "headline": (kind, name) == ("GRU", "speech") and "Training a GRU",
+        "headline": (kind, name) == ("GRU", "speech"),
     }
     race(
         f"{kind}, {shape}",

@@ -47,7 +47,7 @@ def test_sparse_adam_step(race, device, num_rows):
         work,
         ours,
         {"nn.Embedding and SparseAdam": peer},
-        headline=num_rows == 1_000_000 and "Training an embedding of a million rows",
+        headline=num_rows == 1_000_000,
     )
 
 

@@ -99,7 +99,7 @@ def test_streaming(one_thread, race, name):
         ours,
         peers,
         agree=agree,
-        headline=name == next(iter(STREAMED)) and "Streaming an LSTM, one step a call, on one thread",
+        headline=name == next(iter(STREAMED)),
     )
 
 

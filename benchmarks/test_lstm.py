@@ -41,11 +41,7 @@ SHAPES = {
 if ON_GPU:
     SHAPES["encoder"] = Shape(500, 32, (80, 250), {"num_layers": 3, "bidirectional": True})
 INFERRED = ["stream", "one-step"] if ON_GPU else SHAPES  # on a GPU, each takes seconds to compile
-HEADLINES = {
-    "kaldi": "Training a projected LSTM",
-    "awd": "Training a wide, plain LSTM",
-    "encoder": "Training a deep bidirectional LSTM",
-}
+HEADLINES = {"kaldi", "awd", "encoder"}
 CLIPPED = {"peephole": True, "clip_threshold": 30.0}
 
 
@@ -124,7 +120,7 @@ def test_training(race, device, precision, name):
         training(ours, input),
         **beside("nn.LSTM", training(stock, input)),
         **facts(ours, input, precision),
-        headline=HEADLINES.get(name, False),
+        headline=name in HEADLINES,
     )
 
 
@@ -185,7 +181,6 @@ def test_packed(race, device, precision):
         *sides,
         agree=agree,
         **facts(ours, packed, precision),
-        headline="Training an LSTM on packed sequences",
     )
 
 

@@ -140,6 +140,29 @@ def test_mamba_scan(race, device, B, backward):
     race(title("Mamba's scan, T 1024, 1536 × 16", B, backward), ours, peers, agree=agree, graphed=GRAPHED)
 
 
+def test_mamba_beside_its_loop(race, device):
+    """The step on the README's first screen."""
+    inputs = mamba_inputs(1, 256, 1536, device)
+    A, inputs = inputs.pop(2), [x.detach().movedim(2, 0).requires_grad_() for x in inputs]
+
+    def mamba(h, inputs):
+        u, delta, b, c = inputs
+        h = torch.exp(delta[:, :, None] * A) * h + (delta * u)[:, :, None] * b[:, None]
+        return h, (h * c[:, None]).sum(-1)
+
+    def loop():
+        h, outputs = first, []
+        for each in zip(*inputs, strict=True):
+            h, y = mamba(h, each)
+            outputs.append(y)
+        return torch.stack(outputs)
+
+    first, leaves = A.new_zeros(1, *A.shape), [A, *inputs]
+    ours, peers = work(lambda: scan(mamba, first, inputs)[1], leaves, True), {LOOP: work(loop, leaves, True)}
+    name = title("Mamba's step, T 256, 1536 × 16", 1, True)
+    race(name, ours, peers, agree=agree, graphed=GRAPHED, headline=True)
+
+
 @batches
 @passes
 def test_mamba_model(race, device, B, backward):
@@ -155,6 +178,7 @@ def test_mamba_model(race, device, B, backward):
         compiled_scans()(theirs),
         {"itself without fusedrnn": theirs},
         agree=agree,
+        headline=B == 1 and backward,
     )
 
 

@@ -45,7 +45,7 @@ def compete(race, device, name, ours, peer, floats, shape, precision="float32"):
         return loss.detach(), *torch.autograd.grad(loss, floats)
 
     work = f"{name}, B {batch}, T {frames}, U {labels}, V {vocabulary}"
-    headline = ours is rnnt_joint_loss and shape == "word-pieces" and "A transducer's joiner and loss"
+    headline = ours is rnnt_joint_loss and shape == "word-pieces"
     sides = (lambda: step(ours)), {"torchaudio": lambda: step(peer)}
     race(work, *sides, agree=agree, precision=precision, headline=headline)
 

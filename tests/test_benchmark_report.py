@@ -10,7 +10,13 @@ pytest.importorskip("matplotlib")
 
 def row(work, ms, peers, **rest):
     peers = {name: {"ms": time, "peak_mb": 20.0} for name, time in peers.items()}
-    usual = {"precision": "float32", "backend": "cpu", "headline": False, "peak_mb": 10.0}
+    usual = {
+        "file": "test_lstm",
+        "precision": "float32",
+        "backend": "cpu",
+        "headline": False,
+        "peak_mb": 10.0,
+    }
     return usual | {"work": work, "ms": ms, "peers": peers} | rest
 
 
@@ -28,7 +34,7 @@ def record(root, monkeypatch, setup, rows, failed=()):
 
 
 def test_the_tables_show_wins_losses_and_hardware(root, monkeypatch):
-    won = row("won", 2.0, {"stock": 5.0}, headline="Plain words", gigaflops=50.0, peak_gigaflops=200)
+    won = row("won", 2.0, {"stock": 5.0}, headline=True, gigaflops=50.0, peak_gigaflops=200)
     record(root, monkeypatch, "AVX512", [won, row("lost", 4.0, {"loop": 8.0, "stock": 3.0})], ["test_broken"])
     record(root, monkeypatch, "held to AVX2", [won | {"ms": 4.0}])
     assert [path.name for path in (root / "results").iterdir()] == ["some-cpu-r.json"]
@@ -39,9 +45,24 @@ def test_the_tables_show_wins_losses_and_hardware(root, monkeypatch):
     assert "stale" not in page and "`test_broken`" in page and "## Some CPU (R) (held to AVX2)" in page
     assert "| won | cpu | 2 | 10 | 25% | stock | 5 | 20 | 2.50× |" in page
     assert "| lost | cpu | stock | 0.75× |" in page.partition("Where a peer is faster")[2]
-    assert "| Plain words | stock | **2.5×** |" in readme and "Some CPU (R) (AVX512)" in readme
-    assert "worst ratio is 0.75×" in readme and "held to" not in readme
+    assert (
+        "| won | stock | **2.5×** |\n| lost | stock | **0.8×** |" in readme
+        and "Some CPU (R) (AVX512)" in readme
+    )
+    assert "a peer is faster in 1." in readme and "held to" not in readme
     assert (root / "docs" / report.CHART).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chart_has_a_sorted_panel_for_each_family():
+    rows = [row(name, ms, {"stock": 4.0}) for name, ms in (("slow", 4.0), ("fast", 1.0))]
+    figure = report.chart({"run": {"rows": [*rows, row("cell", 1.0, {"loop": 2.0}, file="test_cells")]}})
+    shown = {axes.get_title(): [x.get_text() for x in axes.get_yticklabels()] for axes in figure.axes}
+    assert list(shown.items()) == [("Cells", ["cell"]), ("LSTM", ["fast", "slow"])]
+
+
+def test_every_file_of_benchmarks_has_a_family():
+    files = {path.stem for path in (report.ROOT / "benchmarks").glob("test_*.py")}
+    assert files == {name for names in report.FAMILIES.values() for name in names}
 
 
 def test_a_run_of_the_sweep_alone_is_shown(root, monkeypatch):
@@ -55,7 +76,7 @@ def test_a_run_of_the_sweep_alone_is_shown(root, monkeypatch):
 
 
 def test_what_a_gpu_run_lacks_is_shown(root, monkeypatch):
-    alone = row("alone", 3.0, {}, headline="Alone", failed_peers={"torchaudio": "ImportError"})
+    alone = row("alone", 3.0, {}, headline=True, failed_peers={"torchaudio": "ImportError"})
     record(root, monkeypatch, "CUDA", [row("won", 2.0, {"stock": 5.0}, warnings=["a slower path"]), alone])
     parts = {"check": "passed", "tests": "did not finish", "test_counts": {"passed": 7, "out of time": 2}}
     results_file.save(root / "results", torch.device("cpu"), out_of_time=["test_late"], **parts)

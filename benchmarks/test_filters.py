@@ -11,25 +11,37 @@ from tests.scan.oracle import plain_loop
 on_cpu = pytest.mark.skipif(ON_GPU, reason="these are the CPU's figures")
 
 
-def test_complex_diagonal(race, device):
-    T, B, H = 100, 16, 64
+@pytest.mark.parametrize("T", [100, 1000])
+@pytest.mark.parametrize("ends", ["real", "complex"])
+def test_complex_diagonal(race, device, ends, T):
+    """The layers of S4D and the LRU have real ends. With complex ones the step is only two ops."""
+    B, H = 16, 64
     pole = torch.polar(0.9 * torch.rand(H), torch.randn(H)).to(device).requires_grad_()
-    input = torch.randn(T, B, H, dtype=torch.complex64, device=device, requires_grad=True)
-    state, upstream = torch.zeros_like(input[0]), torch.randn_like(input)
+    gain, readout = (torch.randn_like(pole, requires_grad=True) for _ in range(2))
+    dtype = torch.float32 if ends == "real" else torch.complex64
+    input = torch.randn(T, B, H, dtype=dtype, device=device, requires_grad=True)
+    state, upstream = pole.new_zeros(B, H), torch.randn_like(input)
 
-    def step(z, x):
+    def with_real_ends(z, x):
+        z = pole * z + gain * x
+        return z, (readout * z).real
+
+    def with_complex_ends(z, x):
         z = pole * z + x
         return z, z
+
+    step = with_real_ends if ends == "real" else with_complex_ends
+    leaves = (input, pole, gain, readout) if ends == "real" else (input, pole)
 
     def training(run):
         def side():
             _, output = run(step, state, input)
-            found = output.detach(), *torch.autograd.grad(output, (input, pole), upstream)
-            return [*map(torch.view_as_real, found)]
+            found = output.detach(), *torch.autograd.grad(output, leaves, upstream)
+            return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in found]
 
         return side
 
-    work = f"A complex diagonal recurrence, T {T}, B {B}, H {H}"
+    work = f"A complex diagonal recurrence with a {ends} input and output, T {T}, B {B}, H {H}"
     race(work, training(scan), {"a PyTorch loop": training(plain_loop)}, agree=agree)
 
 

@@ -82,7 +82,7 @@ def peak_gigaflops(device, precision):
     matrix = torch.randn(size, size, device=device, dtype=getattr(torch, precision, torch.float32))
     products = [lambda: matrix @ matrix]
     if device.type == "cpu":
-        products.append(lambda: launchers("cpu", "scan").matmul(matrix[None], matrix[None]))
+        products.append(lambda: launchers("cpu", "scan").matmul(matrix, matrix))
         if torch.backends.mkldnn.is_available():
             blocked = matrix.to_mkldnn()
             products.append(lambda: F.linear(blocked, blocked))

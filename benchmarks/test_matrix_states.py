@@ -166,6 +166,8 @@ def test_mamba_beside_its_loop(race, device):
 @batches
 @passes
 def test_mamba_model(race, device, B, backward):
+    if backward and B > 1 and not ON_GPU:
+        pytest.skip("on a CPU the peer takes minutes for each call")
     transformers = pytest.importorskip("transformers")
     compiled_scans = runpy.run_path(Path(__file__).parents[1] / "examples/in_transformers.py")[
         "compiled_scans"

@@ -16,7 +16,7 @@ FAMILIES = {  # in the order in which they are shown, each with the files of its
     "Cells": ["test_cells", "test_public_cells"],
     "Filters and returns": ["test_filters"],
     "LSTM": ["test_lstm"],
-    "Streams, and short or changing calls": ["test_everyday"],
+    "Streams, and short or changing calls": ["test_everyday", "test_changing"],
     "Embeddings, losses and optimizers": ["test_embedding", "test_cross_entropy", "test_rnnt", "test_optim"],
     "Limits on gradients": ["test_gradient_limits"],
     "A training step of each recipe": ["test_recipes"],

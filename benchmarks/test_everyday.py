@@ -94,13 +94,7 @@ def test_streaming(one_thread, race, name):
         peers["ONNX Runtime"] = onnx_runtime(stock, frames)
     ours = streaming(fusedrnn.convert(copy.deepcopy(stock)), frames)
     work = f"{name}, B 1, inference, {STREAM_STEPS} calls of one step on one thread"
-    race(
-        work,
-        ours,
-        peers,
-        agree=agree,
-        headline=name == next(iter(STREAMED)),
-    )
+    race(work, ours, peers, agree=agree)
 
 
 @pytest.fixture(params=["one thread", "all threads"])
@@ -117,9 +111,8 @@ def test_stream(threads, race, name):
     if importlib.util.find_spec("onnxruntime"):
         peers["ONNX Runtime"] = onnx_runtime(stock, frames, torch.get_num_threads())
     ours = through_stream(fusedrnn.convert(copy.deepcopy(stock)), frames)
-    race(
-        f"Stream of {name}, B 1, {LONG_STREAM_STEPS} calls of one step on {threads}", ours, peers, agree=agree
-    )
+    work = f"Stream of {name}, B 1, {LONG_STREAM_STEPS} calls of one step on {threads}"
+    race(work, ours, peers, agree=agree, headline=stock.mode == "LSTM" and threads == "one thread")
 
 
 def test_stream_of_a_cell(threads, race):

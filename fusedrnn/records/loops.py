@@ -33,7 +33,8 @@ each such axis, of the back end's choosing. It may run through all T steps alone
 Backward has `replay`, and does this for each stretch:
 
     set the carries in `loop.kept` from their kept buffers
-    for t in the stretch, in forward's order:   run loop.replay, which fills the replayed buffers
+    for t in the stretch, in forward's order:   run loop.replay, which fills the replayed buffers, and
+                                                writes the gradients that need none from later steps
     for t in the stretch, in backward's order:  run loop.stages, which reads them
 """
 
@@ -56,6 +57,7 @@ PRIMITIVES = {
     "fmod": 2,
     "where": 3,
 }
+CHEAP = frozenset(["add", "sub", "mul", "neg", "abs", "where", "maximum", "minimum", "lt", "le", "eq", "ne"])
 
 # shared    [width]        the same for all rows and steps. It is only read.
 # sequence  [B, width]     the same at all steps. It is either only read, or only added to.

@@ -1,5 +1,6 @@
 """The backward loop of a graph, and the sums and products that finish its gradients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,25 +71,32 @@ def schedule_backward(forward: Forward, variant: BackwardVariant) -> Backward:
 
     loop, value = LoopBuilder(buffers.__getitem__, forward.graph.has_axes()), ex.rewriter(read)
     kept = {Source("replay", x.number): x for x in buffers if x.role == "kept"}
-    if forward.replayed:
-        buffers |= {carry: buffers[Source("carry", carry.number)] for carry in kept}
-        write_step(loop, graph, forward.saved.rows, masks.Masking(forward.masked), "replay")
-        loop.end_replay()
     stored: dict[tuple[Row, bool], Source] = {}
 
-    def learnt(row: Row) -> Row:
+    def learnt(row: Row, value: Callable[[Expr], Expr] = value) -> Row:
         return tuple(
             piece if ex.is_constant(piece, 0) else masking.where(masks.LEARNS, value(piece)) for piece in row
         )
 
-    def store(row: Row, each_step: bool) -> Source:
+    def store(row: Row, each_step: bool, value: Callable[[Expr], Expr] = value) -> Source:
         """Have the loop write a gradient at each step, or else add it up over the steps."""
         if (row, each_step) not in stored:
             target = stored[row, each_step] = Source("gradient", len(stored))
             buffers[target] = Buffer("step" if each_step else "sequence", ex.width_of(row))
-            loop.write(target, learnt(row), "set" if each_step else "add")
+            loop.write(target, learnt(row, value), "set" if each_step else "add")
         return stored[row, each_step]
 
+    if forward.replayed:
+        buffers |= {carry: buffers[Source("carry", carry.number)] for carry in kept}
+        replayed = write_step(loop, graph, forward.saved.rows, masks.Masking(forward.masked), "replay")
+        # A gradient that needs none from later steps is cheapest here, where the new state is at hand.
+        for each in graph.gradients:
+            carried = ex.derived_from(
+                each.row, lambda x: isinstance(x, Load) and x.source.role == "grad_state"
+            )
+            if not (carried or product_after(graph, each)):
+                store(each.row, graph.inputs[each.input].kind == "step", replayed)
+        loop.end_replay()
     for index, row in enumerate(graph.grad_states):
         grads = [masking.where(masks.PASSES, value(piece)) for piece in row]
         flushed = tuple(ex.where(ex.apply("abs", grad) < _TINY, 0, grad) for grad in grads)

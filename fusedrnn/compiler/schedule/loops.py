@@ -10,12 +10,11 @@ from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.expressions import Expr, Matrix, Row, Source
 from fusedrnn.compiler.indexing import Index, dense_strides, nest, shape_with
 from fusedrnn.compiler.schedule.strips import cut_into_strips
-from fusedrnn.records.loops import Apply, Buffer, Constant, Load, Loop, Pass, Product, Stage, Store
+from fusedrnn.records.loops import CHEAP, Apply, Buffer, Constant, Load, Loop, Pass, Product, Stage, Store
 
 NUMBERS = Source("numbers")
 
 _LITERALS = (0.0, 1.0)  # any other number is read at run time, so that annealing it compiles nothing
-CHEAP = frozenset(["add", "sub", "mul", "neg", "abs", "where", "maximum", "minimum", "lt", "le", "eq", "ne"])
 _MOST_RECOMPUTED = 3  # cheap ops that a later pass does again, rather than have the value kept for it
 
 

@@ -13,7 +13,7 @@ from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.expressions import Expr, Load, Row, Source
 from fusedrnn.compiler.graph import Graph, whole
 from fusedrnn.compiler.schedule.before import as_step_input
-from fusedrnn.compiler.schedule.loops import CHEAP
+from fusedrnn.records.loops import CHEAP
 
 # The activations have a buffer of their own, which then has the layout of a product and can take its memory.
 # So do single numbers, such as a norm's sums, which would put the vectors beside them across cache lines.

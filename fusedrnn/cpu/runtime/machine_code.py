@@ -19,6 +19,9 @@ def _target_machine() -> Any:
 
 def optimized(source: ir.Module) -> Any:
     """The module after LLVM's lightest pipeline, which is all that IR written by hand needs."""
+    for function in source.functions:
+        function.attributes.alignstack = 64  # or a vector that LLVM spills may lie across two cache lines
+        function.attributes.add("nounwind")  # llvmlite writes the alignment only beside another attribute
     module, options = llvm.parse_assembly(str(source)), llvm.PipelineTuningOptions(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = False
     builder = llvm.create_pass_builder(_target_machine(), options)

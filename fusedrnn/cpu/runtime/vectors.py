@@ -151,6 +151,12 @@ def emit_even_and_odd(b: Any, first: Any, second: Any) -> list[Any]:
     return [b.shuffle_vector(first, second, INDICES([*range(k, 2 * LANES, 2)])) for k in (0, 1)]
 
 
+def emit_exchange(b: Any, upper: Any, lower: Any, size: int) -> list[Any]:
+    """Two rows, with the off-diagonal blocks of this size swapped, as in one round of a transposition."""
+    from_upper = [i - size + LANES if i & size else i for i in range(LANES)]
+    return [b.shuffle_vector(upper, lower, INDICES([i + shift for i in from_upper])) for shift in (0, size)]
+
+
 def _emit_across_lanes(b: Any, value: Any, combine: Callable[..., Any]) -> Any:
     """Combine all the lanes into a scalar, in a fixed order."""
     step = LANES
@@ -255,12 +261,9 @@ def transpose_block(_: Any, source: Any, source_stride: Any, target: Any, target
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         rows = [b.load(emit_address(b, args[0], b.mul(args[1], I64(i))), align=4) for i in range(LANES)]
         step = LANES
-        while step := step // 2:  # swap the off-diagonal blocks of this size
-            upper = INDICES([i - step + LANES if i & step else i for i in range(LANES)])
-            lower = INDICES([i + LANES if i & step else i + step for i in range(LANES)])
+        while step := step // 2:
             rows = [
-                b.shuffle_vector(rows[i & ~step], rows[i | step], lower if i & step else upper)
-                for i in range(LANES)
+                emit_exchange(b, rows[i & ~step], rows[i | step], step)[bool(i & step)] for i in range(LANES)
             ]
         for i, row in enumerate(rows):
             b.store(row, emit_address(b, args[2], b.mul(args[3], I64(i))), align=4)

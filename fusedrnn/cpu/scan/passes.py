@@ -4,6 +4,7 @@ That axis is taken in blocks of a few vectors. Each value is computed in the out
 it, and a sum stays in registers for as long as its column stays the same.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -15,14 +16,15 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from fusedrnn.cpu.runtime import vectors
-from fusedrnn.cpu.runtime.vectors import I32, I64, INDICES, LANES, vector_constant
+from fusedrnn.cpu.runtime.vectors import I32, I64, LANES, VECTOR, vector_constant
 from fusedrnn.cpu.scan.primitives import EMITTERS
-from fusedrnn.records.loops import Apply, Load, Pass, Store
+from fusedrnn.records.loops import CHEAP, Apply, Load, Pass, Store
 
 Access = Load | Store
 
 MOST_VECTORS = 4  # in a block. Their sums do not wait for each other, and they share the work on scalars
 _MOST_VALUES, _MOST_IF_PLAIN = 64, 8  # a pass with more has blocks of one vector, to keep its code small
+_MOST_UNFOLDED = 256  # vectors that wait on the stack for their lanes to be combined
 
 
 def _cost_along(work: Pass, axis: int) -> float:
@@ -31,6 +33,19 @@ def _cost_along(work: Pass, axis: int) -> float:
     one_by_one = sum(access.strides[axis] > 1 for access in work.accesses) * min(size, LANES)
     across_lanes = sum(not store.strides[axis] for store in work.stores) * LANES / 2
     return ((len(work.values) + one_by_one) * -(-size // LANES) + across_lanes) / size
+
+
+def _axes_of(access: Access) -> set[int]:
+    return {axis for axis, stride in enumerate(access.strides) if stride}
+
+
+def _folded(b: Any, rows: list[Any], combine: Callable[[Any, Any], Any]) -> Any:
+    """A vector whose lane k combines all the lanes of row k. There is one row, or there are LANES."""
+    size = LANES
+    while size := size // 2:
+        pairs = zip(rows, rows[size:] or rows, strict=False)
+        rows = [combine(*vectors.emit_exchange(b, *pair, size)) for pair in pairs]
+    return rows[0]
 
 
 @dataclass
@@ -54,45 +69,72 @@ class Nest:
         blocks_first = work.shape[lanes] <= self.block or (any(sums[k] for k in others) and not sums[lanes])
         self.order = [lanes, *others] if blocks_first else [*others, lanes]
 
-        self.depths: list[int] = []  # for each value, the number of loops that it must lie inside
+        # A bare sum of products would wait for its own additions, so it keeps totals for two turns at a time.
+        inner = self.order[-1]
+        is_bare = len(work.values) <= 3 and inner != lanes and sums[inner] == len(work.stores)
+        self.unrolled = 2 if is_bare and work.shape[inner] % 2 == 0 else 1
+
+        self.axes: list[set[int]] = []  # for each value, those along which it varies
         self.is_gradient: list[bool] = []
         for value in work.values:
-            if isinstance(value, Apply):
-                self.depths.append(max(self.depths[k] for k in value.operands))
-                self.is_gradient.append(any(self.is_gradient[k] for k in value.operands))
-            else:
-                self.depths.append(self._depth(value) if isinstance(value, Load) else 0)
-                self.is_gradient.append(isinstance(value, Load) and value.buffer in self.gradients)
+            operands = value.operands if isinstance(value, Apply) else ()
+            own = _axes_of(value) if isinstance(value, Load) else set()
+            self.axes.append(own.union(*(self.axes[k] for k in operands)))
+            is_loaded = isinstance(value, Load) and value.buffer in self.gradients
+            self.is_gradient.append(is_loaded or any(self.is_gradient[k] for k in operands))
 
         # The state of the loops that are open. A value has a vector for each of the block's, or one for all.
         self.places: dict[int, Any] = {}  # along each axis
+        self.turn = 0  # which of the innermost loop's unrolled turns
         self.counts: list[int] = []  # of the lanes in use, in each vector of the block
-        self.values: dict[int, list[Any]] = {}
+        self.values: dict[tuple[int, int], Any] = {}
         self.totals: dict[Store, list[Any]] = {}  # the variables in which a store's terms are combined
+        self.unfolded: dict[Store, Any] = {}  # an array with a total for each turn of a loop
 
-    def _depth(self, access: Access) -> int:
-        return max((depth + 1 for depth, axis in enumerate(self.order) if access.strides[axis]), default=0)
+    def _depth(self, axes: set[int]) -> int:
+        """The number of loops inside which something lies that varies along these axes."""
+        return max((depth + 1 for depth, axis in enumerate(self.order) if axis in axes), default=0)
 
     def emit(self, depth: int = 0) -> None:
         """What lies inside the first `depth` loops."""
         b, innermost = self.b, depth == len(self.order)
-        for number in (number for number, own in enumerate(self.depths) if own == depth):
-            self.values[number] = self._computed(number)
-        totals = [x for x in self.work.stores if x.mode != "set" and self._depth(x) == depth]
+        totals = [x for x in self.work.stores if x.mode != "set" and self._depth(_axes_of(x)) == depth]
         for store in totals:
-            # A sum across the lanes has a second total only so that a loop's turns need not wait in line.
-            count = len(self.counts) if store.strides[self.lanes] else 1 + (not innermost)
+            # A sum across the lanes has several totals only so that a loop's turns need not wait in line.
+            count = len(self.counts) if store.strides[self.lanes] else 1 if innermost else MOST_VECTORS
+            count *= self.unrolled if store.strides[self.lanes] and not innermost else 1
             neutral = vector_constant(-math.inf if store.mode == "max" else -0.0)  # adding -0 costs nothing
             self.totals[store] = [cgutils.alloca_once_value(b, neutral) for _ in range(count)]
-        if innermost:
-            for store in self.work.stores:
-                self._take(store)
-        elif (axis := self.order[depth]) != self.lanes:
-            with cgutils.for_range(b, I64(self.work.shape[axis])) as loop:
-                self.places[axis] = loop.index
-                self.emit(depth + 1)
+        numbers = [number for number, axes in enumerate(self.axes) if self._depth(axes) == depth]
+        block = range(len(self.counts) if self.lanes in self.places else 1)
+        # Costly work on the block's vectors is interleaved, to hide its latency. Cheap work finishes one
+        # vector before it begins the next, which needs the fewest registers.
+        is_cheap = all(getattr(self.work.values[number], "op", "add") in CHEAP for number in numbers)
+        for together in [[k] for k in block] if is_cheap else [block]:
+            for number, k in itertools.product(numbers, together):
+                if k == 0 or self.lanes in self.axes[number]:
+                    self.values[number, k] = self._computed(number, k)
+            for store, k in itertools.product(self.work.stores if innermost else (), together):
+                self._take(store, k)
+        if not innermost:
+            self._loop(depth)
+        for store in totals:
+            self._finish(store)
+
+    def _loop(self, depth: int) -> None:
+        b, axis = self.b, self.order[depth]
+        size = self.work.shape[axis]
+        if axis != self.lanes:
+            folded = [x for x in self.work.stores if self._is_folded_later(x, depth)]
+            self.unfolded |= {store: cgutils.alloca_once(b, VECTOR, size) for store in folded}
+            turns = self.unrolled if axis == self.order[-1] else 1
+            with cgutils.for_range_slice(b, I64(0), I64(size), I64(turns)) as (first, _):
+                for turn in range(turns):
+                    self.places[axis], self.turn = b.add(first, I64(turn)), turn
+                    self.emit(depth + 1)
+            for store in folded:
+                self._fold(store, axis)
         else:
-            size = self.work.shape[axis]
             if whole := size - size % self.block if size > self.block else 0:
                 with cgutils.for_range_slice(b, I64(0), I64(whole), I64(self.block)) as (first, _):
                     self.places[axis], self.counts = first, [LANES] * (self.block // LANES)
@@ -100,22 +142,19 @@ class Nest:
             if rest := [min(LANES, size - first) for first in range(whole, size, LANES)]:
                 self.places[axis], self.counts = I64(whole), rest
                 self.emit(depth + 1)
-        self.places = {axis: self.places[axis] for axis in self.order[:depth]}
-        for store in totals:
-            self._finish(store)
+        del self.places[axis]
 
     def _vector_of(self, number: int, k: int) -> Any:
-        return self.values[number][k % len(self.values[number])]
+        return self.values[number, k if self.lanes in self.axes[number] else 0]
 
-    def _computed(self, number: int) -> list[Any]:
+    def _computed(self, number: int, k: int) -> Any:
         value = self.work.values[number]
         if not isinstance(value, Apply):
-            return self._load(value) if isinstance(value, Load) else [vector_constant(value.value)]
-        block = range(max(len(self.values[operand]) for operand in value.operands))
+            return self._load(value, k) if isinstance(value, Load) else vector_constant(value.value)
         if value.op == "add" and self.is_gradient[number]:
             other, last = sorted(value.operands, key=lambda operand: bool(self._factors(operand)))
-            return [self._plus(self._vector_of(other, k), last, k) for k in block]
-        return [EMITTERS[value.op](self.b, *(self._vector_of(x, k) for x in value.operands)) for k in block]
+            return self._plus(self._vector_of(other, k), last, k)
+        return EMITTERS[value.op](self.b, *(self._vector_of(x, k) for x in value.operands))
 
     def _factors(self, number: int) -> tuple[int, ...]:
         value = self.work.values[number]
@@ -127,42 +166,70 @@ class Nest:
             return vectors.emit_call(self.b, "fmuladd", *(self._vector_of(x, k) for x in factors), total)
         return self.b.fadd(total, self._vector_of(number, k))
 
+    def _terms_and_factor(self, store: Store) -> tuple[int, int | None]:
+        """The value that a store adds up. A gradient's factor that all its terms share is applied last."""
+        if self.is_gradient[store.value] and store.mode != "max":
+            for terms, factor in itertools.permutations(self._factors(store.value), 2):
+                if self.axes[factor] <= _axes_of(store):
+                    return terms, factor
+        return store.value, None
+
     def _combined(self, store: Store, x: Any, y: Any) -> Any:
         return EMITTERS["maximum" if store.mode == "max" else "add"](self.b, x, y)
 
-    def _take(self, store: Store) -> None:
-        """Write a block of a store's value, or combine it with the terms before."""
+    def _take(self, store: Store, k: int) -> None:
+        """Write vector k of a store's value, or combine it with the terms before."""
         if store.mode == "set":
-            return self._store(store, [self._vector_of(store.value, k) for k in range(len(self.counts))])
-        for k, (variable, count) in enumerate(zip(itertools.cycle(self.totals[store]), self.counts)):
-            before = self.b.load(variable)
-            if store.mode == "max" or self.work.plain:
-                after = self._combined(store, before, self._vector_of(store.value, k))
-            else:
-                after = self._plus(before, store.value, k)
-            if count < LANES and not store.strides[self.lanes]:
-                in_use = ir.VectorType(ir.IntType(1), LANES)([lane < count for lane in range(LANES)])
-                after = self.b.select(in_use, after, before)
-            self.b.store(after, variable)
+            return self._store(store, k, self._vector_of(store.value, k))
+        variable = self.totals[store][(self.turn * len(self.counts) + k) % len(self.totals[store])]
+        before, (terms, _) = self.b.load(variable), self._terms_and_factor(store)
+        if store.mode == "max" or self.work.plain:
+            after = self._combined(store, before, self._vector_of(terms, k))
+        else:
+            after = self._plus(before, terms, k)
+        if self.counts[k] < LANES and not store.strides[self.lanes]:
+            in_use = ir.VectorType(ir.IntType(1), LANES)([lane < self.counts[k] for lane in range(LANES)])
+            after = self.b.select(in_use, after, before)
+        self.b.store(after, variable)
 
     def _finish(self, store: Store) -> None:
-        """Write the terms that have been combined. Loops further out may bring more for the same columns."""
+        """Write the terms that have been combined."""
         b, combine = self.b, functools.partial(self._combined, store)
         results = [b.load(variable) for variable in self.totals[store]]
-        if not store.strides[self.lanes]:
-            total, step = functools.reduce(combine, results), LANES
-            while step := step // 2:
-                swapped = b.shuffle_vector(total, total, INDICES([lane ^ step for lane in range(LANES)]))
-                total = combine(total, swapped)
-            results = [total]
+        count = len(self.counts) if store.strides[self.lanes] else 1
+        for k in range(count):
+            total = functools.reduce(combine, results[k::count])
+            if (factor := self._terms_and_factor(store)[1]) is not None:
+                total = b.fmul(total, self._vector_of(factor, k))
+            if store in self.unfolded:
+                b.store(total, b.gep(self.unfolded[store], [[*self.places.values()][-1]]))
+            else:
+                self._write(store, k, total if store.strides[self.lanes] else _folded(b, [total], combine))
+
+    def _is_folded_later(self, store: Store, depth: int) -> bool:
+        """Whether each turn of this loop gives the next column a sum across the lanes."""
+        size, stride = self.work.shape[self.order[depth]], store.strides[self.order[depth]]
+        ends_here = store.mode != "set" and self._depth(_axes_of(store)) == depth + 1
+        fits = stride == 1 and size % LANES == 0 and size <= _MOST_UNFOLDED
+        return ends_here and fits and not store.strides[self.lanes]
+
+    def _fold(self, store: Store, axis: int) -> None:
+        """LANES sums across the lanes share their shuffles, and fill a vector that lies along this axis."""
+        b, totals, along = self.b, self.unfolded[store], copy.copy(self)
+        with cgutils.for_range_slice(b, I64(0), I64(self.work.shape[axis]), I64(LANES)) as (first, _):
+            rows = [b.load(b.gep(totals, [b.add(first, I64(k))])) for k in range(LANES)]
+            along.lanes, along.counts, along.places = axis, [LANES], self.places | {axis: first}
+            along._write(store, 0, _folded(b, rows, functools.partial(self._combined, store)))
+
+    def _write(self, store: Store, k: int, total: Any) -> None:
+        """Loops further out may have brought earlier terms for the same columns."""
         earlier = [place for axis, place in self.places.items() if not store.strides[axis]]
         if store.mode == "add":
-            results = [*map(combine, self._load(store), results)]
+            total = self._combined(store, self._load(store, k), total)
         elif earlier:
-            is_first = b.icmp_signed("==", functools.reduce(b.or_, earlier), I64(0))
-            pairs = zip(self._load(store), results, strict=True)
-            results = [b.select(is_first, new, combine(old, new)) for old, new in pairs]
-        self._store(store, results)
+            is_first = self.b.icmp_signed("==", functools.reduce(self.b.or_, earlier), I64(0))
+            total = self.b.select(is_first, total, self._combined(store, self._load(store, k), total))
+        self._store(store, k, total)
 
     def _address(self, access: Access, lane: int = 0, whole: bool = False) -> Any:
         """That of one lane of the block, or with `whole` that of the vector which starts there."""
@@ -174,22 +241,20 @@ class Nest:
             self.prefetch(access, column)
         return vectors.emit_address(b, pointer, column) if whole else b.gep(pointer, [column])
 
-    def _load(self, access: Access) -> list[Any]:
-        b, stride, counts = self.b, access.strides[self.lanes], list(enumerate(self.counts))
+    def _load(self, access: Access, k: int) -> Any:
+        b, stride, first = self.b, access.strides[self.lanes], k * LANES
         if not stride:
-            return [vectors.emit_broadcast(b, b.load(self._address(access)))]
+            return vectors.emit_broadcast(b, b.load(self._address(access)))
         if stride == 1:
-            return [vectors.emit_load(b, self._address(access, k * LANES, True), I64(n)) for k, n in counts]
-        block = [vector_constant(0)] * len(counts)
-        for k, lane in (divmod(place, LANES) for place in range(sum(self.counts))):
-            block[k] = b.insert_element(block[k], b.load(self._address(access, k * LANES + lane)), I32(lane))
-        return block
+            return vectors.emit_load(b, self._address(access, first, True), I64(self.counts[k]))
+        vector = vector_constant(0)
+        for lane in range(self.counts[k]):
+            vector = b.insert_element(vector, b.load(self._address(access, first + lane)), I32(lane))
+        return vector
 
-    def _store(self, store: Store, block: list[Any]) -> None:
-        b, stride = self.b, store.strides[self.lanes]
+    def _store(self, store: Store, k: int, vector: Any) -> None:
+        b, stride, first = self.b, store.strides[self.lanes], k * LANES
         if stride == 1:
-            for k, count in enumerate(self.counts):
-                vectors.emit_store(b, self._address(store, k * LANES, True), I64(count), block[k])
-            return
-        for k, lane in (divmod(place, LANES) for place in range(sum(self.counts) if stride else 1)):
-            b.store(b.extract_element(block[k], I32(lane)), self._address(store, k * LANES + lane))
+            return vectors.emit_store(b, self._address(store, first, True), I64(self.counts[k]), vector)
+        for lane in range(self.counts[k] if stride else 1):
+            b.store(b.extract_element(vector, I32(lane)), self._address(store, first + lane))

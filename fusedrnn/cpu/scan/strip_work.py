@@ -42,6 +42,7 @@ class StripWork(NamedTuple):
     strips: int  # in a row
     floats: int  # of `memory`
     summed: frozenset[int]  # the buffers in which several strips add to one column
+    apart: int  # a row's strips fall into this many equal runs, of which no two add to one column
     library: Library
 
 
@@ -67,8 +68,10 @@ def compile_strip_work(loop: Loop) -> StripWork:
     floats = _Strip(b, loop, lane_axis, math.prod(extents), firsts).emit()
     b.ret_void()
     library = Library(object_file(optimized(module)))
-    summed = (x.buffer for work in loop.passes for x in work.stores if _crosses_strips(loop, x))
-    return StripWork(library.address("strip"), math.prod(counts), floats, frozenset(summed), library)
+    crossing = [x for work in loop.passes for x in work.stores if _crosses_strips(loop, x)]
+    summed = frozenset(x.buffer for x in crossing)
+    apart = math.prod(counts[: min((x.strides.index(0) for x in crossing), default=len(counts))])
+    return StripWork(library.address("strip"), math.prod(counts), floats, summed, apart, library)
 
 
 def _lane_axis(loop: Loop) -> int | None:

@@ -1,7 +1,7 @@
 """Runs a `Loop` that has strips. Threads take strips and need no barrier, so one sequence can use them all.
 
-A task is one of the equal parts into which a row's strips are divided. Where strips add to the same columns,
-each part has a copy of that buffer, and the copies are added up in order. So for one number of threads the
+A task is one of the equal parts into which a row's strips are divided. Where parts add to the same columns,
+each has a copy of that buffer, and the copies are added up in order. So for one number of threads the
 result has the same bits on every run.
 """
 
@@ -76,7 +76,8 @@ def run_strips(loop: Loop, direction: Direction, steps: int, rows: int) -> None:
     for index, tensor in sums.items():
         if loop.buffers[index].kind == "step":
             tensor.zero_()
-    copies = [sums, *({k: torch.zeros_like(x) for k, x in sums.items()} for _ in range(1, parts))]
+    shared = sums if code.apart % parts else {}  # parts that have whole heads, say, never meet
+    copies = [sums, *({k: torch.zeros_like(x) for k, x in shared.items()} for _ in range(1, parts))]
     by_part = [own.get(k, x) for own in copies for k, x in enumerate(tensors)]
     table = array.array("q", [address for x in by_part for address in addresses_of(x)])
     memory = floats(threads * code.floats)

@@ -51,6 +51,9 @@ is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda tensor: not tensor.
 _mode_stack = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
 # The public decorator imports Dynamo at once, which takes a second.
 disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)
+# Dynamo's hook on Python's frames, or None. Without this name, any call may be one that Dynamo watches.
+dynamo_hook = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo"))
+is_tracing = _find("torch:_C._is_tracing", torch.jit.is_tracing)
 # Without either of these two, calls take the longer path through the registered ops.
 dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 1)
 saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True)
@@ -177,6 +180,24 @@ def has_forward_hooks(module: nn.Module) -> tuple[bool, bool]:
     return bool(before), bool(module._forward_hooks or nn.modules.module._global_forward_hooks)
 
 
+def bare_call(module: nn.Module) -> Callable[..., Any]:
+    """The module's `forward` if calling the module would do nothing else, and otherwise the module."""
+    every = nn.modules.module
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return module
+    if every._global_forward_hooks or every._global_forward_pre_hooks:
+        return module
+    if every._global_backward_hooks or every._global_backward_pre_hooks:
+        return module
+    is_usual = type(module).__call__ is nn.Module.__call__ and module._compiled_call_impl is None
+    return module.forward if is_usual else module
+
+
+def submodules(module: nn.Module) -> dict[str, Any]:
+    """These by their names. Getting one as an attribute raises and catches an exception."""
+    return module._modules
+
+
 def under_transform() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
     return transforms_active() or forward_ad._current_level >= 0
@@ -223,12 +244,12 @@ def dynamo_is_tracing_rnns() -> bool:
 
 
 def outside_dynamo(function: Function) -> Function:
-    """`torch.compile` breaks its graph at the function. Until Dynamo is imported, that costs nothing."""
+    """`torch.compile` breaks its graph at the function. In an eager call, that costs nothing."""
     disabled = disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        may_be_compiling = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        may_be_compiling = torch.compiler.is_compiling() or dynamo_hook() is not None
         return (disabled if may_be_compiling else function)(*args, **kwargs)
 
     return call  # type: ignore[return-value]

@@ -19,6 +19,8 @@ BACKENDS = ("auto", "triton", "cpu", "reference", "native")
 _PACKAGES = {"triton": "fusedrnn.kernels", "cpu": "fusedrnn.cpu"}
 _TOOLCHAINS = {"triton": "fusedrnn.kernels.runtime.device", "cpu": "fusedrnn.cpu.runtime.threads"}
 CPU_IN_BFLOAT16 = "cpu_bfloat16"  # exported programs hold this name
+_VARIABLE = "FUSEDRNN_BACKEND"
+_KEY = os.environ.encodekey(_VARIABLE)
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -73,7 +75,12 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def requested() -> str:
-    return _forced.name or _checked(os.environ.get("FUSEDRNN_BACKEND") or "auto", "FUSEDRNN_BACKEND")
+    if _forced.name:
+        return _forced.name
+    # For a name that is not set, `os.environ.get` raises and catches an exception: a tenth of a short call.
+    if not torch.compiler.is_dynamo_compiling() and _KEY not in getattr(os.environ, "_data", [_KEY]):
+        return "auto"
+    return _checked(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
 
 
 def choose(

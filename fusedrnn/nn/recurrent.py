@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from fusedrnn import torch_compat
 from fusedrnn.nn.clip_counts import CountsClipping
 from fusedrnn.nn.first_state import explaining_none, with_first_state
 from fusedrnn.nn.recurrent_stack import RecurrentStack
@@ -22,8 +24,8 @@ from fusedrnn.ops.scan import in_graph, plain_loop
 from fusedrnn.ops.scan.buckets import Bucket, buckets_of, run_buckets
 from fusedrnn.ops.scan.flags import GradWindow, Lengths
 from fusedrnn.ops.scan.layout import Layout, layout_of_nest
-from fusedrnn.ops.scan.nests import flatten
-from fusedrnn.ops.scan.step import StepCall
+from fusedrnn.ops.scan.nests import Form, flatten
+from fusedrnn.ops.scan.step import START_FROM_ZEROS, StepCall
 
 
 class Recurrent(CountsClipping):
@@ -138,8 +140,11 @@ class Recurrent(CountsClipping):
         sequence = input.transpose(0, 1) if self.batch_first else input
         if not plain_loop.applies(self, hx, sequence):
             return None
-        step = self._function(all_states=False)
-        state, output = plain_loop.run(explaining_none(step, self.cell) if hx is None else step, hx, sequence)
+        cell = torch_compat.bare_call(torch_compat.submodules(self)["cell"])
+        step: Any = functools.partial(_step, cell, self.returns_output, False)
+        step = explaining_none(step, self.cell) if hx is None else step
+        is_stock = type(cell) is MethodType and type(START_FROM_ZEROS.get(cell.__func__)) is Form
+        state, output = plain_loop.run(step, hx, sequence, is_stock and not self.returns_output)
         if self.batch_first:
             output = _laid_out(output, Layout(input, len(sequence), len(input), batch_first=True))
         return output, state
@@ -295,7 +300,7 @@ def _laid_out(output: Any, layout: Layout) -> Any:
     return form.holding([*map(layout.from_time_major, outputs)])
 
 
-def _step(cell: nn.Module, returns_output: bool, all_states: bool, state: Any, input: Any) -> tuple[Any, Any]:
+def _step(cell: Any, returns_output: bool, all_states: bool, state: Any, input: Any) -> tuple[Any, Any]:
     result = cell(input, state)
     if not returns_output:
         first = result[0] if type(result) is tuple and result else result

@@ -6,7 +6,6 @@ returns placeholders.
 """
 
 import inspect
-import operator
 import re
 import sys
 import weakref
@@ -79,15 +78,13 @@ def _needs_no_values(function: Any, args: Any) -> bool:
 class Placeholder(Tensor):
     """A tensor of the step that has no values: the state, an input, a draw, or what comes from them."""
 
-    __slots__ = ("kind", "number", "recorder", "spec")
+    # Steps often read the shape and the dtype, and the tensor's own would take a trip through the recorder.
+    __slots__ = ("dtype", "kind", "number", "recorder", "shape", "spec")
     kind: Hashable  # all that it was made from
     number: int
     spec: Spec
     recorder: "weakref.ref[Recorder]"
     __torch_function__ = torch_compat.no_torch_function
-    # Steps read these two often, and the tensor's own would each take a trip through the recorder.
-    shape = property(lambda self: torch.Size(self.spec.shape))
-    dtype = property(operator.attrgetter("spec.dtype"))
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -181,11 +178,11 @@ class Recorder(TorchFunctionMode):
                 Placeholder, shape, strides, dtype=dtype, device=self.device, requires_grad=requires_grad
             )
             torch_compat.forbid_data_pointer(tensor)
-            tensor.kind = kind
+            tensor.kind, tensor.spec, tensor.shape, tensor.dtype = kind, spec, torch.Size(shape), dtype
         if number is None:
             number = len(self.specs)
             self.specs.append(spec)
-        tensor.number, tensor.spec, tensor.recorder = number, spec, self.reference
+        tensor.number, tensor.recorder = number, self.reference
         self.placeholders.append(tensor)
         return tensor
 
@@ -231,10 +228,10 @@ class Recorder(TorchFunctionMode):
         return self.closed_over[key]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _needs_no_values(function, args):
-            return function(*args, **(kwargs or {}))
         watcher = tracing.switch_off()
         try:
+            if _needs_no_values(function, args):
+                return function(*args, **(kwargs or {}))
             return self.take(function, args, kwargs or {}, users_line(sys._getframe(1)))
         finally:
             tracing.switch_on(watcher)

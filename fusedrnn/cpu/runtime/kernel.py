@@ -4,7 +4,7 @@ OpenMP gives its threads a single pointer. So a launch packs its arguments into 
 thread starts in `_thread_main`, which unpacks the struct and calls the kernel.
 """
 
-import ctypes
+import array
 import functools
 import inspect
 import struct
@@ -150,9 +150,9 @@ class Kernel:
         """
         threads = min(threads, torch.get_num_threads())
         runtime = openmp() if threads > 1 else None
-        counters = (ctypes.c_int64 * (COUNTERS * calls))()
+        counters = array.array("q", bytes(8 * COUNTERS * calls))
         addresses = runtime.addresses if runtime else _NO_OPENMP_ADDRESSES
-        header = *addresses, threads, calls, ctypes.addressof(counters)
+        header = *addresses, threads, calls, counters.buffer_info()[0]
         packed = self._struct.pack(*header, *values)
         for _ in range(1, calls):
             for index, stride in (batch_strides or {}).items():

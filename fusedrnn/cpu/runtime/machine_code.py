@@ -1,5 +1,6 @@
 """Turns LLVM's IR into machine code for the processor that Numba targets, and loads such code."""
 
+import functools
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -49,6 +50,4 @@ class Library:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         self._engine.finalize_object()
-
-    def address(self, function: str) -> int:
-        return int(self._engine.get_function_address(function))
+        self.address = functools.cache(self._engine.get_function_address)  # takes a function's name

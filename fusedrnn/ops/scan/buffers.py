@@ -41,7 +41,7 @@ class Buffers(dict[Source, Tensor]):
         return tensor
 
     def in_window(self, tensor: Tensor) -> Tensor:
-        return tensor if self.stop - self.start == len(tensor) else tensor[self.start : self.stop]
+        return tensor if self.stop - self.start == tensor.shape[0] else tensor[self.start : self.stop]
 
     def empty(self, source: Source, copies: int = 1) -> Tensor:
         """A step buffer or a kept one, or several side by side."""

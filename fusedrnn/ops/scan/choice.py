@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -38,8 +39,15 @@ _FAILURES_IN_A_ROW, _CALLS_PER_RETRY = 3, 64
 # Lowering follows every element of a step. With more than this many in a state, it is given only a few rows.
 _MOST_LOWERED_ELEMENTS, _ROWS_TO_LOWER = 1 << 20, 2
 
+
+@dataclasses.dataclass
+class _Failures:
+    modes: tuple[bool, Any]
+    calls: int  # in a row, in these modes
+
+
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
-_failures: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()  # modes, and calls
+_failures: weakref.WeakKeyDictionary[Any, _Failures] = weakref.WeakKeyDictionary()
 
 
 class Compiled(NamedTuple):
@@ -107,8 +115,9 @@ def refuse_counted_padding(call: StepCall) -> StepCall:
 
 
 def loop_is_faster(input: Tensor) -> bool:
-    automatic = backend.requested() == "auto" and not torch.compiler.is_compiling()
-    return automatic and input.device.type != gpu.DEVICE_TYPE and input.shape[0] < _fewest_steps()
+    if torch.compiler.is_compiling() or input.shape[0] >= _fewest_steps():
+        return False
+    return backend.requested() == "auto" and input.device.type != gpu.DEVICE_TYPE
 
 
 def _fewest_steps() -> int:
@@ -117,38 +126,37 @@ def _fewest_steps() -> int:
     return FEWEST_STEPS["training" if trains else "inference"]
 
 
-def goes_straight_to_loop(owner: Any, input: Tensor) -> bool:
-    """Whether `auto` runs a call on this time-major input as a loop, with nothing to record or to warn of."""
-    if not input.is_cpu or input.dtype is not torch.float32 or torch.is_autocast_enabled("cpu"):
-        return False
-    if backend.requested() != "auto" or torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    if (T := input.shape[0]) < FEWEST_STEPS["training"] or T < _fewest_steps():
-        return T > 0
+def skips_recording(owner: Any, steps: int) -> bool:
+    """Whether `auto` runs an ordinary call on a CPU as a loop, with nothing to record or to warn of."""
+    if steps < _fewest_steps():
+        return True
     failures = _failures_of(owner)
-    if failures < _FAILURES_IN_A_ROW or failures % _CALLS_PER_RETRY == 0:
+    if failures is None or failures.calls < _FAILURES_IN_A_ROW or failures.calls % _CALLS_PER_RETRY == 0:
         return False
-    note_outcome(owner, failed=True)
+    failures.calls += 1
     return True
 
 
 def note_outcome(owner: Any, failed: bool) -> None:
     """Count the calls in a row at which this cell or step has not compiled."""
-    with contextlib.suppress(TypeError):  # a callable that has no hash, or no weak reference
-        if failed:
-            _failures[owner] = _modes(owner), _failures_of(owner) + 1
-        elif _failures:
-            _failures.pop(owner, None)
+    if failed or _failures:
+        earlier = _failures_of(owner)
+        with contextlib.suppress(TypeError):  # a callable that has no hash, or no weak reference
+            if failed:
+                _failures[owner] = _Failures(_modes(owner), earlier.calls + 1 if earlier else 1)
+            else:
+                _failures.pop(owner, None)
 
 
-def _failures_of(owner: Any) -> int:
-    """Zero under activation checkpointing, whose two passes must make the same choice."""
-    if not _failures or torch_compat.saved_tensor_hooks(True) or torch_compat.inside_custom_function():
-        return 0
-    with contextlib.suppress(TypeError, KeyError):
-        modes, failures = _failures[owner]
-        return failures if modes == _modes(owner) else 0
-    return 0
+def _failures_of(owner: Any) -> _Failures | None:
+    """None under activation checkpointing, whose two passes must make the same choice."""
+    try:
+        failures = _failures.get(owner)
+    except TypeError:
+        return None
+    if failures is None or failures.modes != _modes(owner):
+        return None
+    return None if torch_compat.saved_tensor_hooks(True) or torch_compat.inside_custom_function() else failures
 
 
 def _modes(owner: Any) -> tuple[bool, Any]:

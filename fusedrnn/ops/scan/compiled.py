@@ -63,7 +63,8 @@ def run_compiled(
     if shown and not _are_exact(call, step.integers, tensors | shown):
         return None
 
-    results, attached = [], _requiring_grad(call, compiled, tensors)
+    may_need_gradients = backward or torch.compiler.is_exporting()
+    results, attached = [], _requiring_grad(call, compiled, tensors) if may_need_gradients else range(len(found))
     for index, result in enumerate(found):
         shape, _, dtype = record.specs[record.results[index]]
         shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])
@@ -101,12 +102,10 @@ def _requiring_grad(
     sources, states = compiled.step.sources, len(call.states)
     if torch.compiler.is_exporting():  # the program may get any tensors, and any number of steps
         return results_requiring_grad(sources, states, {*tensors}, states + 1, ScanOptions(0, 0), masked=True)
-    if not torch.is_grad_enabled():
-        return range(len(sources))
     given = {number for number, tensor in tensors.items() if tensor.requires_grad}
     if not any(each.isdisjoint(given.difference(range(states))) for each in sources):
         return range(len(sources))
-    steps, masked = len(call.inputs[0]), call.flags is not None
+    steps, masked = call.inputs[0].shape[0], call.flags is not None
     return results_requiring_grad(sources, states, given, steps, call.options, masked)
 
 

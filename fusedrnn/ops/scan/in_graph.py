@@ -32,6 +32,8 @@ def under_fullgraph(replacement: Callable[..., Any]) -> Callable[[Function], Fun
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and torch_compat.dynamo_hook() is None:
+                return function(*args, **kwargs)
             whole = torch.compiler.is_dynamo_compiling() and torch_compat.needs_full_graph()
             return (replacement if whole else outside)(*args, **kwargs)
 

@@ -42,7 +42,7 @@ _obstacles: dict[Hashable, str] = {}  # for a step, why `auto` has given up on i
 
 def obstacle(graph: str, device: torch.device) -> str | None:
     """Why `auto` no longer tries this cell's kernels, if an earlier call did not pass."""
-    return _obstacles.get((graph, device)) if requested() == "auto" else None
+    return _obstacles.get((graph, device)) if _obstacles and requested() == "auto" else None
 
 
 def _key(call: ScanCall) -> Hashable:

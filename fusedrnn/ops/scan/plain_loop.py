@@ -10,28 +10,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedrnn import torch_compat
+from fusedrnn.dispatch.backend import requested
 from fusedrnn.ops.scan import choice
 from fusedrnn.ops.scan.nests import NOTHING, flatten
 from fusedrnn.ops.scan.step import Step
 
 
 def applies(owner: Any, state: Any, input: Tensor) -> bool:
-    """`input` is [T, B, ...]. A call with any mistake must take the usual way, which names it."""
-    rows = input.shape[1]
+    """`input` is a plain tensor [T, B, ...]. A call with any mistake must take the usual way, which names it."""
+    shape = input.shape
     for x in () if state is None else state if type(state) is tuple and state else (state,):
-        if type(x) is not Tensor or not (x.is_cpu and x.dim() and x.shape[0] == rows):
+        if type(x) is not Tensor or not (x.is_cpu and (own := x.shape) and own[0] == shape[1]):
             return False
-    return choice.goes_straight_to_loop(owner, input)
+    if not (shape[0] and input.is_cpu and input.dtype is torch.float32) or requested() != "auto":
+        return False
+    if torch_compat.any_autocast_enabled() or torch_compat.is_tracing():
+        return False
+    return shape[0] < choice.FEWEST_STEPS["training"] or choice.skips_recording(owner, shape[0])
 
 
-def run(step: Callable[[Any, Tensor], Any], state: Any, input: Tensor) -> tuple[Any, Any]:
-    """The last state and the outputs. The step gets copies of its state, which it may change in place."""
-    outputs, nested = [], False
+def run(step: Callable[[Any, Tensor], Any], state: Any, input: Tensor, known: bool = False) -> tuple[Any, Any]:
+    """The last state and the outputs.
+
+    A step gets copies of its state, which it may change in place. One that is `known` does no such thing,
+    and checks its own arguments.
+    """
+    outputs: list[Any] = []
+    nested = False
     for x in input.unbind():
-        result = step(state.clone() if type(state) is Tensor else _copied(state), x)
-        is_pair = type(result) is tuple and len(result) == 2 and type(result[1]) is Tensor
-        if not (is_pair and _is_like(result[0], result[0] if state is None else state)):
-            result, nested = _checked(result, state), True
+        result = step(state if known else state.clone() if type(state) is Tensor else _copied(state), x)
+        if nested or not (known or outputs):  # a step that is plainly right at first is trusted from then on
+            is_pair = type(result) is tuple and len(result) == 2 and type(result[1]) is Tensor
+            if not (is_pair and _is_like(result[0], result[0] if state is None else state)):
+                result, nested = _checked(result, state), True
         state, output = result
         outputs.append(output)
     if not nested:

@@ -15,7 +15,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 PAIR = tuple_of(ALONE, ALONE)
 
 # Each `forward` that takes None for zeros of [B, hidden_size], and so need not be recorded with None, and
-# its state's form. For one that wraps a cell, this has that cell's name. `fusedrnn.cells` adds its own.
+# its state's form. None of these changes its state in place. For one that wraps a cell, this has that cell's
+# name instead. `fusedrnn.cells` adds its own.
 START_FROM_ZEROS: dict[Any, Form | str] = {
     nn.RNNCell.forward: ALONE,
     nn.GRUCell.forward: ALONE,

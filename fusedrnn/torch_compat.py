@@ -52,7 +52,9 @@ _mode_stack = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_sta
 # The public decorator imports Dynamo at once, which takes a second.
 disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)
 # Dynamo's hook on Python's frames, or None. Without this name, any call may be one that Dynamo watches.
-dynamo_hook = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo"))
+dynamo_hook = _find(
+    "torch:_C._dynamo.eval_frame.get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo")
+)
 is_tracing = _find("torch:_C._is_tracing", torch.jit.is_tracing)
 # Without either of these two, calls take the longer path through the registered ops.
 dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 1)
@@ -183,7 +185,12 @@ def has_forward_hooks(module: nn.Module) -> tuple[bool, bool]:
 def bare_call(module: nn.Module) -> Callable[..., Any]:
     """The module's `forward` if calling the module would do nothing else, and otherwise the module."""
     every = nn.modules.module
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    ):
         return module
     if every._global_forward_hooks or every._global_forward_pre_hooks:
         return module

@@ -5,6 +5,7 @@ autograd, and its result is one more tensor that the step closes over. Any other
 returns placeholders.
 """
 
+import functools
 import inspect
 import re
 import sys
@@ -58,6 +59,7 @@ _LIKE_ARGUMENT = {
     **dict.fromkeys(_attributes("to type_as expand_as view_as reshape_as"), 1),
 }
 _EQUALITIES = _attributes("__eq__ __ne__")
+_MAY_NEED_NO_VALUES = _METADATA | _EQUALITIES
 _SETS_REQUIRES_GRAD = inspect.getattr_static(Tensor, "requires_grad").__set__
 _DROPOUTS = frozenset([F.dropout, torch.dropout])
 _DRAWS = re.compile("rand|dropout|normal_?$|uniform|bernoulli|multinomial")
@@ -75,12 +77,19 @@ def _needs_no_values(function: Any, args: Any) -> bool:
     return function in _METADATA or (function in _EQUALITIES and args[1] is None)
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_ordinary(function: Any) -> bool:
+    """Whether `Recorder.call` has no special rule for it."""
+    has_rule = function in _FORBIDDEN or function in _DROPOUTS or function in REWRITES
+    return not (has_rule or is_extension(function) or function is torch.ops.fusedrnn.clip_gradient.default)
+
+
 class Placeholder(Tensor):
     """A tensor of the step that has no values: the state, an input, a draw, or what comes from them."""
 
     # Steps often read the shape and the dtype, and the tensor's own would take a trip through the recorder.
-    __slots__ = ("dtype", "kind", "number", "recorder", "shape", "spec")
-    kind: Hashable  # all that it was made from
+    __slots__ = ("dtype", "number", "recorder", "shape", "spares", "spec")
+    spares: list["Placeholder"]  # where it waits between records
     number: int
     spec: Spec
     recorder: "weakref.ref[Recorder]"
@@ -168,17 +177,24 @@ class Recorder(TorchFunctionMode):
         A new one requires a gradient even under the step's own `no_grad`, since a change in place may give it
         one later. Autograd would otherwise make no node for a custom Function of it.
         """
-        shape, strides, dtype = spec
-        requires_grad = self.differentiable and number is None and has_gradients(dtype)
-        kind = self.is_symbolic or (spec, requires_grad, self.device, torch.is_inference_mode_enabled())
+        kind = self.is_symbolic or (
+            spec,
+            self.device,
+            self.differentiable,
+            number is None,
+            torch.is_inference_mode_enabled(),
+        )
         try:
             tensor = _spares[kind].pop()
         except (KeyError, IndexError):
+            shape, strides, dtype = spec
+            requires_grad = self.differentiable and number is None and has_gradients(dtype)
             tensor = torch_compat.tensor_without_data(
                 Placeholder, shape, strides, dtype=dtype, device=self.device, requires_grad=requires_grad
             )
             torch_compat.forbid_data_pointer(tensor)
-            tensor.kind, tensor.spec, tensor.shape, tensor.dtype = kind, spec, torch.Size(shape), dtype
+            tensor.spec, tensor.shape, tensor.dtype = spec, torch.Size(shape), dtype
+            tensor.spares = [] if self.is_symbolic else _spares.setdefault(kind, [])
         if number is None:
             number = len(self.specs)
             self.specs.append(spec)
@@ -193,7 +209,7 @@ class Recorder(TorchFunctionMode):
                 _spares.clear()
             for tensor in self.placeholders:
                 if tensor.grad_fn is None:
-                    _spares.setdefault(tensor.kind, []).append(tensor)
+                    tensor.spares.append(tensor)
 
     def spec_of(self, tensor: Tensor) -> Spec:
         if type(tensor) is Placeholder:
@@ -228,33 +244,33 @@ class Recorder(TorchFunctionMode):
         return self.closed_over[key]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        watcher = tracing.switch_off()
+        watcher = tracing.current()
+        tracing.switch(None)
         try:
-            if _needs_no_values(function, args):
+            if function in _MAY_NEED_NO_VALUES and _needs_no_values(function, args):
                 return function(*args, **(kwargs or {}))
-            return self.take(function, args, kwargs or {}, users_line(sys._getframe(1)))
+            line, in_function = users_line(sys._getframe(1)), torch_compat.inside_custom_function()
+            try:
+                if self.inside_functions and not in_function:
+                    self.note_functions()
+                self.line = line
+                result = self.call(function, args, kwargs or {})
+            except Unsupported as failure:
+                self.failure = self.failure or failure.at(line)
+                raise
+            self.met_function |= in_function
+            if in_function and self.state_count:
+                # A call such as `x.float()` may return the result of an earlier Function, which has its node.
+                self.inside_functions += [(x, line) for x in tensors_in(result) if x.grad_fn is None]
+            return result
         finally:
-            tracing.switch_on(watcher)
-
-    def take(self, function: Any, args: Any, kwargs: dict[str, Any], line: Line) -> Any:
-        try:
-            in_function = torch_compat.inside_custom_function()
-            if self.inside_functions and not in_function:
-                self.note_functions()
-            self.line = line
-            result = self.call(function, args, kwargs)
-        except Unsupported as failure:
-            self.failure = self.failure or failure.at(line)
-            raise
-        self.met_function |= in_function
-        if in_function and self.state_count:
-            # A call such as `x.float()` may return the result of an earlier Function, which has its node.
-            self.inside_functions += [(x, line) for x in tensors_in(result) if x.grad_fn is None]
-        return result
+            tracing.switch(watcher)
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.replaced:
             args, kwargs = mapped((args, kwargs), lambda leaf: self.replaced.get(id(leaf), leaf))
+        if _is_ordinary(function):
+            return self.run_or_note(function, args, kwargs)
         if function in _FORBIDDEN:
             self.refuse(f"it uses {name_of(function)}")
         if is_extension(function):
@@ -270,10 +286,9 @@ class Recorder(TorchFunctionMode):
         return self.run_or_note(function, args, kwargs)
 
     def run_or_note(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        position = _LIKE_ARGUMENT.get(function, len(args))
-        like = args[position] if position < len(args) else None
-        if type(like) is Placeholder:
-            like = self.like(like)
+        like, position = None, _LIKE_ARGUMENT.get(function)
+        if position is not None and position < len(args):
+            like = self.like(args[position]) if type(args[position]) is Placeholder else args[position]
             args = (*args[:position], like, *args[position + 1 :])
 
         signature, tensors = self.signature_of(function, args, kwargs, self.spec_of)
@@ -334,6 +349,29 @@ class Recorder(TorchFunctionMode):
 
     def note(self, signature: Signature, tensors: list[Tensor]) -> Any:
         """Note a call that differs from step to step, and return placeholders for its results."""
+        if signature.needs_checks:
+            self.check(signature, tensors)
+        inputs = [
+            x.number if type(x) is Placeholder else self.close_over(x, signature.inputs[k])
+            for k, x in enumerate(tensors)
+        ]
+        if signature.gives_one_tensor:
+            result = self.placeholder(signature.outputs[0].spec)
+            outputs: tuple[int, ...] = (result.number,)
+        else:
+            results = [
+                tensors[aliases] if is_argument and aliases is not None else self.placeholder(spec)
+                for spec, aliases, is_argument in signature.outputs
+            ]
+            result, outputs = filled(signature.result, iter(results)), tuple(map(self.number_of, results))
+        self.calls.append(
+            Call(signature, tuple(inputs), outputs, torch.is_grad_enabled(), self.line, len(self.numbers))
+        )
+        self.numbers += signature.numbers
+        return result
+
+    def check(self, signature: Signature, tensors: list[Tensor]) -> None:
+        """Refuse a call that cannot be noted. A placeholder replaces each real tensor that it changes."""
         if signature.name == "__set__":
             self.refuse("it sets an attribute of a tensor")
         if signature.reads_values:
@@ -347,19 +385,6 @@ class Recorder(TorchFunctionMode):
         for index in signature.mutated:
             if type(target := tensors[index]) is not Placeholder:
                 tensors[index] = self.replace(target, self.owner_of(signature, target))
-        inputs, outputs, results = [], [], []
-        for k, x in enumerate(tensors):
-            inputs.append(x.number if type(x) is Placeholder else self.close_over(x, signature.inputs[k]))
-        for spec, aliases, is_argument in signature.outputs:
-            result: Any = tensors[aliases] if is_argument else self.placeholder(spec)  # type: ignore[index]
-            results.append(result)
-            outputs.append(inputs[aliases] if is_argument else result.number)  # type: ignore[index]
-        tensors_of_call = tuple(inputs), tuple(outputs)
-        self.calls.append(
-            Call(signature, *tensors_of_call, torch.is_grad_enabled(), self.line, len(self.numbers))
-        )
-        self.numbers += signature.numbers
-        return filled(signature.result, iter(results))
 
     def replace(self, target: Tensor, owner: int) -> Placeholder:
         """From now on, a placeholder stands for this real tensor, which a noted call is about to change."""

@@ -90,6 +90,18 @@ class Signature:
         return bool(self.ops & (PRODUCTS | {"convolution"}))
 
     @functools.cached_property
+    def needs_checks(self) -> bool:
+        """Whether there may be a reason not to note it."""
+        return bool(
+            self.name == "__set__" or self.reads_values or self.error or self.multiplies or self.mutated
+        )
+
+    @functools.cached_property
+    def gives_one_tensor(self) -> bool:
+        """Whether its result is one tensor, which is none of its arguments."""
+        return self.result is _TENSOR and not self.outputs[0].is_argument
+
+    @functools.cached_property
     def numbers(self) -> list[Any]:
         """The arguments that the graph takes as an input, so that changing one compiles nothing."""
         return [leaves(self.arguments)[place] for place in self.operands]
@@ -214,12 +226,12 @@ def _operands_of(signature: Signature) -> tuple[int, ...]:
 def _describe(values: Any, spec_of: Callable[[Tensor], Spec], key: list[Any], tensors: list[Tensor]) -> None:
     """Extend `key` with the values. Their types go in too, because 1, 1.0 and True are equal."""
     for value in values:
-        if type(value) in _PLAIN:
-            key += type(value), value
-        elif isinstance(value, Tensor):
+        if isinstance(value, Tensor):
             tensors.append(value)
             key.append(spec_of(value))
-        elif isinstance(value, float | np.floating):  # -0.0 equals 0.0, and NaN does not equal itself
+        elif type(value) in _PLAIN:
+            key += type(value), value
+        elif isinstance(value, (float, np.floating)):  # -0.0 equals 0.0, and NaN does not equal itself
             key += type(value), value if value and value == value else repr(value)
         elif isinstance(value, (tuple, list)):
             key += type(value), len(value)

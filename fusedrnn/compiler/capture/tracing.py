@@ -3,6 +3,7 @@
 Up to Python 3.11 that takes `sys.settrace`. Later versions have `sys.monitoring`, which is faster there.
 """
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -45,13 +46,9 @@ if sys.version_info < (3, 12):
         finally:
             sys.settrace(debugger)
 
-    def switch_off() -> Any:
-        """Stop watching this thread, until `switch_on` is given the result."""
-        tracer = sys.gettrace()
-        sys.settrace(None)
-        return tracer
-
-    switch_on = sys.settrace
+    # `switch(None)` stops watching this thread, and `switch` of what `current` gave before that goes on.
+    current: Callable[[], Any] = sys.gettrace
+    switch: Callable[[Any], None] = sys.settrace
 
     # After each event, Python 3.10 copies `f_locals` back to the variables, over what another thread has
     # assigned to them meanwhile. Reading it last of all brings it up to date.
@@ -116,13 +113,8 @@ else:
                     while _instructions:
                         sys.monitoring.set_local_events(_tool, _instructions.popitem()[1][0], 0)
 
-    def switch_off() -> Any:
-        """Stop watching this thread, until `switch_on` is given the result."""
-        watcher, _thread.watcher = _thread.watcher, None
-        return watcher
-
-    def switch_on(watcher: Any) -> None:
-        _thread.watcher = watcher
+    current = functools.partial(getattr, _thread, "watcher")
+    switch = functools.partial(setattr, _thread, "watcher")
 
     def _claimed_tool() -> int:
         global _tool

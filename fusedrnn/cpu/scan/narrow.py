@@ -26,7 +26,9 @@ from fusedrnn.cpu.scan.row_work import STAGE_TYPE
 from fusedrnn.records.loops import PRIVATE, Carry, Direction, Load, Loop, Pass, Store
 from fusedrnn.records.scan import MASKED_BY
 
-_STEPS_AT_A_TIME = 4  # so few that the processor overlaps two blocks' work, and reads memory nearly in order
+# The blocks take turns of so few steps that the processor overlaps two blocks' work, and reads memory nearly
+# in order. The fewer they are, the longer a turn may be.
+_STEPS_IN_A_ROUND, _SHORTEST_TURN = 16, 4
 _TOKENS_PER_THREAD = 1 << 17  # that repay one more thread
 
 _code: dict[tuple[str, int, int | None], Library] = {}  # by the loop's digest, a block's rows, and `masks`
@@ -45,20 +47,22 @@ def run_narrow(loop: Loop, direction: Direction, steps: int, rows: int, masks: i
         if isinstance(x, Carry):
             x = x.final.zero_() if x.initial is None else x.final.copy_(x.initial)
         table.append(x.data_ptr() if index == masks else addresses_of(x)[0])  # type: ignore[union-attr]
-    time = array.array("q", (steps, steps - 1, -1) if direction.reverse else (steps, 0, 1))
     for size, first, count in ((LANES, 0, rows // LANES), (1, rows - rows % LANES, rows % LANES)):
         if threads := min(count, 1 + steps * count * size // _TOKENS_PER_THREAD):
-            key = loop.digest, size, masks
+            key, turn = (loop.digest, size, masks), max(_STEPS_IN_A_ROUND // count, _SHORTEST_TURN)
+            time = array.array(
+                "q", (steps, turn, steps - 1, -1) if direction.reverse else (steps, turn, 0, 1)
+            )
             code = _code.get(key) or _code.setdefault(key, _compile(loop, size, masks))
             pointers = code.address("blocks"), table.buffer_info()[0], time.buffer_info()[0]
             narrow.start([*pointers, first, count, rows], threads)
 
 
 def _compile(loop: Loop, rows: int, masks: int | None) -> Library:
-    """`blocks(table, time, first, stop, B)`. `time` has the number of steps, the first t, and 1 or -1."""
+    """`blocks(table, time, first, stop, B)`. `time` has T, the steps of a turn, the first t, and 1 or -1."""
     b = ir.IRBuilder(ir.Function(ir.Module(), STAGE_TYPE, "blocks").append_basic_block())
     table, time, first, stop, B = b.function.args
-    steps, origin, direction = (b.load(b.gep(time, [I64(k)])) for k in range(3))
+    steps, turn, origin, direction = (b.load(b.gep(time, [I64(k)])) for k in range(4))
     buffers, number = dict(enumerate(loop.buffers)), ir.FloatType()
     starts = {k: b.inttoptr(b.load(b.gep(table, [I64(k)])), number.as_pointer()) for k in buffers}
     widths = {k: 0 if x.kind == "shared" else x.width for k, x in buffers.items()}  # from row to row
@@ -93,10 +97,10 @@ def _compile(loop: Loop, rows: int, masks: int | None) -> Library:
 
     copies = [Pass((widths[k],), (Load(k, 0, (1,)),), (Store(0, k, 0, "set", (1,)),)) for k in carries]
     with (
-        cgutils.for_range_slice(b, I64(0), steps, I64(_STEPS_AT_A_TIME)) as (taken, _),
+        cgutils.for_range_slice(b, I64(0), steps, turn) as (taken, _),
         cgutils.for_range(b, stop, first) as block,
     ):
-        row, end = b.mul(block.index, I64(rows)), b.add(taken, I64(_STEPS_AT_A_TIME))
+        row, end = b.mul(block.index, I64(rows)), b.add(taken, turn)
         for work in copies:
             run(work, {}, read)
         with cgutils.for_range(b, b.select(b.icmp_signed("<", end, steps), end, steps), taken) as step:

@@ -79,11 +79,12 @@ class _Replacing(TorchFunctionMode):
         self.made: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        watcher = tracing.switch_off()  # the exporter's work is no side effect of the step's
+        watcher = tracing.current()
+        tracing.switch(None)  # the exporter's work is no side effect of the step's
         try:
             return self.call(func, args, kwargs or {})
         finally:
-            tracing.switch_on(watcher)
+            tracing.switch(watcher)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = torch_compat.map_tensors(self.replace, (args, kwargs))

@@ -49,7 +49,7 @@ class Buffers(dict[Source, Tensor]):
         slices = (steps + STRETCH - 1) // STRETCH if buffer.kind == "kept" else steps
         shape = slices, self.call.rows, copies * buffer.width
         dtype = dtype_of(self.call, self.schedule, source)
-        return on_huge_pages(self.call.inputs[0].new_empty(shape, dtype=dtype))
+        return on_huge_pages(self.call.inputs[0].new_empty(*shape, dtype=dtype))
 
     def operand(self, columns: Load) -> Tensor:
         """[steps * B, width], as an operand of `matmul`."""

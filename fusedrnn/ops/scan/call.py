@@ -63,17 +63,18 @@ def scan(
     that all rows share. With no input, `length` gives T. Tensors that `step` closes over get their gradients.
     A step that does not compile runs as that loop, with a warning. The options are those of `Recurrent`.
     """
-    if not reverse and length is lengths is reset is grad_window is bptt_steps is clip_threshold is None:
-        is_plain = type(inputs) is Tensor and inputs.dim() > 1 and clip_mode == "joint" and grad_scale is None
+    given: dict[str, Any] = {}
+    if (
+        lengths is reset is grad_window is bptt_steps is clip_threshold is grad_scale is None
+        and clip_mode == "joint"
+    ):
+        is_plain = type(inputs) is Tensor and inputs.dim() > 1 and length is None and not reverse
         if is_plain and state is not None and plain_loop.applies(step, state, inputs):
             return plain_loop.run(step, state, inputs)
-    limits = {
-        "bptt_steps": bptt_steps,
-        "clip_threshold": clip_threshold,
-        "clip_mode": clip_mode,
-        "grad_scale": grad_scale,
-    }
-    given = options.in_use(limits | {"lengths": lengths, "reset": reset, "grad_window": grad_window})
+    else:
+        given = {"lengths": lengths, "reset": reset, "grad_window": grad_window, "bptt_steps": bptt_steps}
+        given |= {"clip_threshold": clip_threshold, "clip_mode": clip_mode, "grad_scale": grad_scale}
+        given = options.in_use(given)
     return run(describe(step, state, inputs, reverse, given, owner=step, length=length, is_cell=False))
 
 
@@ -174,18 +175,19 @@ def _without_steps(call: StepCall) -> list[Tensor]:
 def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:
     choice, compiled, warns = scan_choice.choose(call)
     scan_choice.note_outcome(call.owner, failed=warns)
-    scan_options = call.options
-    if scan_options.clip_mode != NO_CLIP:
+    if call.options.clip_mode != NO_CLIP:
         scale = threshold_scale(
             "clip_threshold", call.grad_scale, call.inputs[0].device, torch.is_grad_enabled()
         )
-        scan_options = scan_options._replace(clip_threshold=scale * scan_options.clip_threshold)
+        call = call._replace(
+            options=call.options._replace(clip_threshold=scale * call.options.clip_threshold)
+        )
     results = None
     if compiled is not None:
-        results = run_compiled(call._replace(options=scan_options), choice.name, compiled, counts)
+        results = run_compiled(call, choice.name, compiled, counts)
     if results is None:
         counts = None if torch_compat.under_transform() else counts  # a transform may not write to them
-        results = _run_as_loop(call._replace(options=scan_options), counts)
+        results = _run_as_loop(call, counts)
         if warns:  # only now, since a step that has a mistake needs its exception and no warning
             scan_choice.warn_of_loop(call.owner, choice.reason)
     return results

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -39,15 +38,8 @@ _FAILURES_IN_A_ROW, _CALLS_PER_RETRY = 3, 64
 # Lowering follows every element of a step. With more than this many in a state, it is given only a few rows.
 _MOST_LOWERED_ELEMENTS, _ROWS_TO_LOWER = 1 << 20, 2
 
-
-@dataclasses.dataclass
-class _Failures:
-    modes: tuple[bool, Any]
-    calls: int  # in a row, in these modes
-
-
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
-_failures: weakref.WeakKeyDictionary[Any, _Failures] = weakref.WeakKeyDictionary()
+_failures: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()  # modes, and calls
 
 
 class Compiled(NamedTuple):
@@ -131,32 +123,33 @@ def skips_recording(owner: Any, steps: int) -> bool:
     if steps < _fewest_steps():
         return True
     failures = _failures_of(owner)
-    if failures is None or failures.calls < _FAILURES_IN_A_ROW or failures.calls % _CALLS_PER_RETRY == 0:
-        return False
-    failures.calls += 1
-    return True
+    return failures >= _FAILURES_IN_A_ROW and failures % _CALLS_PER_RETRY > 0
+
+
+def note_skipped(owner: Any, steps: int) -> None:
+    if steps >= _fewest_steps():
+        note_outcome(owner, failed=True)
 
 
 def note_outcome(owner: Any, failed: bool) -> None:
     """Count the calls in a row at which this cell or step has not compiled."""
     if failed or _failures:
-        earlier = _failures_of(owner)
         with contextlib.suppress(TypeError):  # a callable that has no hash, or no weak reference
             if failed:
-                _failures[owner] = _Failures(_modes(owner), earlier.calls + 1 if earlier else 1)
+                _failures[owner] = _modes(owner), _failures_of(owner) + 1
             else:
                 _failures.pop(owner, None)
 
 
-def _failures_of(owner: Any) -> _Failures | None:
-    """None under activation checkpointing, whose two passes must make the same choice."""
+def _failures_of(owner: Any) -> int:
+    """Zero under activation checkpointing, whose two passes must make the same choice."""
+    if not _failures or torch_compat.saved_tensor_hooks(True) or torch_compat.inside_custom_function():
+        return 0
     try:
-        failures = _failures.get(owner)
+        modes, failures = _failures.get(owner, (None, 0))
     except TypeError:
-        return None
-    if failures is None or failures.modes != _modes(owner):
-        return None
-    return None if torch_compat.saved_tensor_hooks(True) or torch_compat.inside_custom_function() else failures
+        return 0
+    return failures if failures and modes == _modes(owner) else 0
 
 
 def _modes(owner: Any) -> tuple[bool, Any]:

@@ -39,17 +39,16 @@ def run_compiled(
     if not _are_exact(call, step.integers, tensors):
         return None
 
-    arguments = []
+    arguments, dtype = [], autocast_dtype(device)
     for number, form in step.bindings:
         tensor = tensors[number] if tensors[number].device == device else tensors[number].to(device)
         if tensor.is_complex():
             tensor = as_planes(tensor, parts_axis(record, number, number in step.split.has_rows))
+            dtype = torch.float32  # autocast leaves complex products alone
         if form == "repeated for each row":
             tensor = tensor.unsqueeze(1).expand(T, B, *tensor.shape[1:])
         arguments.append(tensor.T if form == "transposed" else tensor)
-    dtype = autocast_dtype(device) or _product_dtype(step, arguments)
-    if any(tensors[number].is_complex() for number, _ in step.bindings):
-        dtype = torch.float32  # autocast leaves complex products alone
+    dtype = dtype or _product_dtype(step, arguments)
     backend_name = backend.with_products_in(dtype, backend_name)
     if backend_name != "triton":
         dtype = torch.float32  # the CPU rounds the operands as it packs them
@@ -64,14 +63,17 @@ def run_compiled(
         return None
 
     may_need_gradients = backward or torch.compiler.is_exporting()
-    results, attached = [], _requiring_grad(call, compiled, tensors) if may_need_gradients else range(len(found))
+    results, attached = (
+        [],
+        _requiring_grad(call, compiled, tensors) if may_need_gradients else range(len(found)),
+    )
     for index, result in enumerate(found):
         shape, _, dtype = record.specs[record.results[index]]
         shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])
         result = result if index in attached else result.detach()
         if dtype.is_complex:
             result = from_planes(result, shape, leading=1 if index < record.states else 2)
-        result = result if result.shape == shape else result.view(shape)
+        result = result if result.shape == shape else result.view(*shape)
         results.append(result if result.dtype == dtype else result.to(dtype))
     return call.after_assignments(results) if call.step.assignments.targets else results
 

@@ -45,15 +45,11 @@ def _forward(call: ScanCall, keep: bool) -> list[Tensor]:
             tensors[source] = tensors[spent[source]] if source in spent else tensors.empty(source)
     outputs = _empty_outputs(directions[0], len(directions))
     initial = call.inputs[: len(schedule.graph.new_states)]
-    states = [
-        _as_returned(call, *each)
-        for each in zip(loops.run_loop(directions, initial, outputs), initial, strict=True)
-    ]
-    return [
-        *states,
-        *outputs.values(),
-        *(tensors[source] for tensors in directions for source in schedule.kept),
-    ]
+    states = loops.run_loop(directions, initial, outputs)
+    if call.layer and any(x.dtype is not torch.float32 for x in initial):
+        states = [last.to(first.dtype) for last, first in zip(states, initial, strict=True)]
+    kept = [tensors[source] for tensors in directions for source in schedule.kept]
+    return [*states, *outputs.values(), *kept]
 
 
 def empty_results(call: ScanCall, keep: bool) -> list[Tensor]:
@@ -77,12 +73,6 @@ def empty_results(call: ScanCall, keep: bool) -> list[Tensor]:
 def _empty_outputs(tensors: Buffers, directions: int) -> dict[Source, Tensor]:
     sources = [Source("output", number) for number in range(len(tensors.schedule.graph.outputs))]
     return {source: tensors.empty(source, directions) for source in sources}
-
-
-def _as_returned(call: ScanCall, last: Tensor, first: Tensor) -> Tensor:
-    if call.layer is None:
-        return last.view(call.rows, -1)
-    return last if last.dtype == first.dtype else last.to(first.dtype)
 
 
 def empty_gradients(call: ScanCall, wanted: Sequence[bool]) -> list[Tensor]:

@@ -54,19 +54,20 @@ def run_loop(
     """Run a schedule's loop from these states or their gradients, and return those that it ends with.
 
     Args:
-        carried: each has the elements of [D, B, width], or is None for zeros.
+        carried: each is None for zeros, or has the elements of [B, width], or of a layer's [D, B, width].
         shared: step buffers in which the directions lie side by side.
     """
     first, D = directions[0], len(directions)
     call, bound, steps = first.call, first.schedule.loop, first.stop - first.start
-    shapes = [(D, call.rows, x.width) for x in first.schedule.graph.inputs[: len(carried)]]
-    carries = [
-        Carry(
-            x if x is None else dense(x, torch.float32, shape),
-            call.inputs[0].new_empty(shape, dtype=torch.float32),
+    like, carries = call.inputs[0], list[Carry]()
+    for x, (_, width) in zip(carried, first.schedule.graph.inputs, strict=False):
+        shape = (D, call.rows, width) if call.layer else (call.rows, width)
+        carries.append(
+            Carry(
+                x if x is None else dense(x, torch.float32, shape),
+                like.new_empty(*shape, dtype=torch.float32),
+            )
         )
-        for x, shape in zip(carried, shapes, strict=True)
-    ]
 
     def given(d: int, source: Source) -> Any:
         if source.role == "carry":

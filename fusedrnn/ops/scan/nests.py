@@ -26,6 +26,8 @@ class Form(NamedTuple):
         """A new nest of the first of these tensors."""
         if self.type is Tensor or self.type is None:
             return tensors[0] if self.size else None
+        if self.type is tuple and self.parts.count(ALONE) == len(self.parts):
+            return tuple(tensors[: self.size])
         items, start = [], 0
         for part in self.parts:
             items.append(tensors[start] if part is ALONE else part.holding(tensors[start:]))
@@ -84,6 +86,8 @@ def flatten(name: str, nest: Any, leaf: Any = Tensor) -> tuple[list[Any], Form]:
         return [nest], ALONE
     if nest is None:
         return [], NOTHING
+    if type(nest) is tuple and all(isinstance(item, leaf) for item in nest):  # the usual state
+        return list(nest), Form(tuple, len(nest), (ALONE,) * len(nest), tuple(range(len(nest))))
     if isinstance(nest, dict):
         keys, items = tuple(nest), list(nest.values())
     elif isinstance(nest, (tuple, list)):

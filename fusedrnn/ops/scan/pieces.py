@@ -20,6 +20,8 @@ def piece_steps(call: ScanCall) -> int:
     """The steps in each piece but the last. The products of the inputs decide it."""
     if (layer := call.layer) is None:
         schedule = graphs.forward_schedule(call, keep=False)
+        if not schedule.before:
+            return call.steps
         width = sum(matrix.width for _, matrix in schedule.before)
         weights = sum(input.width for input in schedule.graph.inputs if input.kind.endswith("matrix"))
     else:

@@ -18,8 +18,11 @@ from fusedrnn.ops.scan.step import Step
 
 
 def applies(owner: Any, state: Any, input: Tensor) -> bool:
-    """`input` is a plain tensor [T, B, ...]. A call with any mistake must take the usual way, which names it."""
+    """`input` is [T, B, ...], and no subclass. A call with a mistake takes the usual way, which names it."""
     shape = input.shape
+    is_short = shape[0] < choice.FEWEST_STEPS["training"]
+    if not is_short and not choice.skips_recording(owner, shape[0]):
+        return False
     for x in () if state is None else state if type(state) is tuple and state else (state,):
         if type(x) is not Tensor or not (x.is_cpu and (own := x.shape) and own[0] == shape[1]):
             return False
@@ -27,10 +30,14 @@ def applies(owner: Any, state: Any, input: Tensor) -> bool:
         return False
     if torch_compat.any_autocast_enabled() or torch_compat.is_tracing():
         return False
-    return shape[0] < choice.FEWEST_STEPS["training"] or choice.skips_recording(owner, shape[0])
+    if not is_short:
+        choice.note_skipped(owner, shape[0])
+    return True
 
 
-def run(step: Callable[[Any, Tensor], Any], state: Any, input: Tensor, known: bool = False) -> tuple[Any, Any]:
+def run(
+    step: Callable[[Any, Tensor], Any], state: Any, input: Tensor, known: bool = False
+) -> tuple[Any, Any]:
     """The last state and the outputs.
 
     A step gets copies of its state, which it may change in place. One that is `known` does no such thing,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedrnn.compiler.capture import tracing
 from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.ops.scan.nests import ALONE, NOTHING, Form, flatten, tuple_of
 from fusedrnn.records.scan import SKIP, ScanOptions
@@ -50,7 +51,14 @@ class Step:
         own, makes_state = states[stand_ins:], not states
         if self.unbatched:
             own, inputs = [x.squeeze(0) for x in own], [x.squeeze(0) if x.dim() else x for x in inputs]
-        results = self._checked(own, inputs, makes_state)
+        before = [(x.shape, x.dtype) for x in own]
+        result = self.function(None if makes_state else self.state.holding(own), self.inputs.holding(inputs))
+        watcher = tracing.current()
+        tracing.switch(None)  # these checks are no part of the step, and are slow if they are watched
+        try:
+            results = self._checked(result, before, makes_state)
+        finally:
+            tracing.switch(watcher)
         return [*states[:stand_ins], *([x.unsqueeze(0) for x in results] if self.unbatched else results)]
 
     def own_inputs(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -64,11 +72,8 @@ class Step:
             states, outputs = [x.squeeze(0) for x in states], [x.squeeze(1) for x in outputs]
         return self.state.holding(states), self.outputs.holding(outputs)
 
-    def _checked(self, states: Sequence[Tensor], inputs: Sequence[Tensor], makes_state: bool) -> list[Tensor]:
-        before = [(x.shape, x.dtype) for x in states]
-        result = self.function(
-            None if makes_state else self.state.holding(states), self.inputs.holding(inputs)
-        )
+    def _checked(self, result: Any, before: list[tuple[Any, Any]], makes_state: bool) -> list[Tensor]:
+        """`before` has the shape and the dtype of each tensor of the old state."""
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             got = (
                 f"{len(result)} values" if isinstance(result, (tuple, list)) else f"a {type(result).__name__}"
@@ -76,14 +81,16 @@ class Step:
             raise TypeError(
                 f"the step must return (state, output), got {got.replace('Placeholder', 'Tensor')}"
             )
+        outputs, output_form = flatten("the output", result[1])
         if self.returned is None:
-            self.outputs = flatten("the output", result[1])[1]
+            self.outputs = output_form
         new, self.returned = flatten("the state", result[0])
         if makes_state:  # a cell has been given None
             self.state = self.returned
         elif self.returned != self.state:
             new = self.state.tensors_of("the state", result[0])
-        outputs = self.outputs.tensors_of("the output", result[1])
+        if output_form != self.outputs:
+            outputs = self.outputs.tensors_of("the output", result[1])
         if self.autocast:
             new, outputs = [*map(widened, new)], [*map(widened, outputs)]
 

@@ -55,6 +55,9 @@ class Nest:
     pointer_of: Callable[[Access], Any]  # gives the row that an access starts from
     prefetch: Callable[[Access, Any], None] | None = None  # is told the column of each vector
     gradients: Container[int] = ()  # buffers. What comes from these is never compared, and may round less
+    outer_places: Callable[[Store], list[Any]] = (
+        lambda _: []
+    )  # along the axes of a sum that the caller loops over
 
     def __post_init__(self) -> None:
         work = self.work
@@ -224,6 +227,7 @@ class Nest:
     def _write(self, store: Store, k: int, total: Any) -> None:
         """Loops further out may have brought earlier terms for the same columns."""
         earlier = [place for axis, place in self.places.items() if not store.strides[axis]]
+        earlier += self.outer_places(store)
         if store.mode == "add":
             total = self._combined(store, self._load(store, k), total)
         elif earlier:

@@ -11,6 +11,7 @@ In `memory` the lane axis is the innermost, so a sum along any other axis is pla
 """
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -86,6 +87,18 @@ def _crosses_strips(loop: Loop, store: Store) -> bool:
     return outside and store.mode != "set" and 0 in store.strides[: len(loop.strips or ())]
 
 
+def _replayed_in_place(loop: Loop) -> dict[int, int]:
+    """For a carry of the replay, the replayed buffer that is a mere copy of it. The carry can live there."""
+    found = {}
+    for work, store in ((work, x) for work in loop.passes for x in work.stores):
+        value, target = work.values[store.value], loop.buffers[store.buffer]
+        if target.kind == "replayed" and isinstance(value, Load) and work.width == target.width:
+            is_alike = loop.buffers[value.buffer] == replace(target, kind="carry")
+            if is_alike and (value.start, value.strides) == (store.start, store.strides):
+                found[value.buffer] = store.buffer
+    return found
+
+
 class _Strip:
     """Emits the code for a strip that has `lanes` places of the lane axis, and starts at `firsts`."""
 
@@ -99,11 +112,13 @@ class _Strip:
         self.carries = [k for k, x in enumerate(loop.buffers) if x.kind == "carry" and k not in restored]
         self.kinds = {k: buffer.kind for k, buffer in enumerate(loop.buffers)}
         self.own: dict[int, tuple[Any, int]] = {}  # a buffer's start in `memory`, and its copies' stride
+        self.in_place = _replayed_in_place(loop)
         for index, buffer in enumerate(loop.buffers):
-            if buffer.kind in PRIVATE:
+            if buffer.kind in PRIVATE and index not in self.in_place:
                 halves = 2 if buffer.kind == "carry" and not loop.may_overwrite(index, index) else 1
-                copies = STRETCH if buffer.kind == "replayed" else halves
+                copies = STRETCH + 2 if buffer.kind == "replayed" else halves
                 self._allocate(index, self._in_memory(index, buffer.width), copies)
+        self.own |= {carry: self.own[replayed] for carry, replayed in self.in_place.items()}
         self.staged: dict[tuple[Access, tuple[int, ...]], Access] = {}
         self.opening: list[Pass] = []  # these run before the first step, and the next after the last
         self.closing: list[Pass] = []
@@ -134,8 +149,6 @@ class _Strip:
                 return replace(access, start=self._in_memory(access.buffer, access.start), strides=strides)
             if kind in ("shared", "sequence") and axis is not None and access.strides[axis]:
                 return self._staged(access, shape, axis)
-            if kind and isinstance(access, Store) and _crosses_strips(self.loop, access):
-                return replace(access, mode="add")
             return access
 
         return replace(work.with_accesses(moved), shape=shape)
@@ -169,10 +182,12 @@ class _Strip:
         b, kind = self.b, self.kinds.get(access.buffer)
         if access.buffer in self.own:
             (start, size), copy = self.own[access.buffer], I64(0)
-            if kind == "carry":
+            if kind == "replayed" or access.buffer in self.in_place:
+                copy = b.add(b.urem(t, I64(STRETCH)), I64(1))  # there is a spare slice at either end
+                if kind == "carry" and isinstance(access, Store) and not outside:
+                    copy = b.add(copy, b.select(self.reverse, I64(1), I64(-1)))
+            elif kind == "carry":
                 copy = b.xor(half, I64(int(isinstance(access, Store))))
-            elif kind == "replayed":
-                copy = b.urem(t, I64(STRETCH))
             return b.gep(start, [b.mul(copy, I64(size))])
         pointer = outside or self._tensor(access.buffer, t if kind == "step" else None)
         for first, stride in zip(self.firsts, access.strides, strict=False):
@@ -181,9 +196,17 @@ class _Strip:
 
     def _run(self, work: Pass, t: Any = None, half: Any = None, outside: Any = None) -> None:
         gradients = self.carries if self.loop.replay else ()
-        Nest(self.b, work, lambda access: self._pointer(access, t, half, outside), None, gradients).emit()
+        pointer_of = functools.partial(self._pointer, t=t, half=half, outside=outside)
+        Nest(self.b, work, pointer_of, None, gradients, self._crossed).emit()
 
-    def _copy(self, carry: int, tensor: Any, half: Any, inward: bool) -> None:
+    def _crossed(self, store: Store) -> list[Any]:
+        """Where this strip lies along each axis on which other strips have terms for the same columns."""
+        is_step = self.kinds.get(store.buffer) == "step"
+        return [
+            first for first, stride in zip(self.firsts, store.strides, strict=False) if is_step and not stride
+        ]
+
+    def _copy(self, carry: int, tensor: Any, half: Any, inward: bool, t: Any = None) -> None:
         """Copy between a row of a tensor, and the half of a carry that the next step reads."""
         buffer, (source, target) = self.loop.buffers[carry], (_OUTSIDE, carry)[:: 1 if inward else -1]
         strips = [(n if x else 1, 0, x) for n, x in zip(self.sizes, buffer.strip_strides, strict=True)]
@@ -191,7 +214,7 @@ class _Strip:
         between = [(outer // inner, 0, inner) for inner, outer in zip(cuts[::2], cuts[1::2], strict=True)]
         work = Pass((buffer.width,), (Load(source, 0, (1,)),), (Store(0, target, 0, "set", (1,)),))
         work = self._local(work.rearranged([*strips, *reversed(between)]))
-        self._run(work, None, self.b.xor(half, I64(int(inward))), tensor)
+        self._run(work, t, self.b.xor(half, I64(int(inward))), tensor)
 
     def _prefetch(self, passes: Sequence[Pass], t: Any) -> None:
         lines: dict[tuple[int, tuple[int, ...], int], Access] = {}
@@ -226,7 +249,12 @@ class _Strip:
                     self._run(local, t, b.and_(b.add(half, taken), I64(1)))
 
     def _passes(self, stages: Sequence[Stage]) -> _Passes:
-        return [(work, self._local(work)) for stage in stages for work in stage.passes]
+        passes = (work for stage in stages for work in stage.passes)
+        saved = self.in_place.values()
+        needed = (
+            replace(work, stores=tuple(x for x in work.stores if x.buffer not in saved)) for work in passes
+        )
+        return [(work, self._local(work)) for work in needed if work.stores]
 
     def emit(self) -> int:
         """Returns the floats of `memory` that the strip needs."""
@@ -244,7 +272,8 @@ class _Strip:
             count = b.select(b.icmp_signed("<", left, I64(STRETCH)), left, I64(STRETCH))
             for carry, kept in loop.kept:
                 read = I64(0) if replay else b.load(half)
-                self._copy(carry, self._tensor(kept, stretch), read, inward=bool(replay))
+                earliest = b.select(self.reverse, first, b.add(first, b.sub(count, I64(1))))  # in a replay
+                self._copy(carry, self._tensor(kept, stretch), read, bool(replay), earliest)
             if replay:
                 self._stretch(replay, first, count, b.not_(self.reverse), I64(0))
             self._stretch(passes, first, count, self.reverse, b.load(half))

@@ -72,12 +72,12 @@ def run_strips(loop: Loop, direction: Direction, steps: int, rows: int) -> None:
         Carry(torch.zeros_like(x.final), x.final) if isinstance(x, Carry) and x.initial is None else x
         for x in direction.tensors
     ]
-    sums = {k: x for k, x in enumerate(tensors) if k in code.summed and isinstance(x, Tensor)}
+    meeting = code.summed if code.apart % parts else ()  # parts that have whole heads, say, never meet
+    sums = {k: x for k, x in enumerate(tensors) if k in meeting and isinstance(x, Tensor)}
     for index, tensor in sums.items():
         if loop.buffers[index].kind == "step":
             tensor.zero_()
-    shared = sums if code.apart % parts else {}  # parts that have whole heads, say, never meet
-    copies = [sums, *({k: torch.zeros_like(x) for k, x in shared.items()} for _ in range(1, parts))]
+    copies = [sums, *({k: torch.zeros_like(x) for k, x in sums.items()} for _ in range(1, parts))]
     by_part = [own.get(k, x) for own in copies for k, x in enumerate(tensors)]
     table = array.array("q", [address for x in by_part for address in addresses_of(x)])
     memory = floats(threads * code.floats)

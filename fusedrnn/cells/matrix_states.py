@@ -6,6 +6,7 @@ To try another rule, copy one of them and change its step.
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from fusedrnn.ops.scan import flags
 from fusedrnn.ops.scan.call import scan
 
 _NORM_EPS = 1e-6  # as in flash-linear-attention
+_TILE = 16  # floats in a cache line
 _ARGUMENT = re.compile(r"(\w+) \[(.*?)\]")
 _MAMBA_AXES = _ARGUMENT.findall("""u [B, D, T]  delta [B, D, T]  z [B, D, T]  A [D, N]  B [B, groups, N, T]
     C [B, groups of C, N, T]  D [D]  delta_bias [D]  initial_state [B, D, N]  reset [B, T]""")
@@ -69,11 +71,20 @@ def selective_scan(
 
     inputs = [x if x.shape[1] == groups else x.repeat_interleave(groups // x.shape[1], 1) for x in (B, C)]
     inputs += [x.unflatten(1, grouped) for x in (u, delta, z) if x is not None]
-    inputs = [x.movedim(3, 0).to(dtype).contiguous() for x in inputs]
+    inputs = [_time_first(x).to(dtype) for x in inputs]
     first = u.new_zeros(batch, *grouped, N) if initial_state is None else initial_state.unflatten(1, grouped)
     last, y = scan(step, first.to(dtype), inputs, lengths=lengths, reset=None if reset is None else reset.T)
     y = y.flatten(2).movedim(0, 2).to(u.dtype)
     return (y, last.flatten(1, 2)) if return_last_state else y
+
+
+def _time_first(x: Tensor) -> Tensor:
+    """From [B, groups, C, T] to [T, B, groups, C]. A CPU transposes a few channels at a time much faster."""
+    if x.is_cpu and x.stride(3) == 1 and x.shape[2] % _TILE == 0 and not torch.compiler.is_compiling():
+        return (
+            x.unflatten(2, (x.shape[2] // _TILE, _TILE)).mT.contiguous().movedim(3, 0).flatten(3).contiguous()
+        )
+    return x.movedim(3, 0).contiguous()
 
 
 def gated_delta_rule(
@@ -129,9 +140,7 @@ def gated_delta_rule(
 
 def _check(arguments: list[tuple[str, str]], *tensors: Tensor | None) -> None:
     """`arguments` names each tensor and its axes. Axes with one name must have one size."""
-    first: dict[
-        str, tuple[int, tuple[str, str, Tensor]]
-    ] = {}  # each axis's size, and the argument that showed it
+    first: dict[str, Any] = {}  # each axis's size, and the argument that showed it
     for (name, axes), tensor in zip(arguments, tensors, strict=True):
         if tensor is None:
             continue

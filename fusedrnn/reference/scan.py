@@ -1,7 +1,7 @@
 """`scan` as a Python loop over the user's step, differentiated by autograd."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -26,11 +26,13 @@ def scan(
     counts: Tensor | None,
     state_count: Callable[[], int] = int,
     places_clip: bool = False,
+    rowless: Container[int] = (),
 ) -> list[Tensor]:
     """The last state, and then the outputs of all steps. `flags` is [T, B], and `counts` int64 [clippers, 3].
 
     With no `states`, the first step makes its own, and `state_count()` then says how many tensors that has.
     A step that `places_clip` gets a `Clip` as a third argument. Any other has its new state clipped.
+    `rowless` has the places of outputs that have no rows, even though their first axis may be as long as B.
     """
     T, count, ties = len(inputs[0]), len(states), [*states, *inputs]
     by_step = list(zip(*(input.unbind() for input in inputs), strict=True))
@@ -89,7 +91,7 @@ def scan(
             results = [where(frozen[t], x.detach(), x) for x in results]
         written = results[:count] if places_clip else clip(t, 0, results[:count])
         states = [where(skip[t], old, new) for old, new in zip(states, written, strict=True)]
-        outputs[t] = [without_padding(skip[t], y) for y in results[count:]]
+        outputs[t] = [without_padding(skip[t], y, k in rowless) for k, y in enumerate(results[count:])]
 
     results = [*states, *(torch.stack(each) for each in zip(*outputs, strict=True))]
     if options.clip_mode == NO_CLIP and options.stop - options.start == T:
@@ -115,11 +117,12 @@ def _check_rows(states: Sequence[Tensor], rows: int) -> None:
         )
 
 
-def without_padding(skip: Tensor | None, output: Tensor) -> Tensor:
+def without_padding(skip: Tensor | None, output: Tensor, rowless: bool = False) -> Tensor:
     """A step's output with zeros in the rows to `skip`. One that has no rows is zero if all are skipped."""
     if skip is None:
         return output
-    return where(skip if output.shape[:1] == skip.shape else skip.all(), torch.zeros_like(output), output)
+    has_rows = not rowless and output.shape[:1] == skip.shape
+    return where(skip if has_rows else skip.all(), torch.zeros_like(output), output)
 
 
 def tie(tensors: Sequence[Tensor]) -> Tensor | int:

@@ -100,6 +100,13 @@ def test_selective_scan(everything, backend):
     assert_matches(got, expected)
 
 
+def test_selective_scan_of_channels_that_are_transposed_in_tiles():
+    arguments = mamba_arguments(everything=False, D=48)
+    with running_on("cpu"):
+        got = results(selective_scan, arguments, torch.float32, return_last_state=True)
+    assert_matches(got, results(mamba_equations, arguments, torch.float64))
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
 @pytest.mark.parametrize("everything", [False, True])
 def test_gated_delta_rule(everything, backend):

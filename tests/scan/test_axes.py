@@ -54,6 +54,33 @@ def test_step_matches_its_loop_over_several_stretches_and_strips(name):
 
 
 @pytest.mark.parametrize("name", STEPS)
+def test_step_matches_its_loop_where_the_sums_across_lanes_fill_whole_vectors(name):
+    """They are then folded together. In reverse, the replay walks through its slices the other way."""
+    assert_compiles_and_matches("cpu", sized(name, T=STRETCH + 2, B=2, I=32, H=48), reverse=True)
+
+
+@pytest.mark.parametrize("op", ["sum", "amax"])
+def test_rows_of_a_matrix_are_reduced_together(op):
+    def step(h, x):
+        h = torch.tanh(h + x[:, None, :])
+        return h - getattr(h, op)(1, keepdim=True) / 16, getattr(h, op)(2)
+
+    def make(dtype, device):
+        torch.manual_seed(0)
+        return cells.Problem(step, *cells.leaves((torch.randn(2, 16, 75), torch.randn(3, 2, 75)), dtype), {})
+
+    assert_compiles_and_matches("cpu", make)
+
+
+def test_the_replay_works_out_the_gradient_that_needs_none_from_later_steps():
+    with loops_that_run() as ran:
+        assert_compiles_and_matches("cpu", sized("mamba", I=7, H=9))
+    bound = ran[-1].schedule.loop
+    written = {x.buffer for stage in bound.loop.replay for work in stage.passes for x in work.stores}
+    assert 7 in {bound.loop.buffers[k].width for k in written if bound.loop.buffers[k].kind == "step"}
+
+
+@pytest.mark.parametrize("name", STEPS)
 def test_step_matches_its_loop_with_each_option(name):
     for options in OPTIONS.values():
         assert_compiles_and_matches("cpu", sized(name, I=3, H=9), **options)
@@ -115,12 +142,14 @@ def test_forward_keeps_one_state_for_each_stretch_and_nothing_else_that_large(na
     assert 3 * matrix.numel() in [x.numel() for x in saved] and max(x.numel() for x in saved) <= one_output
 
 
+@pytest.mark.parametrize("step", ["mamba", "gated_delta_rule"])
 @pytest.mark.parametrize(("threads", "B"), [(2, 1), (3, 2)])
-def test_threads_share_the_strips_of_a_sequence_and_give_the_same_bits_again(threads, B, monkeypatch):
+def test_threads_share_the_strips_of_a_sequence_and_give_the_same_bits_again(threads, B, step, monkeypatch):
+    """Two threads get a head of the delta rule each, and three must share one."""
     from fusedrnn.cpu.scan import strips
 
     monkeypatch.setattr(strips, "_WORK_PER_THREAD", 1)
-    before, make = torch.get_num_threads(), sized("mamba", T=LONG, B=B, I=7, H=200)
+    before, make = torch.get_num_threads(), sized(step, T=LONG, B=B, I=7, H=200)
     torch.set_num_threads(threads)
     try:
         with mock.patch.object(strips.strips, "start", wraps=strips.strips.start) as start:

@@ -146,6 +146,27 @@ def test_integer_states_are_exact(name):
     assert all(map(torch.equal, got, oracle.loop(*arguments, **options)))
 
 
+def test_a_wide_integer_wraps_where_it_meets_a_narrow_one():
+    limit = torch.tensor(2**32 + 3)
+    arguments = lambda n, _: (n + 1, n < limit), torch.zeros(2, 3, dtype=torch.int32), None
+    with pytest.warns(RuntimeWarning, match=re.escape("2^24")):
+        got = scan(*arguments, length=6)
+    assert got[1][:, 0, 0].tolist() == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize("B", [2, 3])
+def test_a_sum_over_the_batch_has_no_rows_even_if_it_is_as_long_as_the_batch(B):
+    with falling_back():
+        _, (sums, rows) = scan(
+            lambda h, x: (h, (h.sum(0), h[:, 0])),
+            torch.ones(B, 3),
+            torch.ones(5, B, 3),
+            lengths=[4, 2, 1][:B],
+        )
+    assert sums[3:].tolist() == [[B] * 3, [0] * 3]
+    assert rows[3].tolist() == [1, 0, 0][:B]
+
+
 def test_exported_program_checks_its_integers():
     class Counter(torch.nn.Module):
         def forward(self, first, x):

@@ -74,6 +74,25 @@ def test_a_short_call_still_names_a_steps_mistake(step, error, message):
         scan(step, torch.zeros(2, 3), torch.zeros(2, 2, 3))
 
 
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize("on_all_modules", [False, True])
+def test_a_short_call_runs_the_cells_hooks(kind, on_all_modules):
+    layer, called = fusedrnn.Recurrent(nn.GRUCell(4, 5)), []
+    owner, name = (nn.modules.module, f"module_{kind}") if on_all_modules else (layer.cell, kind)
+    with not_described(), getattr(owner, f"register_{name}_hook")(lambda module, *_: called.append(module)):
+        layer(torch.randn(2, 3, 4, requires_grad=True), torch.zeros(3, 5))[0].sum().backward()
+    assert called.count(layer.cell) == 2
+
+
+def test_a_hook_may_change_a_stock_cells_state_in_place():
+    layer, input, h = fusedrnn.Recurrent(nn.GRUCell(4, 5)), torch.randn(2, 3, 4), torch.ones(3, 5)
+    first = layer.cell(input[0], 2 * h)
+    expected = torch.stack([first, layer.cell(input[1], 2 * first)])
+    layer.cell.register_forward_pre_hook(lambda _, args: (args[0], args[1].mul_(2)))
+    with not_described():
+        assert_all_match([layer(input, h)[0], h], [expected, torch.ones(3, 5)])
+
+
 def test_a_single_step_from_none_has_its_state_checked():
     class Counts(nn.Module):
         def forward(self, x, state):

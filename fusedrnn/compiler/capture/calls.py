@@ -1,6 +1,6 @@
 """The record of a step: its PyTorch calls, without the values of its tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -51,6 +51,14 @@ class Record(NamedTuple):
         """A record of zeros, as it would have been for these states of the same shapes."""
         wanting = (k for k, x in enumerate(states) if x.requires_grad and torch.is_grad_enabled())
         return self._replace(requires_grad=tuple(sorted({*wanting, *self.requires_grad})))
+
+
+def reached_from(numbers: Iterable[int], calls: Iterable[Call | FunctionCall]) -> set[int]:
+    """These tensors, and all that the calls compute from them."""
+    reached = set(numbers)
+    for call in calls:
+        reached.update(() if reached.isdisjoint(call.inputs) else call.outputs)
+    return reached
 
 
 def per_step_copy(tensor: Tensor) -> Tensor:

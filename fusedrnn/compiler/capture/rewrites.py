@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedrnn.compiler.capture.calls import reached_from
 from fusedrnn.compiler.capture.signatures import tensors_in
 
 _INDEX_DTYPES = torch.int32, torch.int64
@@ -58,10 +59,7 @@ def _gathered(recorder: Any, input: Tensor, dim: int, index: Tensor) -> Any:
 
 def _needs_state(recorder: Any, tensor: Tensor) -> bool:
     """Other work can run before the loop, where any op will do."""
-    reached = set(range(recorder.state_count))
-    for call in recorder.calls:
-        reached.update(() if reached.isdisjoint(call.inputs) else call.outputs)
-    return getattr(tensor, "number", None) in reached
+    return getattr(tensor, "number", None) in reached_from(range(recorder.state_count), recorder.calls)
 
 
 REWRITES: dict[Any, Callable[..., Any]] = {

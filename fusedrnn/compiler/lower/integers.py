@@ -1,6 +1,7 @@
 """The kernels hold integers in float32. This bounds each one, to tell whether float32 could round any."""
 
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeGuard
 
@@ -28,6 +29,7 @@ class _Op(NamedTuple):
     name: str
     operands: list[int | float]  # the address of a dummy, as an int, or else a bound, as a float
     result: int
+    limits: list[float]  # for each operand, the magnitude beyond which a cast to another's dtype wraps it
 
 
 class IntegerWork:
@@ -48,7 +50,10 @@ class IntegerWork:
         if name not in (*COMPARES, *_CHOOSES, "wrap", "add", "sub", "rsub", "mul", "add up", "pow"):
             raise Unsupported(f"uses aten.{name} on integers in a way that does not compile")
         operands = [memory_of(x) if holds_integers(x) else _bound(x) for x in arguments]
-        self._ops.append(_Op(name, operands, memory_of(result)))
+        largest = [torch.iinfo(x.dtype).max if holds_integers(x) else 0 for x in (*arguments, result)]
+        narrowest = min(filter(None, largest), default=0)
+        limits = [narrowest if each > narrowest else math.inf for each in largest]
+        self._ops.append(_Op(name, operands, memory_of(result), limits))
 
     def keep(self, tensor: Tensor) -> None:
         """These are returned as integers, so no later cast would round them as the kernels do."""
@@ -57,7 +62,7 @@ class IntegerWork:
     def is_exact(self, largest: Mapping[int, float]) -> bool:
         """`largest` has the greatest magnitude in each of the tensors `given`, by its number."""
         known = {address: float(largest[number]) for address, number in self.given.items()}
-        for name, operands, result in self._ops:
+        for name, operands, result, limits in self._ops:
             bounds = [known.get(x, math.inf) if type(x) is int else x for x in operands]
             if name in COMPARES:
                 bound, exact = 1.0, min(bounds) < _EXACT_BELOW
@@ -68,7 +73,7 @@ class IntegerWork:
             else:
                 bound = _arithmetic(name, bounds)
                 exact = bound <= _EXACT_BELOW
-            if not exact:
+            if not exact or any(map(operator.gt, bounds, limits)):
                 return False
             known[result] = max(bound, known.get(result, 1))  # it may have written only a part
         return True

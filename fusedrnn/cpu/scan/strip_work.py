@@ -90,7 +90,7 @@ def _crosses_strips(loop: Loop, store: Store) -> bool:
 def _replayed_in_place(loop: Loop) -> dict[int, int]:
     """For a carry of the replay, the replayed buffer that is a mere copy of it. The carry can live there."""
     found = {}
-    for work, store in ((work, x) for work in loop.passes for x in work.stores):
+    for work, store in ((each, x) for each in loop.passes for x in each.stores):
         value, target = work.values[store.value], loop.buffers[store.buffer]
         if target.kind == "replayed" and isinstance(value, Load) and work.width == target.width:
             is_alike = loop.buffers[value.buffer] == replace(target, kind="carry")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.capture.calls import reached_from
 from fusedrnn.compiler.capture.signatures import has_gradients
 from fusedrnn.compiler.errors import Unsupported
 from fusedrnn.ops import options
@@ -195,12 +196,31 @@ def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:
 
 def _run_as_loop(call: StepCall, counts: Tensor | None) -> list[Tensor]:
     """The loop runs the step on padding too. So what the step assigns is kept, as a compiled step's is."""
-    arguments = call.states, call.inputs, call.flags, call.options, counts
+    arguments, rowless = (call.states, call.inputs, call.flags, call.options, counts), list[int]()
     if call.flags is not None and torch_compat.runs_eagerly():
+        rowless = _rowless_outputs(call)
         if call.recorded is None:
             with contextlib.suppress(Unsupported):
                 scan_choice.record_of(call)
         if (assignments := call.step.assignments).have_rows(call.inputs[0].shape[1]):
-            results = reference.scan(lambda *x: call.step(*x) + assignments.added_outputs(), *arguments)
+            results = reference.scan(
+                lambda *x: call.step(*x) + assignments.added_outputs(), *arguments, rowless=rowless
+            )
             return call.after_assignments(results)
-    return reference.scan(call.step, *arguments, state_count=lambda: call.step.state.size)
+    return reference.scan(call.step, *arguments, lambda: call.step.state.size, rowless=rowless)
+
+
+def _rowless_outputs(call: StepCall) -> list[int]:
+    """A first axis may be as long as B by chance. A record with one more row shows whether it follows B."""
+    if (rows := call.inputs[0].shape[1]) < 2 or torch.compiler.is_compiling():
+        return []
+    other = call.with_rows(rows + 1)
+    try:
+        traced, _ = scan_choice.record_of(other)
+    except Unsupported:
+        return []
+    # A constant that is as long as B may well be a value for each row.
+    given = [*call.states, *(x[0] for x in call.inputs)]
+    from_rows = reached_from((k for k, x in enumerate(given) if x.dim()), traced.calls)
+    outputs = enumerate(traced.results[len(call.states) or other.step.state.size :])
+    return [k for k, x in outputs if x in from_rows and traced.specs[x].shape[:1] == (rows,)]

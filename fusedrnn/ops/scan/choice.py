@@ -1,7 +1,6 @@
 """Compiles a call's step if it can, and describes the call to `dispatch.backend.choose`."""
 
 import contextlib
-import copy
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -178,20 +177,12 @@ def _compile(call: StepCall) -> Compiled:
     if isinstance(call.recorded, Unsupported):
         raise call.recorded
     if not torch.compiler.is_compiling() and any(x.numel() > _MOST_LOWERED_ELEMENTS for x in call.states):
-        _lower_first_rows(call)
+        # The whole batch then reuses the result, unless the step depends on B or closes over rows.
+        with contextlib.suppress(Unsupported):
+            if call.inputs[0].shape[1] > _ROWS_TO_LOWER:
+                _compile_record(*record_of(call.with_rows(_ROWS_TO_LOWER)), call.inputs[0].device)
     traced, closed_over = call.recorded or record_of(call)
     return _compile_record(traced, closed_over, call.inputs[0].device)
-
-
-def _lower_first_rows(call: StepCall) -> None:
-    """The whole batch then reuses the result, unless the step depends on B or closes over rows."""
-    if call.inputs[0].shape[1] <= _ROWS_TO_LOWER:
-        return
-    states = [x[:_ROWS_TO_LOWER] for x in call.states]
-    inputs = [x[:, :_ROWS_TO_LOWER] if x.dim() > 1 else x for x in call.inputs]
-    few = call._replace(step=copy.copy(call.step), states=states, inputs=inputs)
-    with contextlib.suppress(Unsupported):
-        _compile_record(*record_of(few), inputs[0].device)
 
 
 def _compile_record(traced: Record, closed_over: list[Tensor], device: torch.device) -> Compiled:

@@ -1,5 +1,6 @@
 """The user's step, seen as a function of flat sequences of tensors; and the record of one call of `scan`."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -115,6 +116,12 @@ class StepCall(NamedTuple):
     grad_scale: Any
     owner: Any  # the function or the module that gets one warning if the step does not compile
     recorded: Any = None  # the result of `record` or its exception, if this call has been recorded already
+
+    def with_rows(self, rows: int) -> "StepCall":
+        """A call of a copy of the step with another B, which is only to be recorded."""
+        states = [x[:1].expand(rows, *x.shape[1:]) for x in self.states]
+        inputs = [x[:, :1].expand(-1, rows, *x.shape[2:]) if x.dim() > 1 else x for x in self.inputs]
+        return self._replace(step=copy.copy(self.step), states=states, inputs=inputs)
 
     def after_assignments(self, results: list[Tensor]) -> list[Tensor]:
         """Give the attributes that the step assigns their last values, and return the step's own results."""

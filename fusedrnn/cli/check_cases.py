@@ -203,10 +203,8 @@ def _max_change(setting: Setting) -> Step:
 def _decoder(setting: Setting) -> Step:
     rows, width, classes = (setting.size(size) for size in (300, 64, 20_000))
     input, bias = setting.normal(rows, width), setting.normal(classes)
-    weight, target = (
-        setting.normal(classes, width, deviation=0.1),
-        torch.randint(classes, (rows,)).to(setting.device),
-    )
+    weight = setting.normal(classes, width, deviation=0.1)
+    target = torch.randint(classes, (rows,)).to(setting.device)
 
     def forward() -> Tensor:
         if setting.stock:

@@ -111,9 +111,7 @@ def _attempt(record: Record, by_axes: bool) -> CompiledStep | Unsupported:
         try:
             return isolated(functools.partial(_compile, record, everything, by_axes))
         except Unsupported as error:
-            failure = Unsupported(*error.args).at(
-                error.line
-            )  # without the traceback, which holds the dummies
+            failure = Unsupported(*error.args).at(error.line)  # the traceback would keep the dummies alive
         except RecursionError:
             failure = Unsupported("its chain of operations is longer than Python's limit on recursion")
         except Exception as error:  # a loop may still run what the compiler did not foresee

@@ -96,10 +96,8 @@ def _span_for(has_average: bool, has_square: bool, commit: bool) -> Any:
         The elements start at `source` in the gradient, and at `target` in the parameter and its state.
         Those two are prefetched from `ahead` on.
         """
-        grads, params = (
-            at(floats_at(segment[table.GRAD]), source),
-            at(floats_at(segment[table.PARAM]), target),
-        )
+        grads = at(floats_at(segment[table.GRAD]), source)
+        params = at(floats_at(segment[table.PARAM]), target)
         averages = at(floats_at(segment[table.AVERAGE]), target)
         squares = at(floats_at(segment[table.SQUARE]), target)
         peaks, amsgrad = at(floats_at(segment[table.PEAK]), target), segment[table.PEAK] != 0

@@ -36,11 +36,9 @@ class _Tracer(torch_compat.DispatchMode):
         return ex.constant(value.item())  # PyTorch has wrapped a number
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, given = (
-            op.overloadpacket.__name__.removesuffix("_"),
-            kwargs or {},
-            mapped(args, self.expr),
-        )
+        name = op.overloadpacket.__name__.removesuffix("_")
+        kwargs = kwargs or {}
+        given = mapped(args, self.expr)
         result = op(*args, **kwargs)
         outputs = tensors_in(result)
         name = ON_BOOLS.get(name, name) if outputs and outputs[0].dtype == torch.bool else name

@@ -53,10 +53,8 @@ class Backward:
 
 
 def schedule_backward(forward: Forward, variant: BackwardVariant) -> Backward:
-    graph, masking = (
-        without_unreached(forward.graph, variant.dead, variant.idle),
-        masks.Masking(variant.masked),
-    )
+    graph = without_unreached(forward.graph, variant.dead, variant.idle)
+    masking = masks.Masking(variant.masked)
     origins = Origins(graph)
     idle = [origins.of_row(each.grad) <= variant.idle for each in graph.matrix_gradients]
     if variant.state_clip != NO_CLIP:

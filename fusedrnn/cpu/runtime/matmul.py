@@ -219,7 +219,8 @@ def _plan(M: int, K: int, N: int, transposed: bool, threads: int, paired: bool) 
         return Blocking(transposed, slab * per_float, slab, run, strip_stride)
     panels = _even_size(all_panels, _PART_FLOATS // (min(K, 2 * slab) * PANEL))
     slabs = _even_size(_ceil_div(K, slab), _PART_FLOATS // (panels * slab * PANEL))
-    block_panels = _even_size(panels, panels * _ceil_div(M, _BLOCK_ROWS) // (_BLOCKS_PER_THREAD * threads))
+    blocks = threads * (2 if transposed else _BLOCKS_PER_THREAD)  # each block packs its transposed rows again
+    block_panels = _even_size(panels, panels * _ceil_div(M, _BLOCK_ROWS) // blocks)
     run = _even_size(block_panels, longest_run)
     return Blocking(transposed, slab * per_float, slab, run, strip_stride, slabs, panels, block_panels)
 

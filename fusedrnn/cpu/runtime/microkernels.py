@@ -153,10 +153,8 @@ def _emit_any_dots(b: Any) -> None:
         cgutils.for_range_slice(b, I64(0), rows, I64(_DOT_ROWS)) as (row, _),
     ):
         height, width = _emit_least(b, b.sub(rows, row), _DOT_ROWS), b.sub(columns, column)
-        source, matrix = (
-            b.gep(left, [b.mul(row, left_stride)]),
-            b.gep(weights, [b.mul(column, weight_stride)]),
-        )
+        source = b.gep(left, [b.mul(row, left_stride)])
+        matrix = b.gep(weights, [b.mul(column, weight_stride)])
         target = b.gep(out, [b.add(b.mul(row, out_stride), column)])
         arguments = [height, width, source, left_stride, matrix, weight_stride, depth, target, out_stride]
         for each, block in blocks.items():

@@ -61,10 +61,8 @@ def pack_panel(matrix: Matrix, column: int, first: int, depth: int, target: Floa
         for k in range(0, count, 2):
             second_row_lanes = LANES if k + 1 < count else 0
             for j in range(0, PANEL, LANES):
-                low, high = (
-                    load(staged, k * PANEL + j, LANES),
-                    load(staged, (k + 1) * PANEL + j, second_row_lanes),
-                )
+                low = load(staged, k * PANEL + j, LANES)
+                high = load(staged, (k + 1) * PANEL + j, second_row_lanes)
                 store(target, (start + k) // 2 * PANEL + j, LANES, pair(low, high))
 
 

@@ -163,10 +163,8 @@ def _multiply_in_place(
     pieces = (weights.stop - weights.start + _COLUMNS_IN_ORDER - 1) // _COLUMNS_IN_ORDER
     for index in range(pieces):
         column = weights.start + _COLUMNS_IN_ORDER * (pieces - 1 - index if step & 1 else index)
-        count, source = (
-            min(_COLUMNS_IN_ORDER, weights.stop - column),
-            at(matrix.data, column * matrix.width_stride),
-        )
+        count = min(_COLUMNS_IN_ORDER, weights.stop - column)
+        source = at(matrix.data, column * matrix.width_stride)
         target = at(out, column)
         dot_products(
             height, count, left, left_stride, source, matrix.width_stride, matrix.depth, target, out_stride

@@ -104,12 +104,8 @@ def emit_store(b: Any, address: Any, count: Any, value: Any) -> None:
 
 def emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
     """(s, p) with exp(x) = s * (1 + p): s a power of two, and p accurate near zero."""
-    x = b.select(
-        b.fcmp_ordered("<", x, vector_constant(-88)), vector_constant(-88), x
-    )  # s is zero from here down
-    x = b.select(
-        b.fcmp_ordered(">", x, vector_constant(89)), vector_constant(89), x
-    )  # s is infinite from here up
+    for relation, limit in (("<", -88), (">", 89)):  # beyond these, s is zero or infinite
+        x = b.select(b.fcmp_ordered(relation, x, vector_constant(limit)), vector_constant(limit), x)
     # Adding 1.5 * 2^23 rounds to an integer, which then sits in the low bits, with the exponent's bias.
     rounder = vector_constant(1.5 * 2**23 + 127)
     shifted = emit_call(b, "fmuladd", x, vector_constant(1 / math.log(2)), rounder)
@@ -119,10 +115,8 @@ def emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
     rest = emit_call(b, "fmuladd", power, vector_constant(-high), x)
     rest = emit_call(b, "fmuladd", power, vector_constant(high - math.log(2)), rest)
     # p is Taylor's series to the seventh power. Estrin's scheme halves the chain of dependent instructions.
-    square, coefficients = (
-        b.fmul(rest, rest),
-        [vector_constant(1 / math.factorial(order)) for order in range(8)],
-    )
+    square = b.fmul(rest, rest)
+    coefficients = [vector_constant(1 / math.factorial(order)) for order in range(8)]
     low, middle, top = (
         emit_call(b, "fmuladd", coefficients[k + 1], rest, coefficients[k]) for k in (2, 4, 6)
     )

@@ -55,9 +55,8 @@ class Nest:
     pointer_of: Callable[[Access], Any]  # gives the row that an access starts from
     prefetch: Callable[[Access, Any], None] | None = None  # is told the column of each vector
     gradients: Container[int] = ()  # buffers. What comes from these is never compared, and may round less
-    outer_places: Callable[[Store], list[Any]] = (
-        lambda _: []
-    )  # along the axes of a sum that the caller loops over
+    # For a sum, the places along the summed axes over which it is the caller that loops.
+    outer_places: Callable[[Store], list[Any]] = lambda _: []
 
     def __post_init__(self) -> None:
         work = self.work
@@ -112,7 +111,8 @@ class Nest:
         block = range(len(self.counts) if self.lanes in self.places else 1)
         # Costly work on the block's vectors is interleaved, to hide its latency. Cheap work finishes one
         # vector before it begins the next, which needs the fewest registers.
-        is_cheap = all(getattr(self.work.values[number], "op", "add") in CHEAP for number in numbers)
+        values = (self.work.values[number] for number in numbers)
+        is_cheap = all(value.op in CHEAP for value in values if isinstance(value, Apply))
         for together in [[k] for k in block] if is_cheap else [block]:
             for number, k in itertools.product(numbers, together):
                 if k == 0 or self.lanes in self.axes[number]:
@@ -122,7 +122,7 @@ class Nest:
         if not innermost:
             self._loop(depth)
         for store in totals:
-            self._finish(store)
+            self._finish(store, depth)
 
     def _loop(self, depth: int) -> None:
         b, axis = self.b, self.order[depth]
@@ -195,7 +195,7 @@ class Nest:
             after = self.b.select(in_use, after, before)
         self.b.store(after, variable)
 
-    def _finish(self, store: Store) -> None:
+    def _finish(self, store: Store, depth: int) -> None:
         """Write the terms that have been combined."""
         b, combine = self.b, functools.partial(self._combined, store)
         results = [b.load(variable) for variable in self.totals[store]]
@@ -205,7 +205,7 @@ class Nest:
             if (factor := self._terms_and_factor(store)[1]) is not None:
                 total = b.fmul(total, self._vector_of(factor, k))
             if store in self.unfolded:
-                b.store(total, b.gep(self.unfolded[store], [[*self.places.values()][-1]]))
+                b.store(total, b.gep(self.unfolded[store], [self.places[self.order[depth - 1]]]))
             else:
                 self._write(store, k, total if store.strides[self.lanes] else _folded(b, [total], combine))
 

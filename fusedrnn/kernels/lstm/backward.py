@@ -316,10 +316,8 @@ def lstm_backward_kernel(
             previous, at = locate(p, rows[:, None], step - 1, sizes), locate(p, rows[:, None], step, sizes)
             operand_at = locate(p, along_batch(rows, PROJECTION), step, sizes) if TILES.PROJECTED else at
             if TILES.CELL_PHASE == 0:
-                saved, from_above = (
-                    load_saved(p, at, own_cells, H),
-                    load_from_above(p, at, own_cells, TILES.R),
-                )
+                saved = load_saved(p, at, own_cells, H)
+                from_above = load_from_above(p, at, own_cells, TILES.R)
             passed = wait(p.counters_ptr, passed, TILES)
 
             if step > 0 and (TILES.COOPERATIVE or phase == 0):
@@ -335,10 +333,8 @@ def lstm_backward_kernel(
                     norm_phase(p, at, grad_state, grad_cell, TILES)
             if TILES.CELL_PHASE > 0:
                 arrive(p.counters_ptr, TILES)
-                saved, from_above = (
-                    load_saved(p, at, own_cells, H),
-                    load_from_above(p, at, own_cells, TILES.R),
-                )
+                saved = load_saved(p, at, own_cells, H)
+                from_above = load_from_above(p, at, own_cells, TILES.R)
                 passed = wait(p.counters_ptr, passed, TILES)
 
             if step < length:

@@ -158,10 +158,8 @@ def lstm_forward_kernel(
     RECURRENT: tl.constexpr = TILES.RECURRENT
     PROJECTION: tl.constexpr = TILES.PROJECTION
     program, sizes = tl.program_id(0), Sizes(T, B, start, stop, reverse)
-    own_cells, own_columns = (
-        columns_of(program, TILES.BLOCK_H, TILES),
-        columns_of(program, TILES.BLOCK_R, TILES),
-    )
+    own_cells = columns_of(program, TILES.BLOCK_H, TILES)
+    own_columns = columns_of(program, TILES.BLOCK_R, TILES)
     passed = tl.zeros((), tl.int64)
 
     # A resident program loads its weights here, and its state below. In the other launch modes the loops
@@ -169,10 +167,8 @@ def lstm_forward_kernel(
     recurrent = resident_weights(_gate_rows(p, own_slice(TILES.H_SLICES), TILES), RECURRENT)
     if TILES.PROJECTED:
         projection = resident_weights(_projection_rows(p, own_slice(TILES.R_SLICES), TILES), PROJECTION)
-    own_bias, own_peephole = (
-        load_vectors(p.bias_ptr, own_cells, 4, H),
-        load_vectors(p.peephole_ptr, own_cells, 3, H),
-    )
+    own_bias = load_vectors(p.bias_ptr, own_cells, 4, H)
+    own_peephole = load_vectors(p.peephole_ptr, own_cells, 3, H)
     own_projection_bias = load_vectors(p.projection_bias_ptr, own_columns, 1, R)
 
     # Hoisting addresses out of these loops spills registers, and pipelining them would read the

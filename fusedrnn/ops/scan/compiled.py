@@ -63,10 +63,8 @@ def run_compiled(
         return None
 
     may_need_gradients = backward or torch.compiler.is_exporting()
-    results, attached = (
-        [],
-        _requiring_grad(call, compiled, tensors) if may_need_gradients else range(len(found)),
-    )
+    results = []
+    attached = _requiring_grad(call, compiled, tensors) if may_need_gradients else range(len(found))
     for index, result in enumerate(found):
         shape, _, dtype = record.specs[record.results[index]]
         shape = (B, *shape[1:]) if index < record.states else (T, B, *shape[1:])

@@ -63,10 +63,8 @@ def empty_results(call: ScanCall, keep: bool) -> list[Tensor]:
             if call.layer
             else given.new_empty(call.rows, width, dtype=torch.float32)
         )
-    outputs, window = (
-        _empty_outputs(Buffers(call, schedule, 0, call.steps), D),
-        Buffers(call, schedule, start, stop),
-    )
+    outputs = _empty_outputs(Buffers(call, schedule, 0, call.steps), D)
+    window = Buffers(call, schedule, start, stop)
     return [*states, *outputs.values(), *(window.empty(source) for source in schedule.kept * D)]
 
 

@@ -90,9 +90,8 @@ def reach_of(call: ScanCall, grads: Sequence[Tensor | None]) -> unreached.Reach:
     given = frozenset([index for index, grad in enumerate(grads) if grad is not None])
     if all(type(x) is int for x in (call.steps, call.options.start, call.options.stop)):
         return _reach(call.step, given, call.steps, *call.options[:4], call.flags is not None)
-    steps = (
-        len(grads) + 1
-    )  # a compiled graph serves every T, so it follows all that any number of steps reach
+    # A compiled graph serves every T, so it follows all that any number of steps reach.
+    steps = len(grads) + 1
     return _reach(call.step, given, steps, 0, steps, False, 1 if call.options.bptt_steps else 0, True)
 
 

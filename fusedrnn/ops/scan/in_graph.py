@@ -146,10 +146,8 @@ def _marked(results: Sequence[Tensor], body: Any, given: Sequence[Any]) -> tuple
 
 def as_step(traced: Traced) -> Callable[..., Any]:
     """A function that does to any arguments what the step did to the examples."""
-    (arguments, form), (results, result_form) = (
-        flatten("the arguments", traced[0]),
-        flatten("the result", traced[1]),
-    )
+    arguments, form = flatten("the arguments", traced[0])
+    results, result_form = flatten("the result", traced[1])
     body, given, _ = results[0].traced
 
     def step(*args: Any) -> Any:

@@ -54,11 +54,9 @@ def _cut(call: ScanCall, start: int, stop: int) -> list[tuple[int, int, bool]]:
 
 def _chained(forward: Forward, call: ScanCall, pieces: Sequence[tuple[int, int, bool]]) -> list[Tensor]:
     """A piece is its start, its stop and whether it keeps. A second direction takes its mirror image."""
-    (count, output_count), T, D = (
-        graphs.result_counts(call.step),
-        call.steps,
-        call.layer.directions if call.layer else 1,
-    )
+    count, output_count = graphs.result_counts(call.step)
+    T = call.steps
+    D = call.layer.directions if call.layer else 1
     inputs, outputs, saved = list(call.inputs), list[Tensor](), list[Tensor]()
     timed = graphs.timed_inputs(call.step)
     own = timed[1:] if call.layer else ()  # each direction has its own probes

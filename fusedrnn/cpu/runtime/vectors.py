@@ -4,9 +4,10 @@ A `Vector` holds LANES floats and has `+ - * /`, also with a scalar on either si
 assumes finite values.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -102,8 +103,18 @@ def emit_store(b: Any, address: Any, count: Any, value: Any) -> None:
             _emit_masked(b, "store", ir.VoidType(), [value, address], count, [])
 
 
-def emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
-    """(s, p) with exp(x) = s * (1 + p): s a power of two, and p accurate near zero."""
+def emit_polynomial(b: Any, x: Any, coefficients: Sequence[float]) -> Any:
+    """The coefficients start with the constant term."""
+    terms = [vector_constant(coefficient) for coefficient in reversed(coefficients)]
+    return functools.reduce(lambda value, term: emit_call(b, "fmuladd", value, x, term), terms)
+
+
+# A minimax fit of (exp(r) - 1 - r) / r^2 for |r| <= log(2) / 2. It gives exp(r) - 1 to a relative 1.4e-8.
+_EXP_TAIL = 0.499999982, 0.166665436, 0.0416671999, 0.00836652068, 0.00138825216
+
+
+def _emit_reduced(b: Any, x: Any) -> tuple[Any, Any]:
+    """(s, r) with exp(x) = s * exp(r): s a power of two, and |r| at most log(2) / 2."""
     for relation, limit in (("<", -88), (">", 89)):  # beyond these, s is zero or infinite
         x = b.select(b.fcmp_ordered(relation, x, vector_constant(limit)), vector_constant(limit), x)
     # Adding 1.5 * 2^23 rounds to an integer, which then sits in the low bits, with the exponent's bias.
@@ -114,20 +125,19 @@ def emit_exp_parts(b: Any, x: Any) -> tuple[Any, Any]:
     high = 355 / 512
     rest = emit_call(b, "fmuladd", power, vector_constant(-high), x)
     rest = emit_call(b, "fmuladd", power, vector_constant(high - math.log(2)), rest)
-    # p is Taylor's series to the seventh power. Estrin's scheme halves the chain of dependent instructions.
-    square = b.fmul(rest, rest)
-    coefficients = [vector_constant(1 / math.factorial(order)) for order in range(8)]
-    low, middle, top = (
-        emit_call(b, "fmuladd", coefficients[k + 1], rest, coefficients[k]) for k in (2, 4, 6)
-    )
-    series = emit_call(b, "fmuladd", emit_call(b, "fmuladd", top, square, middle), square, low)
-    scale = b.bitcast(b.shl(b.bitcast(shifted, INDICES), INDICES([23] * LANES)), VECTOR)
-    return scale, emit_call(b, "fmuladd", series, square, rest)
+    return b.bitcast(b.shl(b.bitcast(shifted, INDICES), INDICES([23] * LANES)), VECTOR), rest
 
 
 def emit_exp(b: Any, x: Any) -> Any:
-    scale, part = emit_exp_parts(b, x)
-    return b.fmul(scale, b.fadd(part, vector_constant(1)))
+    scale, rest = _emit_reduced(b, x)
+    return b.fmul(scale, emit_polynomial(b, rest, [1, 1, *_EXP_TAIL]))
+
+
+def emit_expm1(b: Any, x: Any) -> Any:
+    """Only for an x whose exponential is finite."""
+    scale, rest = _emit_reduced(b, x)
+    part = emit_call(b, "fmuladd", emit_polynomial(b, rest, _EXP_TAIL), b.fmul(rest, rest), rest)
+    return emit_call(b, "fmuladd", scale, part, b.fsub(scale, vector_constant(1)))
 
 
 def emit_sigmoid(b: Any, x: Any) -> Any:
@@ -135,8 +145,7 @@ def emit_sigmoid(b: Any, x: Any) -> Any:
 
 
 def emit_tanh(b: Any, x: Any) -> Any:
-    scale, part = emit_exp_parts(b, b.fmul(emit_call(b, "fabs", x), vector_constant(-2)))
-    expm1 = emit_call(b, "fmuladd", scale, part, b.fsub(scale, vector_constant(1)))
+    expm1 = emit_expm1(b, b.fmul(emit_call(b, "fabs", x), vector_constant(-2)))
     return emit_call(b, "copysign", b.fdiv(expm1, b.fadd(expm1, vector_constant(2))), x)
 
 

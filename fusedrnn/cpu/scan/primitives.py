@@ -4,9 +4,8 @@ No product is fused with a sum here. A cell such as the sLSTM subtracts a value 
 relies on getting exactly zero. Backward also computes forward's values again, and must get the same bits.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from fusedrnn.cpu.runtime.vectors import (
@@ -15,28 +14,16 @@ from fusedrnn.cpu.runtime.vectors import (
     VECTOR,
     emit_call,
     emit_exp,
-    emit_exp_parts,
+    emit_expm1,
+    emit_polynomial,
     emit_sigmoid,
     emit_tanh,
 )
 from fusedrnn.cpu.runtime.vectors import vector_constant as constant
 
 
-def _polynomial(b: Any, x: Any, coefficients: Sequence[float]) -> Any:
-    """The coefficients start with the constant term."""
-    terms = [constant(coefficient) for coefficient in reversed(coefficients)]
-    return functools.reduce(lambda value, term: emit_call(b, "fmuladd", value, x, term), terms)
-
-
 def _if(b: Any, x: Any, relation: str, limit: float, chosen: Any, otherwise: Any) -> Any:
     return b.select(b.fcmp_ordered(relation, x, constant(limit)), chosen, otherwise)
-
-
-def _expm1(b: Any, x: Any) -> Any:
-    scale, part = emit_exp_parts(b, x)
-    return _if(
-        b, x, ">", 20, emit_exp(b, x), emit_call(b, "fmuladd", scale, part, b.fsub(scale, constant(1)))
-    )
 
 
 def _log(b: Any, x: Any) -> Any:
@@ -47,7 +34,7 @@ def _log(b: Any, x: Any) -> Any:
     m = b.bitcast(b.sub(bits, b.shl(exponent, shift)), VECTOR)
     power = b.fsub(b.sitofp(exponent, VECTOR), _if(b, x, "<", 2.0**-126, constant(24), constant(0)))
     z = b.fdiv(b.fsub(m, constant(1)), b.fadd(m, constant(1)))
-    series = b.fmul(z, _polynomial(b, b.fmul(z, z), [2 / k for k in (1, 3, 5, 7, 9)]))
+    series = b.fmul(z, emit_polynomial(b, b.fmul(z, z), [2 / k for k in (1, 3, 5, 7, 9)]))
     finite = _if(b, x, "<", math.inf, emit_call(b, "fmuladd", power, constant(math.log(2)), series), x)
     return _if(b, x, ">", 0, finite, _if(b, x, "==", 0, constant(-math.inf), constant(math.nan)))
 
@@ -65,10 +52,10 @@ def _erf(b: Any, x: Any) -> Any:
     """Taylor's series near zero, and Abramowitz and Stegun's formula 7.1.26 elsewhere."""
     size, square = emit_call(b, "fabs", x), b.fmul(x, x)
     taylor = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(7)]
-    t = b.fdiv(constant(1), _polynomial(b, size, [1, 0.3275911]))
-    tail = _polynomial(b, t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    t = b.fdiv(constant(1), emit_polynomial(b, size, [1, 0.3275911]))
+    tail = emit_polynomial(b, t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
     far = emit_call(b, "copysign", b.fsub(constant(1), b.fmul(tail, emit_exp(b, b.fneg(square)))), x)
-    return _if(b, size, "<", 0.6, b.fmul(x, _polynomial(b, square, taylor)), far)
+    return _if(b, size, "<", 0.6, b.fmul(x, emit_polynomial(b, square, taylor)), far)
 
 
 def _extremum(relation: str) -> Callable[..., Any]:
@@ -101,7 +88,7 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "floor": _intrinsic("floor"),
     "round": _intrinsic("nearbyint"),
     "exp": emit_exp,
-    "expm1": _expm1,
+    "expm1": lambda b, x: _if(b, x, ">", 20, emit_exp(b, x), emit_expm1(b, x)),
     "log": _log,
     "log1p": _log1p,
     "sigmoid": emit_sigmoid,

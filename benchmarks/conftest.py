@@ -1,7 +1,9 @@
 """The `race` fixture, which times our op beside its peers; the order on a GPU; and the table of ratios."""
 
+import functools
 import os
 import statistics
+import time
 from pathlib import Path
 
 import pytest
@@ -100,6 +102,19 @@ def _one_line(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
+def _timed_once(peers):
+    """The peers, and a dict that gains the measures of each as it is called."""
+    found = {}
+
+    def timed(name):
+        started = time.perf_counter()
+        result = peers[name]()
+        found[name] = {"ms": round((time.perf_counter() - started) * 1e3), "spread_ms": None, "peak_mb": None}
+        return result
+
+    return {name: functools.partial(timed, name) for name in peers}, found
+
+
 def _working_peers(ours, peers, agree):
     """The peers that run and agree with us, and the reason for each of the rest.
 
@@ -156,6 +171,7 @@ def race(device, request, tmp_path):
 
     `peers` is a dict by name. One that raises is left out, as is one whose result fails
     `agree(our_result, its_result)`. `graphed` names a peer to time in a CUDA graph as well.
+    With `once`, which is for a CPU, the peers take so long that only the call that is checked is timed.
     `flops` is the arithmetic of one call, and any further keywords become fields of the row.
     """
     config = request.config
@@ -165,9 +181,12 @@ def race(device, request, tmp_path):
     # This file outlives a capture only if it spoilt or ended its process. Later workers then try none.
     capturing = (config.getoption("claims", None) or tmp_path) / "capturing"
 
-    def run(work, ours, peers, *, agree=None, graphed=None, precision="float32", flops=None, **fields):
+    def run(
+        work, ours, peers, *, agree=None, graphed=None, once=False, precision="float32", flops=None, **fields
+    ):
         if config.option.warm_up:
             return ours()
+        peers, single_calls = _timed_once(peers) if once else (peers, {})
         peers, failed = _working_peers(ours, peers, agree)
         if benchmark and benchmark.disabled:
             return benchmark(ours)
@@ -187,7 +206,8 @@ def race(device, request, tmp_path):
             if config.option.results:
                 results_file.add_row(config.option.results, device, whole)
 
-        measured = _measure(ours, peers, benchmark)
+        measured = _measure(ours, {} if once else peers, benchmark)
+        measured["peers"] |= {name: single_calls[name] for name in peers if once}
         if graphed not in peers:
             return record(measured, failed)
 

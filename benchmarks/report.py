@@ -40,6 +40,10 @@ def is_lost(row):
     return bool(row["peers"]) and round(strongest(row)[1], 2) < 1
 
 
+def megabytes(side):
+    return "" if side["peak_mb"] is None else f"{side['peak_mb']:g}"
+
+
 def label(row):
     return row["work"] + ("" if row["precision"] == "float32" else f" ({row['precision']})")
 
@@ -60,9 +64,9 @@ def times_table(rows):
     lines = []
     for row in rows:
         share = f"{row['gigaflops'] / row['peak_gigaflops']:.0%}" if "gigaflops" in row else ""
-        ours = [label(row), row["backend"], f"{row['ms']:g}", f"{row['peak_mb']:g}", share]
+        ours = [label(row), row["backend"], f"{row['ms']:g}", megabytes(row), share]
         peers = [
-            [name, f"{peer['ms']:g}", f"{peer['peak_mb']:g}", f"{ratios(row)[name]:.2f}×"]
+            [name, f"{peer['ms']:g}", megabytes(peer), f"{ratios(row)[name]:.2f}×"]
             for name, peer in row["peers"].items()
         ]
         peers += [[name, "", "", "not timed"] for name in row.get("failed_peers", ())]

@@ -166,8 +166,6 @@ def test_mamba_beside_its_loop(race, device):
 @batches
 @passes
 def test_mamba_model(race, device, B, backward):
-    if backward and B > 1 and not ON_GPU:
-        pytest.skip("on a CPU the peer takes minutes for each call")
     transformers = pytest.importorskip("transformers")
     compiled_scans = runpy.run_path(Path(__file__).parents[1] / "examples/in_transformers.py")[
         "compiled_scans"
@@ -180,6 +178,7 @@ def test_mamba_model(race, device, B, backward):
         compiled_scans()(theirs),
         {"itself without fusedrnn": theirs},
         agree=agree,
+        once=backward and not ON_GPU,  # there the peer takes seconds at B 1, and minutes at B 8
         headline=B == 1 and backward,
     )
 

@@ -171,6 +171,7 @@ def test_rows_outlive_failing_peers_and_a_crash(write, tmp_path):
 
         def test_peers(race): race("peers", one, {"good": one, "bad": broken, "odd": int}, agree=agree)
         def test_alone(race): race("alone", one, {"bad": broken}, agree=agree)
+        def test_once(race): race("once", one, {"good": iter([1]).__next__, "bad": broken}, once=True)
         def test_wrong(race): race("wrong", int, {"good": one}, agree=agree)
 
         CAPTURES = {"raises": broken, "works": lambda step: step, "crashes": lambda step: os._exit(9)}
@@ -189,6 +190,7 @@ def test_rows_outlive_failing_peers_and_a_crash(write, tmp_path):
     assert {row["work"]: ([*row["peers"]], [*row["failed_peers"]]) for row in run["rows"]} == {
         "peers": (["good"], ["bad", "odd"]),
         "alone": ([], ["bad"]),
+        "once": (["good"], ["bad"]),
         "raises": (["good"], [graph]),
         "works": (["good", graph], []),
         "crashes": (["good"], [graph]),

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from typing import TypeGuard, cast
+from typing import cast
 
 from fusedrnn.compiler import expressions as ex
 from fusedrnn.compiler.errors import Unsupported
@@ -43,12 +43,9 @@ class _Backward:
         # The gradients of these are needed inside the loop.
         self.waits = ex.derived_from(
             self.order,
-            lambda x: isinstance(x, ex.Sum | ex.Reduce | ex.Slice) or self._kind_loaded(x) == "state",
+            lambda x: isinstance(x, ex.Sum | ex.Reduce | ex.Slice) or step.inputs.kind_loaded(x) == "state",
         )
         self.before_views = ex.rewriter(self._before_views)
-
-    def _kind_loaded(self, expr: Expr) -> str | None:
-        return self.inputs[expr.source.number].kind if _is_input(expr) else None
 
     def _before_views(self, expr: Expr) -> Expr | None:
         """Work on views that have one index becomes a view of that work, which is then not repeated."""
@@ -211,7 +208,7 @@ class _Backward:
         if matrix.input in self.step.inputs.differentiable:
             self.matrix_gradients.append(MatrixGradient(matrix, self.values(expr.operands), grad))
         grad_operand = (ex.product(grad, matrix.transposed()),)
-        if not others and isinstance(first, ex.Load) and self._kind_loaded(first) == "step":
+        if not others and isinstance(first, ex.Load) and self.step.inputs.kind_loaded(first) == "step":
             if first in self.needs_grad:  # as a term of its own, this product can leave the loop
                 self.gradients.append(Gradient(first.source.number, first.start, first.width, grad_operand))
         else:
@@ -222,11 +219,7 @@ def _input_of(expr: Expr) -> int | None:
     """The input that an expression itself reads."""
     if isinstance(expr, ex.Product):
         return expr.matrix.input
-    return expr.source.number if _is_input(expr) else None
-
-
-def _is_input(expr: Expr) -> TypeGuard[ex.Load]:
-    return isinstance(expr, ex.Load) and expr.source.role == "input"
+    return expr.source.number if isinstance(expr, ex.Load) and expr.source.role == "input" else None
 
 
 def _summed(terms: Terms, width: int) -> Row:

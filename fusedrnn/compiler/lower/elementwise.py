@@ -110,10 +110,6 @@ def _elu_backward(
     return grad * where(x <= 0, negative * input_scale, scale)
 
 
-def _both(x: Expr, y: Expr) -> Expr:
-    return ne(x, 0) * ne(y, 0)
-
-
 def _either(x: Expr, y: Expr) -> Expr:
     return maximum(ne(x, 0), ne(y, 0))
 
@@ -158,7 +154,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
         eq(absolute(x), math.inf), where(x > 0, high, low), where(ne(x, x), nan, x)
     ),
     "logical_not": lambda x: eq(x, 0),
-    "logical_and": _both,
+    "logical_and": lambda x, y: ne(x, 0) * ne(y, 0),
     "logical_or": _either,
     "logical_xor": lambda x, y: ne(ne(x, 0), ne(y, 0)),
     "masked_fill": lambda x, mask, value: where(mask, value, x),

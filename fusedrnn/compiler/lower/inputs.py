@@ -72,8 +72,8 @@ class Inputs:
         binding = Binding(number, "transposed" if transposed else "as it is")
         return self._index(binding, "constant matrix" if detached else "matrix", self._size(number))
 
-    def is_step_input(self, piece: Expr) -> bool:
-        piece = piece.operands[0] if isinstance(piece, ex.Detach) else piece
-        if isinstance(piece, ex.Load) and piece.source.role == "input":
-            return self.inputs[piece.source.number].kind == "step"
-        return False
+    def kind_loaded(self, expr: Expr) -> str | None:
+        """If this loads an input, that input's kind."""
+        if isinstance(expr, ex.Load) and expr.source.role == "input":
+            return self.inputs[expr.source.number].kind
+        return None

@@ -152,15 +152,15 @@ class Lowering(torch_compat.DispatchMode):
         each_input = [sources_of(self.tensors[number], self.leaves) for number in call.inputs]
         sources = Sources().union(*(each_input or self.leaves.values()))
 
-        def bind(numbers: Sequence[int], row: Row, requires_grad: bool) -> None:
+        def bind(numbers: Sequence[int], row: Row) -> None:
             for number, (start, width) in zip(numbers, spans, strict=True):
                 layout, shape = Layout(1, self.rows, width), self.record.specs[number].shape
                 labels = self.elements.label(ex.take(row, start, width), layout, shape)
-                self._bind(number, labels, requires_grad, sources)
+                self._bind(number, labels, requires_grad=True, sources=sources)
 
         def lower_backward() -> None:
             grad = ex.load(ex.Source("grad_function", place), 0, sum(widths))
-            bind(call.grad_outputs, (grad,), requires_grad=True)
+            bind(call.grad_outputs, (grad,))
             for each in call.backward:
                 self._run(each._replace(grad_enabled=True))  # as it runs for a second derivative
             grads = (self._row(self.elements.labels(self.tensors[k])) for k in call.grad_inputs)
@@ -168,7 +168,7 @@ class Lowering(torch_compat.DispatchMode):
 
         place, function = len(self.functions), CustomFunction(sum(outputs, ()), backward=())
         self._backward_passes.append(lower_backward)
-        bind(call.outputs, self.rules.custom(sum(operands, ()), function), requires_grad=True)
+        bind(call.outputs, self.rules.custom(sum(operands, ()), function))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}

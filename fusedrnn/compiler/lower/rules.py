@@ -265,7 +265,8 @@ class Rules:
             row_of, column_of = labels // COLUMN // shape[1], labels // COLUMN % shape[1]
             labels = labels % COLUMN + (column_of * shape[0] + row_of) * COLUMN
 
-        owners = [k if self.inputs.is_step_input(piece) else -1 for k, piece in enumerate(operand)]
+        undetached = [piece.operands[0] if isinstance(piece, ex.Detach) else piece for piece in operand]
+        owners = [k if self.inputs.kind_loaded(piece) == "step" else -1 for k, piece in enumerate(undetached)]
         parts = torch.tensor(owners).repeat_interleave(torch.tensor([piece.width for piece in operand]))
         row = []
         for left, width, width_stride in runs(labels[0]):

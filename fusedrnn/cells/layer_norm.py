@@ -1,5 +1,7 @@
 """The LSTM and the GRU with layer normalisation (Ba, Kiros and Hinton, 2016)."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,11 +15,24 @@ RECURRENT_GAIN = 0.1
 
 
 class _LayerNormCell(Cell):
-    def __init__(self, input_size: int, hidden_size: int, eps: float) -> None:
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        eps: float = 1e-5,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(input_size, hidden_size)
         if not eps > 0:  # without it, the norm of a zero state is 0 / 0
             raise ValueError(f"eps must be positive, got {eps}")
         self.eps = float(eps)
+        self._create_parameters(lambda *shape: nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+
+    def _create_parameters(self, parameter: Callable[..., nn.Parameter]) -> None:
+        """Create and initialise them. `parameter(*shape)` makes one on the cell's device and in its dtype."""
+        raise NotImplementedError
 
     def _norm(self, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.layer_norm(x, gain.shape, gain, bias, self.eps)
@@ -32,27 +47,14 @@ class LayerNormLSTMCell(_LayerNormCell):
     The state is (h, c), and it carries c as it was before the norm. The gates are in the order i, f, g, o.
     """
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        *,
-        eps: float = 1e-5,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(input_size, hidden_size, eps)
-
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-
-        self.weight_ih = parameter(4 * hidden_size, input_size)
-        self.weight_hh = parameter(4 * hidden_size, hidden_size)
-        self.gain_ih = parameter(4 * hidden_size)
-        self.gain_hh = parameter(4 * hidden_size)
-        self.bias = parameter(4 * hidden_size)
-        self.gain_cell = parameter(hidden_size)
-        self.bias_cell = parameter(hidden_size)
+    def _create_parameters(self, parameter: Callable[..., nn.Parameter]) -> None:
+        self.weight_ih = parameter(4 * self.hidden_size, self.input_size)
+        self.weight_hh = parameter(4 * self.hidden_size, self.hidden_size)
+        self.gain_ih = parameter(4 * self.hidden_size)
+        self.gain_hh = parameter(4 * self.hidden_size)
+        self.bias = parameter(4 * self.hidden_size)
+        self.gain_cell = parameter(self.hidden_size)
+        self.bias_cell = parameter(self.hidden_size)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -83,26 +85,13 @@ class LayerNormGRUCell(_LayerNormCell):
     The state is the tensor h. The gates are in the order r, z, n.
     """
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        *,
-        eps: float = 1e-5,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(input_size, hidden_size, eps)
-
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-
-        self.weight_ih = parameter(3 * hidden_size, input_size)
-        self.weight_hh = parameter(3 * hidden_size, hidden_size)
-        self.gain_ih = parameter(3 * hidden_size)
-        self.gain_hh = parameter(3 * hidden_size)
-        self.bias_ih = parameter(3 * hidden_size)
-        self.bias_hh = parameter(3 * hidden_size)
+    def _create_parameters(self, parameter: Callable[..., nn.Parameter]) -> None:
+        self.weight_ih = parameter(3 * self.hidden_size, self.input_size)
+        self.weight_hh = parameter(3 * self.hidden_size, self.hidden_size)
+        self.gain_ih = parameter(3 * self.hidden_size)
+        self.gain_hh = parameter(3 * self.hidden_size)
+        self.bias_ih = parameter(3 * self.hidden_size)
+        self.bias_hh = parameter(3 * self.hidden_size)
         self.reset_parameters()
 
     @torch.no_grad()

@@ -114,16 +114,11 @@ class ClipGradientFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.backend in ("reference", "native") or grad.is_sparse or backward_needs_reference(grad):
-            return (
-                reference.Clipper(ctx.threshold, ctx.by_element).limited(grad, *ctx.saved_tensors),
-                None,
-                None,
-            )
-        return (
-            run_directly(_backward_op, _clipped, [grad], grad, ctx.threshold, ctx.by_element, ctx.backend),
-            None,
-            None,
-        )
+            clipped = reference.Clipper(ctx.threshold, ctx.by_element).limited(grad, *ctx.saved_tensors)
+        else:
+            arguments = grad, ctx.threshold, ctx.by_element, ctx.backend
+            clipped = run_directly(_backward_op, _clipped, [grad], *arguments)
+        return clipped, None, None
 
 
 class _EagerClipFunction(torch.autograd.Function):

@@ -95,11 +95,10 @@ class Adam(LimitedOptimizer):
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"betas must be two numbers, at least 0 and below 1, got {group['betas']!r}")
 
-    def _is_decoupled(self, group: Group) -> bool:
-        return group["decoupled_weight_decay"]
-
     def _rule(self, group: Group) -> UpdateRule:
-        decay, decoupled = float(group["weight_decay"]), self._is_decoupled(group)
+        decay = float(group["weight_decay"])
+        # As in torch, an AdamW stays decoupled even after loading the state of an Adam.
+        decoupled = isinstance(self, AdamW) or group["decoupled_weight_decay"]
         return UpdateRule(
             lr=float(group["lr"]),
             sign=-1.0 if group["maximize"] else 1.0,
@@ -137,9 +136,6 @@ class AdamW(Adam):
         global_max_change: float | None = None,
     ) -> None:
         super().__init__(params, decoupled_weight_decay=True, **_settings(locals()))
-
-    def _is_decoupled(self, group: Group) -> bool:
-        return True  # as in torch, even after loading the state of an Adam
 
 
 class Adagrad(LimitedOptimizer):

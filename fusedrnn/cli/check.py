@@ -47,11 +47,8 @@ def check() -> int:
     """Print versions and a table. Returns the exit status: 1 if a kernel failed, or if none could run."""
     print(*describe_machine(), "", sep="\n")
     jobs = planned_jobs()
-    print(
-        _ROW.format(
-            "case", "back end", "precision", "result", "error", "ours ms", "stock ms", "ratio", "note"
-        )
-    )
+    headings = "case", "back end", "precision", "result", "error", "ours ms", "stock ms", "ratio", "note"
+    print(_ROW.format(*headings))
     statuses = []
     for job, outcome in zip(jobs, in_children(run_job, jobs), strict=True):
         print(_row(job, outcome), flush=True)

@@ -193,9 +193,8 @@ def _max_change(setting: Setting) -> Step:
         if setting.stock:
             norm = nn.utils.get_total_norm(upstream)
             return [grad.detach() * (7.5 / norm.detach()).clamp(max=1) for grad in upstream]
-        return list(
-            torch.autograd.grad(fusedrnn.functional.max_change(weights, 0.75, 0.1), weights, upstream)
-        )
+        limited = fusedrnn.functional.max_change(weights, 0.75, 0.1)
+        return list(torch.autograd.grad(limited, weights, upstream))
 
     return step
 
@@ -236,14 +235,9 @@ def _limited_step(setting: Setting) -> Step:
 
 def _transducer(setting: Setting, joint: bool) -> Step:
     rows, frames, labels, classes, width = (setting.size(size) for size in (4, 100, 20, 200, 128))
-    integers: Any = [
-        x.to(setting.device, torch.int32)
-        for x in (
-            torch.randint(classes - 1, (rows, labels)),
-            torch.linspace(frames, frames // 2, rows),
-            torch.linspace(labels, labels // 2, rows),
-        )
-    ]
+    targets = torch.randint(classes - 1, (rows, labels))
+    lengths = torch.linspace(frames, frames // 2, rows), torch.linspace(labels, labels // 2, rows)
+    integers: Any = [x.to(setting.device, torch.int32) for x in (targets, *lengths)]
     loss = importlib.import_module("torchaudio").functional if setting.stock else fusedrnn.functional
     if not joint:
         logits = setting.normal(rows, frames, labels + 1, classes)

@@ -19,9 +19,8 @@ def clipped(grad: Row, limit: Expr, by_element: bool, boundary: Expr | None = No
     """The limited gradient, and a `Tally`'s row. Where `boundary` is not 0, a large gradient is zeroed."""
     if by_element:  # as in Kaldi, this counts nothing
         clamped = [ex.apply("minimum", ex.apply("maximum", piece, -limit), limit) for piece in grad]
-        return tuple(
-            where(ex.apply("abs", g) < math.inf, x, g) for g, x in zip(grad, clamped, strict=True)
-        ), ()
+        finite = [ex.apply("abs", piece) < math.inf for piece in grad]
+        return tuple(map(where, finite, clamped, grad)), ()
 
     def norm(scale: float) -> Expr:
         squares = (ex.total((piece * scale) * (piece * scale)) for piece in grad)

@@ -33,12 +33,8 @@ def _entry(expr: Expr) -> tuple[Any, ...]:
     if isinstance(expr, ex.Apply):
         return expr.op, expr.operands, expr.width, None
     details = expr.details()
-    return (
-        type(expr).__name__.lower(),
-        expr.operands,
-        expr.width,
-        details[0] if len(details) == 1 else details,
-    )
+    data = details[0] if len(details) == 1 else details
+    return type(expr).__name__.lower(), expr.operands, expr.width, data
 
 
 def from_text(text: str) -> Graph:
@@ -149,9 +145,8 @@ def _size_checks(graph: Graph) -> Iterator[bool]:
             case ex.Product():
                 yield fits(x.matrix, x.operands, x.width)
             case ex.Slice():
-                yield (
-                    len(operands) == 1 and bool(ex.product_under(x)) and 0 <= x.start <= operands[0] - x.width
-                )
+                of_product = len(operands) == 1 and bool(ex.product_under(x))
+                yield of_product and 0 <= x.start <= operands[0] - x.width
             case ex.Apply():
                 yield operands == [x.width] * PRIMITIVES[x.op]
             case ex.Broadcast():

@@ -59,9 +59,8 @@ class Interpreter:
             case ex.Detach():
                 return operands[0] if expr.cancels else operands[0].detach()
             case ex.Product():
-                return self._joined(expr.operands) @ expr.matrix.view_of(
-                    self.buffers[Source("input", expr.matrix.input)]
-                )
+                matrix = expr.matrix.view_of(self.buffers[Source("input", expr.matrix.input)])
+                return self._joined(expr.operands) @ matrix
             case ex.Function():
                 outputs = self.row(self.step.functions[expr.number].outputs).detach()
                 return _Custom.apply(self.copy(), expr, outputs, *operands)

@@ -167,9 +167,8 @@ class LSTMP(CountsClipping):
         flags = None
         if chains > 1 or lengths is not None or self.zeroing_threshold is not None:
             t = torch.arange(steps * chains, device=input.device).unsqueeze(1)
-            since_boundary = (
-                t + first_frame_time - torch.arange(B, device=input.device)
-            ) % self.zeroing_interval
+            rows = torch.arange(B, device=input.device)
+            since_boundary = (t + first_frame_time - rows) % self.zeroing_interval
             flags = (
                 as_flag(t >= (T if lengths is None else lengths), scan.SKIP)
                 | as_flag((t < start) | (t >= stop), scan.FROZEN)

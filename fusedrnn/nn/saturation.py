@@ -102,6 +102,5 @@ def _direction(
 
     *_, output, gates = loop.scan(step, hx, [input], flags, scan.ScanOptions(0, len(input), reverse), None)
     values, is_tanh = gates[counted], torch.tensor(_IS_TANH, device=input.device).unsqueeze(1)
-    return output, Saturation(
-        values.mean(0), torch.where(is_tanh, 1 - values**2, values * (1 - values)).mean(0)
-    )
+    slopes = torch.where(is_tanh, 1 - values**2, values * (1 - values))
+    return output, Saturation(values.mean(0), slopes.mean(0))

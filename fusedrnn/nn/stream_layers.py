@@ -106,9 +106,8 @@ def restarted(layer: Any, input: Tensor, state: Any, rows: Tensor) -> tuple[Any,
         return form.holding([where(chosen, x, y) for x, y in pairs])
 
     output, new = layer(input, state)
-    return merged(started[0], output, int(not is_batch_first(layer))), merged(
-        started[1], new, batch_axis(layer)
-    )
+    output = merged(started[0], output, int(not is_batch_first(layer)))
+    return output, merged(started[1], new, batch_axis(layer))
 
 
 def kernel(layer: Any, states: Sequence[Tensor], form: Form, frame: Tensor) -> short.KeptCall | None:

@@ -68,18 +68,11 @@ def linear_cross_entropy(
     ).name
     if backend == "native" or onnx_export.is_running():
         if class_weight is not None:
-            class_weight = class_weight.to(
-                torch.promote_types(rows.dtype, torch.float32) if autocast else rows.dtype
-            )
+            dtype = torch.promote_types(rows.dtype, torch.float32) if autocast else rows.dtype
+            class_weight = class_weight.to(dtype)
+        logits = F.linear(rows, weight, bias)
         loss = F.cross_entropy(
-            F.linear(rows, weight, bias),
-            labels,
-            class_weight,
-            None,
-            ignore_index,
-            None,
-            reduction,
-            label_smoothing,
+            logits, labels, class_weight, None, ignore_index, None, reduction, label_smoothing
         )
         return loss.view(target.shape) if reduction == "none" else loss
 

@@ -188,7 +188,5 @@ def _trial(draw: self_check.Draw, width: int, mode: str, weighted: bool) -> list
     weight, ids = draw.normal(16, width), (16 * draw.uniform(200) ** 16).long()
     offsets, sample_weights = ids.new_tensor([0, 3, 3, 20]), draw.normal(200) if weighted else None
     output = embedding_bag(ids, weight, offsets, mode=mode, per_sample_weights=sample_weights, padding_idx=1)
-    return [
-        output,
-        *draw.gradients([output], [weight] if sample_weights is None else [weight, sample_weights]),
-    ]
+    leaves = [weight] if sample_weights is None else [weight, sample_weights]
+    return [output, *draw.gradients([output], leaves)]

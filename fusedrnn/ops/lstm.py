@@ -11,13 +11,7 @@ from fusedrnn.ops.rnn import (
     stacking,
     stored_ops,  # noqa: F401
 )
-from fusedrnn.ops.rnn.call import (
-    StackCall,
-    check_input,
-    check_parameters,
-    differentiable,
-    result_dtypes,
-)
+from fusedrnn.ops.rnn.call import StackCall, check_input, check_parameters, differentiable, result_dtypes
 from fusedrnn.ops.scan import ScanFunction, flags
 from fusedrnn.ops.scan.layout import Layout, check_state
 from fusedrnn.records.calls import Parameters, State
@@ -66,6 +60,7 @@ def lstm(
         hx = hx[0].unsqueeze(0), hx[1].unsqueeze(0)
     clipping = {"clip_threshold": clip_threshold, "clip_mode": clip_mode, "grad_scale": grad_scale}
     steps = {"bptt_steps": bptt_steps, "lengths": lengths, "reset": reset, "grad_window": grad_window}
+    is_square = weight_hr is not None and R == H
     call = StackCall(
         Layout(input, T, B),
         hx,
@@ -73,9 +68,7 @@ def lstm(
         options.in_use({"peephole": peephole, **clipping, **steps}),
         training=torch.jit.is_tracing() or differentiable(input, *parameters),
         reverse=bool(reverse),
-        native_obstacle="PyTorch's own LSTM has no square projection"
-        if weight_hr is not None and R == H
-        else None,
+        native_obstacle="PyTorch's own LSTM has no square projection" if is_square else None,
     )
     output, (state, cell) = stacking.run(choice.choose(call).name, call)
     return output, (state[0].clone(), cell[0].clone())  # a view could not be detached in place

@@ -45,10 +45,8 @@ def max_change(
     places = [place for place, tensor in enumerate(results) if tensor.requires_grad]
     if max_change is not None and places and has_backward():
         inputs = [results[place] for place in places]
-        limit = max_change * threshold_scale(
-            "max_change", grad_scale, inputs[0].device, torch.is_grad_enabled()
-        )
-        limit = limit / rate if rate else math.inf
+        scale = threshold_scale("max_change", grad_scale, inputs[0].device, torch.is_grad_enabled())
+        limit = max_change * scale / rate if rate else math.inf
         # A stored program cannot hold the Function. The op copies its inputs, so it serves only in graphs.
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             outputs = _op(as_argument(limit), inputs)

@@ -56,9 +56,8 @@ class LimitedOptimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self._zero = torch_compat.zero_optimizer_in_stack()
         self._steps = 0
-        self._counts = torch.zeros(
-            LIMITED, dtype=torch.int64
-        )  # `Limits.counts`; moves to the parameters' device
+        # This is `Limits.counts`. It moves to the parameters' device.
+        self._counts = torch.zeros(LIMITED, dtype=torch.int64)
         self._norms: deque[Tensor] = deque(maxlen=_RECENT_STEPS)  # each step's `Limits.norms`
         self._check_settings(defaults)
         super().__init__(params, defaults)

@@ -72,10 +72,8 @@ class Affine:
                 factor = factor * (options.row_limit * N / bound).clamp(max=1).unsqueeze(3)
         whole = (g.unflatten(0, (D, self.parts)).mT @ x.unsqueeze(1)).mul_(factor).view(D, width, -1)
         *weights, bias = whole.split([*(part.shape[2] for part in inputs), int(self.bias)], 2)
-        return [
-            *(weight.contiguous() for weight in weights),
-            bias[..., 0].contiguous() if self.bias else None,
-        ]
+        grad_bias = bias[..., 0].contiguous() if self.bias else None
+        return [*(weight.contiguous() for weight in weights), grad_bias]
 
     def preconditioners(self, name: str) -> dict[str, Preconditioner]:
         return {f"{name}input": self.input, f"{name}output": self.output}

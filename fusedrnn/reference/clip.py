@@ -23,9 +23,8 @@ def clip_elements(gradient: Tensor, threshold: float) -> Tensor:
 def row_norms(gradient: Tensor) -> Tensor:
     """NaN for a row that is not finite. Dividing by the largest entry keeps the squares in range."""
     gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-    largest = torch.maximum(gradient.amax(-1, keepdim=True), -gradient.amin(-1, keepdim=True)).clamp(
-        min=1e-30
-    )
+    largest = torch.maximum(gradient.amax(-1, keepdim=True), -gradient.amin(-1, keepdim=True))
+    largest = largest.clamp(min=1e-30)
     return largest * torch.linalg.vector_norm(gradient / largest, dim=-1, keepdim=True)
 
 
@@ -84,9 +83,8 @@ class JointClipFunction(torch.autograd.Function):
         ]
         # `flatten` would raise under `is_grads_batched`.
         rows = [x.reshape(len(x), math.prod(x.shape[1:])) for x in filled]
-        joined = Clipper._make([*ctx.limits, boundary, counted, ctx.counts]).limited(
-            torch.cat(rows, 1), *inputs
-        )
+        clipper = Clipper._make([*ctx.limits, boundary, counted, ctx.counts])
+        joined = clipper.limited(torch.cat(rows, 1), *inputs)
         parts = joined.split([row.shape[1] for row in rows], 1)
         found = [None if x is None else part.reshape(x.shape) for x, part in zip(grads, parts, strict=True)]
         return *[None] * len(Clipper._fields), *found

@@ -24,20 +24,16 @@ def reduce_bags(
     if mode == "max":
         # As in PyTorch, the first of equal elements wins, and a NaN only if it opens its bag.
         index, unset = bags[:, None].expand(count, width), torch.full_like(zeros, count, dtype=torch.int64)
-        opens = (
-            positions
-            == bags.new_full((num_bags + 1,), count).scatter_reduce(0, bags, positions, "amin")[bags]
-        )
+        firsts = bags.new_full((num_bags + 1,), count).scatter_reduce(0, bags, positions, "amin")
+        opens = positions == firsts[bags]
         keys = torch.where(values.isnan(), torch.where(opens[:, None], math.inf, -math.inf), values.detach())
         peaks = zeros.scatter_reduce(0, index, keys, "amax", include_self=False)
-        winners = unset.scatter_reduce(
-            0, index, torch.where(keys == peaks[bags], positions[:, None], count), "amin"
-        )
+        at_peak = torch.where(keys == peaks[bags], positions[:, None], count)
+        winners = unset.scatter_reduce(0, index, at_peak, "amin")
         result = torch.cat([values, zeros[:1]]).gather(0, winners)
     else:
-        result = zeros.index_add(
-            0, bags, values if sample_weights is None else values * sample_weights[:, None]
-        )
+        terms = values if sample_weights is None else values * sample_weights[:, None]
+        result = zeros.index_add(0, bags, terms)
         if mode == "mean":
             sizes = bags.new_zeros(num_bags + 1).index_add(0, bags, torch.ones_like(bags))
             result = result / sizes.clamp(min=1)[:, None]

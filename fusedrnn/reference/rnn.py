@@ -53,9 +53,8 @@ def advance(
         return _lstm(cell, masked, states[1], from_input + from_state, clip, probe)
     if cell.mode == "GRU":
         input_reset, input_update, input_new = from_input.chunk(3, 1)
-        state_reset, state_update, state_new = (from_state if probe is None else from_state + probe).chunk(
-            3, 1
-        )
+        from_state = from_state if probe is None else from_state + probe
+        state_reset, state_update, state_new = from_state.chunk(3, 1)
         reset, update = torch.sigmoid(input_reset + state_reset), torch.sigmoid(input_update + state_update)
         new = torch.tanh(input_new + reset * state_new)
         output = new + update * (state - new)
@@ -127,13 +126,8 @@ def layer(call: ScanCall, counts: Tensor | None) -> list[Tensor]:
         flags, options = None if each.flags is None else each.flags[0], each.options
         if flags is not None:  # a NaN in the padding would reach the weights' gradients
             input = input.masked_fill((flags & SKIP != 0).unsqueeze(2), 0)
-        cell = Cell(
-            call.layer.mode,
-            weights,
-            None if state_mask is None else state_mask[0],
-            options.decay,
-            options.clip_mode,
-        )
+        own_mask = None if state_mask is None else state_mask[0]
+        cell = Cell(call.layer.mode, weights, own_mask, options.decay, options.clip_mode)
         with torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False):
             arguments = [x[0] for x in states], [input, *(x[0] for x in probes)], flags, options
             own_counts = None if counts is None else counts[d]

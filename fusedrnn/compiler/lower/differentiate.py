@@ -64,9 +64,8 @@ class _Backward:
             case ex.Detach():
                 return self.value(expr.operands[0])
             case ex.Aten():
-                return ex.broadcast(
-                    expr.op.call(ELEMENTWISE[expr.op.name], self.values(expr.operands)), expr.width
-                )
+                result = expr.op.call(ELEMENTWISE[expr.op.name], self.values(expr.operands))
+                return ex.broadcast(result, expr.width)
             case ex.Slice(operands=(ex.Function(number=number),)):
                 return self.value(ex.take(self.step.functions[number].outputs, expr.start, expr.width)[0])
         return None

@@ -66,9 +66,8 @@ class Elements:
         if not self.follows(tensor):
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             self._twins[memory_of(tensor)] = tensor, torch.full((size,), DETACHED)
-        return self._twins[memory_of(tensor)][1].as_strided(
-            tensor.shape, tensor.stride(), tensor.storage_offset()
-        )
+        _, labels = self._twins[memory_of(tensor)]
+        return labels.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def follows(self, tensor: Tensor) -> bool:
         return memory_of(tensor) in self._twins
@@ -110,9 +109,8 @@ class Elements:
         # A gap of one column keeps a run of neighbouring columns from passing into the next value.
         first = self._values[-1].first + self._values[-1].width + 1 if self._values else 0
         self._values.append(Value(first, layout.outer * layout.inner, read, tensor))
-        labels = (first + torch.arange(layout.outer * layout.inner)).view(
-            layout.outer, 1, layout.inner
-        ) * COLUMN
+        columns = first + torch.arange(layout.outer * layout.inner)
+        labels = columns.view(layout.outer, 1, layout.inner) * COLUMN
         if layout.rows:
             labels = labels + ROW * torch.arange(1, layout.rows + 1).unsqueeze(1)
         return labels.view(shape)
@@ -151,10 +149,8 @@ class Elements:
         # From row to row, a label may move to the next row of its value, or along a tensor that has no rows.
         step = table[1] - first if len(table) > 1 else own_row * ROW
         regular = bool((table.diff(dim=0) == step).all())
-        if (
-            not regular
-            or not torch.where(own_row > 0, (own_row == 1) & (step == ROW), step % COLUMN == 0).all()
-        ):
+        allowed = torch.where(own_row > 0, (own_row == 1) & (step == ROW), step % COLUMN == 0)
+        if not (regular and allowed.all()):
             raise mixes_rows()
 
         if self.by_axes and (viewed := self._view(first, step)):

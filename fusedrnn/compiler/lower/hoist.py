@@ -216,9 +216,8 @@ def check_hoisted(record: Record, split: Split) -> None:
     try:
         before = results(inputs)
     except Exception as error:  # vmap refuses a few ops
-        raise Unsupported(f"its work on the inputs cannot run for all steps at once ({error})").at(
-            line
-        ) from None
+        reason = f"its work on the inputs cannot run for all steps at once ({error})"
+        raise Unsupported(reason).at(line) from None
     for row in {0, rows - 1} if rows > 1 else ():
         others = torch.arange(rows) != row
         altered = [x.clone() for x in inputs]

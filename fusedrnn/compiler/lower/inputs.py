@@ -25,9 +25,8 @@ class Inputs:
         self.bindings: list[Binding] = []
         self.inputs: list[Input] = []
         self.differentiable: set[int] = set()  # the inputs that need a gradient
-        for number, kind in enumerate(
-            kinds or ["state"] * record.states
-        ):  # even if the step does not read them
+        # These are inputs even if the step does not read them.
+        for number, kind in enumerate(kinds or ["state"] * record.states):
             has_rows = kind in ("state", "step", "sequence")
             self._index(Binding(number, "as it is"), kind, self._size(number) // (rows if has_rows else 1))
 

@@ -122,9 +122,8 @@ class Rules:
 
     def _divided(self, sums: Tensor, count: float) -> Tensor:
         """For a power of two, a product gives the same bits and is several times as fast."""
-        return (
-            self.map("mul", sums, 1 / count) if math.frexp(count)[0] == 0.5 else self.map("div", sums, count)
-        )
+        is_power_of_two = math.frexp(count)[0] == 0.5
+        return self.map("mul", sums, 1 / count) if is_power_of_two else self.map("div", sums, count)
 
     def variance(
         self, labels: Tensor, axes: Any = None, correction: Any = None, keepdim: bool = True
@@ -243,9 +242,8 @@ class Rules:
         """Of logits. The options are two weights and the reduction."""
         if tensors_in(options) or options[2:] != (0,):
             raise Unsupported('compiles only with no weights and with reduction="none"')
-        return self.map(
-            "sub", self.map("mul", self.map("rsub", target, 1), x), self.map("log_sigmoid_forward", x)
-        )
+        linear_term = self.map("mul", self.map("rsub", target, 1), x)
+        return self.map("sub", linear_term, self.map("log_sigmoid_forward", x))
 
     def prelu(self, x: Tensor, slope: Tensor) -> Tensor:
         return self.map("where", self.map("gt", x | DETACHED, 0), x, self.map("mul", x, slope))

@@ -58,17 +58,10 @@ def _passes_check(call: StackCall, backward: bool) -> bool:
     tensors = [(x.dtype, x.requires_grad) for x in (data, *(call.hx or ()))]
     weights = [(x.shape, x.dtype, x.requires_grad) for x in call.parameters()]
     modes = backward, torch.is_grad_enabled(), autocast_dtype(data.device), layout.packed is None
-    settings = (
-        call.mode,
-        len(call.layers),
-        call.decay,
-        call.bounds,
-        options.get("clip_mode"),
-        options.get("bptt_steps"),
-    )
-    return plans.remembered(
-        (*sizes, data.device, *tensors, *weights, modes, settings, *options), data.device, check
-    )
+    on_gradients = call.bounds, options.get("clip_mode"), options.get("bptt_steps")
+    settings = call.mode, len(call.layers), call.decay, *on_gradients
+    key = *sizes, data.device, *tensors, *weights, modes, settings, *options
+    return plans.remembered(key, data.device, check)
 
 
 def _timed_winner(call: StackCall) -> str | None:

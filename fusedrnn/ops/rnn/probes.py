@@ -54,11 +54,9 @@ def run(
     window, seen = slice(options.start, options.stop), list[Tensor]()
 
     def finish(grads: Sequence[Tensor], wanted: Collection[str]) -> dict[str, Any]:
-        live: Any = (
-            slice(None)
-            if flags is None
-            else (flags[0, window] & (SKIP | FROZEN) == 0).flatten().nonzero()[:, 0]
-        )
+        live: Any = slice(None)
+        if flags is not None:
+            live = (flags[0, window] & (SKIP | FROZEN) == 0).flatten().nonzero()[:, 0]
         input, *observed = seen
         by_direction = [
             *grads,

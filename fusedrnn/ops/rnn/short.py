@@ -253,9 +253,8 @@ def keep(
     step: Callable[..., list[Tensor]], states: Sequence[Tensor], frame: Tensor, owner: Any
 ) -> KeptCall | None:
     """Compile `step(states, frame)`, which returns the new states and one output, if that is possible."""
-    if requested() not in ("auto", "cpu") or any(
-        x.dtype != torch.float32 or not x.is_cpu for x in (frame, *states)
-    ):
+    all_fit = all(x.dtype == torch.float32 and x.is_cpu for x in (frame, *states))
+    if requested() not in ("auto", "cpu") or not all_fit:
         return None
 
     # The frame passes for one more state. The compiler would leave work on an input alone to PyTorch, to be

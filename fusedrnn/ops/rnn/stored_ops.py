@@ -21,9 +21,8 @@ def _lstm(input: Tensor, state: Tensor, cell: Tensor, *rest: Any) -> tuple[Tenso
         Parameters._make(None if x is None else x[d] for x in stacked) for d in range(len(weight_ih))
     ]
     given, (T, B, _) = LayerInputs((state, cell), input, (), state_mask, directions), input.shape
-    cut = ScanOptions._make(
-        [*options, from_argument(clip_threshold), from_argument(zeroing_threshold)]
-    ).within(T)
+    thresholds = from_argument(clip_threshold), from_argument(zeroing_threshold)
+    cut = ScanOptions._make([*options, *thresholds]).within(T)
     call = ScanCall(Layer.of("LSTM", given).text(), given.flat(), flags, T, B, cut, input.dtype, backend)
     state, cell, output = op.run_as_op(call, counts, keep and torch.is_grad_enabled())
     return output, state, cell, *(input.new_empty(0) for _ in range(3))

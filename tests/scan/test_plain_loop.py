@@ -93,6 +93,16 @@ def test_a_hook_may_change_a_stock_cells_state_in_place():
         assert_all_match([layer(input, h)[0], h], [expected, torch.ones(3, 5)])
 
 
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_mistake_that_needs_a_state_is_named_after_a_first_step_from_none(steps):
+    class Grows(nn.Module):
+        def forward(self, x, h):
+            return x if h is None else torch.cat([h, x], 1)
+
+    with not_described(), pytest.raises(ValueError, match="must keep its shape and dtype"):
+        fusedrnn.Recurrent(Grows())(torch.zeros(steps, 2, 3))
+
+
 def test_a_single_step_from_none_has_its_state_checked():
     class Counts(nn.Module):
         def forward(self, x, state):

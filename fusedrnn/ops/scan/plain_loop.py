@@ -41,16 +41,17 @@ def run(
     """The last state and the outputs.
 
     A step gets copies of its state, which it may change in place. One that is `known` does no such thing,
-    and checks its own arguments.
+    and checks its own arguments. Any other is trusted once it has been plainly right when given a state.
     """
     outputs: list[Any] = []
-    nested = False
-    for x in input.unbind():
+    nested, trusted = False, known
+    for x in (steps := input.unbind()):
         result = step(state if known else state.clone() if type(state) is Tensor else _copied(state), x)
-        if nested or not (known or outputs):  # a step that is plainly right at first is trusted from then on
+        if not trusted and (state is not None or x is steps[-1]):
             is_pair = type(result) is tuple and len(result) == 2 and type(result[1]) is Tensor
             if not (is_pair and _is_like(result[0], result[0] if state is None else state)):
                 result, nested = _checked(result, state), True
+            trusted = not nested
         state, output = result
         outputs.append(output)
     if not nested:

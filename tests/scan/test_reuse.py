@@ -291,3 +291,19 @@ def test_large_state_is_lowered_on_a_few_rows(monkeypatch, update, rows):
     with mock.patch.object(compiler, "_outcome", wraps=compiler._outcome) as lowered:
         check(update, B=7)
     assert sorted({call.args[0].specs[0].shape[0] for call in lowered.call_args_list}) == rows
+
+
+def test_lowering_on_a_few_rows_leaves_no_trace_in_the_cell(monkeypatch):
+    class Cell(torch.nn.Module):
+        def forward(self, x, h=None):
+            if h is None:
+                h = torch.zeros_like(x)
+            self.rows = torch.tensor(float(len(x)))
+            return h + x
+
+    monkeypatch.setattr(choice, "_MOST_LOWERED_ELEMENTS", 5)
+    cell = Cell()
+    cell.rows = torch.tensor(0.0)
+    with fusedrnn.use_backend("cpu"):
+        fusedrnn.Recurrent(cell)(torch.ones(5, 7, 3))
+    assert cell.rows == 7

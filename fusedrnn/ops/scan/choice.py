@@ -178,6 +178,7 @@ def _compile(call: StepCall) -> Compiled:
         raise call.recorded
     if not torch.compiler.is_compiling() and any(x.numel() > _MOST_LOWERED_ELEMENTS for x in call.states):
         # The whole batch then reuses the result, unless the step depends on B or closes over rows.
+        call = call._replace(recorded=None)  # a constant that the step stores must come from the real B
         with contextlib.suppress(Unsupported):
             if call.inputs[0].shape[1] > _ROWS_TO_LOWER:
                 _compile_record(*record_of(call.with_rows(_ROWS_TO_LOWER)), call.inputs[0].device)

@@ -154,6 +154,19 @@ def test_a_wide_integer_wraps_where_it_meets_a_narrow_one():
     assert got[1][:, 0, 0].tolist() == [True] * 3 + [False] * 3
 
 
+def test_a_python_integer_wraps_too():
+    arguments = lambda n, _: (n + 1, ((n > 2).int() * (2**32 + 3)).float()), torch.zeros(2, 3).int(), None
+    with pytest.warns(RuntimeWarning, match=re.escape("2^24")):
+        got = scan(*arguments, length=6)
+    assert got[1][:, 0, 0].tolist() == [0] * 3 + [3] * 3
+
+
+def test_a_narrow_input_does_not_limit_a_wide_state():
+    first, input = torch.full((2, 3), 300), torch.ones(6, 2, 3, dtype=torch.uint8)
+    with fusedrnn.use_backend("cpu"):
+        assert torch.equal(scan(lambda n, x: (n + x, n), first, input)[0], first + 6)
+
+
 @pytest.mark.parametrize("B", [2, 3])
 def test_a_sum_over_the_batch_has_no_rows_even_if_it_is_as_long_as_the_batch(B):
     with falling_back():
@@ -165,6 +178,34 @@ def test_a_sum_over_the_batch_has_no_rows_even_if_it_is_as_long_as_the_batch(B):
         )
     assert sums[3:].tolist() == [[B] * 3, [0] * 3]
     assert rows[3].tolist() == [1, 0, 0][:B]
+
+
+@pytest.mark.parametrize("B", [2, 4])
+@pytest.mark.parametrize("spelling", ["view", "slice", "stack", "labels"])
+def test_an_output_has_rows_even_if_the_step_has_its_batch_size_in_a_variable(spelling, B):
+    rows, labels = torch.arange(B), torch.zeros(B, dtype=torch.long)
+    output = {
+        "view": lambda h: h.view(B, -1),
+        "slice": lambda h: h[:B],
+        "stack": lambda h: torch.stack([h[k] for k in range(B)]),
+        "labels": lambda h: h[rows, labels],
+    }[spelling]
+    with fusedrnn.use_backend("reference"):
+        arguments = lambda h, x: (h, output(h)), torch.ones(B, 4), torch.ones(3, B, 4)
+        _, got = scan(*arguments, lengths=[3] + [1] * (B - 1))
+    assert got[2].view(B, -1)[:, 0].tolist() == [1] + [0] * (B - 1)
+
+
+@pytest.mark.parametrize("H", [3, 4])
+def test_an_assigned_mean_over_the_batch_is_left_as_it_is(H):
+    class Cell(torch.nn.Module):
+        def forward(self, x, h):
+            self.mean = h.mean(0)
+            return h + x
+
+    with falling_back():
+        fusedrnn.Recurrent(cell := Cell())(torch.ones(5, 3, H), torch.ones(3, H), lengths=[4, 1, 1])
+    assert cell.mean.tolist() == [3] * H
 
 
 def test_exported_program_checks_its_integers():

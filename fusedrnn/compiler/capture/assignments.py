@@ -71,10 +71,11 @@ class Assignments:
             results += [tensor] if known[id(tensor)] == len(results) else []
         return results
 
-    def have_rows(self, rows: int) -> bool:
-        """Whether some assigned tensors differ from step to step, and all of those are [rows, ...]."""
+    def have_rows(self, rows: int, states: int, rowless: set[int]) -> bool:
+        """Whether some assigned tensors vary, and all of those are [rows, ...] and no `rowless` output."""
         varying = [x for x in tensors_in(self._values()) if id(x) in self._places]
-        return bool(varying) and all(x.shape[:1] == (rows,) for x in varying)
+        by_chance = any(k - states in rowless for k in self._places.values())
+        return bool(varying) and not by_chance and all(x.shape[:1] == (rows,) for x in varying)
 
     def added_outputs(self) -> list[Tensor]:
         """Those of `added_to`, read from the objects themselves after the step has run for real."""

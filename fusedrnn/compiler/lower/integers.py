@@ -29,7 +29,7 @@ class _Op(NamedTuple):
     name: str
     operands: list[int | float]  # the address of a dummy, as an int, or else a bound, as a float
     result: int
-    limits: list[float]  # for each operand, the magnitude beyond which a cast to another's dtype wraps it
+    limits: list[float]  # for each operand, the magnitude beyond which a cast to the op's dtype wraps it
 
 
 class IntegerWork:
@@ -50,9 +50,9 @@ class IntegerWork:
         if name not in (*COMPARES, *_CHOOSES, "wrap", "add", "sub", "rsub", "mul", "add up", "pow"):
             raise Unsupported(f"uses aten.{name} on integers in a way that does not compile")
         operands = [memory_of(x) if holds_integers(x) else _bound(x) for x in arguments]
-        largest = [torch.iinfo(x.dtype).max if holds_integers(x) else 0 for x in (*arguments, result)]
-        narrowest = min(filter(None, largest), default=0)
-        limits = [narrowest if each > narrowest else math.inf for each in largest]
+        dtype = torch.result_type(*args[:2]) if name in COMPARES else result.dtype
+        limit = math.inf if has_gradients(dtype) or dtype == torch.bool else torch.iinfo(dtype).max
+        limits = [math.inf if getattr(x, "dtype", None) == dtype else limit for x in arguments]
         self._ops.append(_Op(name, operands, memory_of(result), limits))
 
     def keep(self, tensor: Tensor) -> None:

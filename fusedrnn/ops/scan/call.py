@@ -12,6 +12,7 @@ from fusedrnn import torch_compat
 from fusedrnn.compiler.capture.calls import reached_from
 from fusedrnn.compiler.capture.signatures import has_gradients
 from fusedrnn.compiler.errors import Unsupported
+from fusedrnn.compiler.lower.integers import holds_integers
 from fusedrnn.ops import options
 from fusedrnn.ops.limits import GradScale, autocast_dtype, threshold_scale
 from fusedrnn.ops.onnx import export as onnx_export
@@ -196,13 +197,14 @@ def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:
 
 def _run_as_loop(call: StepCall, counts: Tensor | None) -> list[Tensor]:
     """The loop runs the step on padding too. So what the step assigns is kept, as a compiled step's is."""
-    arguments, rowless = (call.states, call.inputs, call.flags, call.options, counts), list[int]()
+    arguments, rowless = (call.states, call.inputs, call.flags, call.options, counts), set[int]()
     if call.flags is not None and torch_compat.runs_eagerly():
         rowless = _rowless_outputs(call)
         if call.recorded is None:
             with contextlib.suppress(Unsupported):
                 scan_choice.record_of(call)
-        if (assignments := call.step.assignments).have_rows(call.inputs[0].shape[1]):
+        assignments = call.step.assignments
+        if assignments.have_rows(call.inputs[0].shape[1], len(call.states), rowless):
             results = reference.scan(
                 lambda *x: call.step(*x) + assignments.added_outputs(), *arguments, rowless=rowless
             )
@@ -210,17 +212,24 @@ def _run_as_loop(call: StepCall, counts: Tensor | None) -> list[Tensor]:
     return reference.scan(call.step, *arguments, lambda: call.step.state.size, rowless=rowless)
 
 
-def _rowless_outputs(call: StepCall) -> list[int]:
-    """A first axis may be as long as B by chance. A record with one more row shows whether it follows B."""
-    if (rows := call.inputs[0].shape[1]) < 2 or torch.compiler.is_compiling():
-        return []
-    other = call.with_rows(rows + 1)
-    try:
-        traced, _ = scan_choice.record_of(other)
-    except Unsupported:
-        return []
-    # A constant that is as long as B may well be a value for each row.
-    given = [*call.states, *(x[0] for x in call.inputs)]
-    from_rows = reached_from((k for k, x in enumerate(given) if x.dim()), traced.calls)
-    outputs = enumerate(traced.results[len(call.states) or other.step.state.size :])
-    return [k for k, x in outputs if x in from_rows and traced.specs[x].shape[:1] == (rows,)]
+def _rowless_outputs(call: StepCall) -> set[int]:
+    """A first axis may be as long as B by chance. Such an output keeps its shape when B changes.
+
+    B must change both ways, since a step that has its B in a variable may write `h[:B]` or `h.view(B, -1)`.
+    """
+    rows = call.inputs[0].shape[1]
+    if rows > 1 and not (isinstance(call.recorded, Unsupported) or torch.compiler.is_compiling()):
+        with contextlib.suppress(Unsupported):
+            if found := _outputs_as_long_as(rows, call.with_rows(rows + 1)):
+                return {k for k, _ in found & _outputs_as_long_as(rows, call.with_rows(rows - 1))}
+    return set()
+
+
+def _outputs_as_long_as(rows: int, call: StepCall) -> set[tuple[int, tuple[int, ...]]]:
+    """The place and shape of each, but for constants and what indices pick, which may well have rows."""
+    traced, closed_over = scan_choice.record_of(call)
+    as_long = {k for k, spec in enumerate(traced.specs) if spec.shape[:1] == (rows,)}
+    batched = (k for k in range(traced.states + traced.inputs) if traced.specs[k].shape)
+    indices = {k for k, x in zip(traced.closed_over, closed_over, strict=True) if holds_integers(x)}
+    found = (as_long & reached_from(batched, traced.calls)) - reached_from(as_long & indices, traced.calls)
+    return {(k, traced.specs[x].shape) for k, x in enumerate(traced.results[traced.states :]) if x in found}

@@ -78,6 +78,7 @@ def requested() -> str:
     if _forced.name:
         return _forced.name
     # For a name that is not set, `os.environ.get` raises and catches an exception: a tenth of a short call.
+    # Dynamo must not see `_data`: it would guard its length, and compile again for any new variable.
     if not torch.compiler.is_dynamo_compiling() and _KEY not in getattr(os.environ, "_data", [_KEY]):
         return "auto"
     return _checked(os.environ.get(_VARIABLE) or "auto", _VARIABLE)

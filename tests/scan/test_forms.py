@@ -2,6 +2,7 @@
 
 import collections
 import re
+import warnings
 
 import pytest
 import torch
@@ -194,6 +195,17 @@ def test_an_output_has_rows_even_if_the_step_has_its_batch_size_in_a_variable(sp
         arguments = lambda h, x: (h, output(h)), torch.ones(B, 4), torch.ones(3, B, 4)
         _, got = scan(*arguments, lengths=[3] + [1] * (B - 1))
     assert got[2].view(B, -1)[:, 0].tolist() == [1] + [0] * (B - 1)
+
+
+def test_trying_other_batch_sizes_warns_of_nothing():
+    def step(h, x):
+        return h, torch.nn.functional.mse_loss(h, target)
+
+    target = torch.zeros(3, 5)
+    with falling_back():
+        filters = [*warnings.filters]
+        scan(step, torch.ones(3, 5), torch.ones(4, 3, 5), lengths=[4, 2, 1])
+        assert warnings.filters == filters
 
 
 @pytest.mark.parametrize("H", [3, 4])

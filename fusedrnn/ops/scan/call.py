@@ -2,8 +2,9 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -218,11 +219,18 @@ def _rowless_outputs(call: StepCall) -> set[int]:
     B must change both ways, since a step that has its B in a variable may write `h[:B]` or `h.view(B, -1)`.
     """
     rows = call.inputs[0].shape[1]
-    if rows > 1 and not (isinstance(call.recorded, Unsupported) or torch.compiler.is_compiling()):
-        with contextlib.suppress(Unsupported):
-            if found := _outputs_as_long_as(rows, call.with_rows(rows + 1)):
-                return {k for k, _ in found & _outputs_as_long_as(rows, call.with_rows(rows - 1))}
-    return set()
+    if rows < 2 or isinstance(call.recorded, Unsupported) or torch.compiler.is_compiling():
+        return set()
+    # PyTorch may warn of sizes that the user never gave. `catch_warnings` is not safe among threads.
+    (filters := cast(list[Any], warnings.filters)).insert(0, quiet := ("ignore", None, UserWarning, None, 0))
+    try:
+        found = _outputs_as_long_as(rows, call.with_rows(rows + 1))
+        return {k for k, _ in found and found & _outputs_as_long_as(rows, call.with_rows(rows - 1))}
+    except Unsupported:
+        return set()
+    finally:
+        with contextlib.suppress(ValueError):  # another thread has reset the filters
+            filters.remove(quiet)
 
 
 def _outputs_as_long_as(rows: int, call: StepCall) -> set[tuple[int, tuple[int, ...]]]:

@@ -72,6 +72,18 @@ def test_rows_of_a_matrix_are_reduced_together(op):
     assert_compiles_and_matches("cpu", make)
 
 
+@pytest.mark.parametrize("size", [3, 35])
+def test_a_gradient_with_an_infinite_factor_is_infinite_whatever_the_lanes_in_use(size):
+    def step(h, x):
+        h = h / 2 + (h + x[0][:, :, None]) * x[1][:, :, None]
+        return h, h.sum(1)
+
+    shift, scale = torch.ones(1, 1, 3, requires_grad=True), torch.tensor([[[torch.inf, -torch.inf, 2]]])
+    with running_on("cpu"):
+        scan(step, torch.ones(1, 3, size), (shift, scale))[0].sum().backward()
+    assert torch.equal(shift.grad, size * scale)
+
+
 def test_the_replay_works_out_the_gradient_that_needs_none_from_later_steps():
     with loops_that_run() as ran:
         assert_compiles_and_matches("cpu", sized("mamba", I=7, H=9))

@@ -171,7 +171,9 @@ class Nest:
 
     def _terms_and_factor(self, store: Store) -> tuple[int, int | None]:
         """The value that a store adds up. A gradient's factor that all its terms share is applied last."""
-        if self.is_gradient[store.value] and store.mode != "max":
+        # An infinite factor would make NaN of the zero in a lane that has no terms.
+        has_idle_lanes = self.work.shape[self.lanes] % LANES and not store.strides[self.lanes]
+        if self.is_gradient[store.value] and store.mode != "max" and not has_idle_lanes:
             for terms, factor in itertools.permutations(self._factors(store.value), 2):
                 if self.axes[factor] <= _axes_of(store):
                     return terms, factor

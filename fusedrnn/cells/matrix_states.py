@@ -81,9 +81,8 @@ def selective_scan(
 def _time_first(x: Tensor) -> Tensor:
     """From [B, groups, C, T] to [T, B, groups, C]. A CPU transposes a few channels at a time much faster."""
     if x.is_cpu and x.stride(3) == 1 and x.shape[2] % _TILE == 0 and not torch.compiler.is_compiling():
-        return (
-            x.unflatten(2, (x.shape[2] // _TILE, _TILE)).mT.contiguous().movedim(3, 0).flatten(3).contiguous()
-        )
+        tiles = x.unflatten(2, (x.shape[2] // _TILE, _TILE)).mT.contiguous()
+        return tiles.movedim(3, 0).flatten(3).contiguous()
     return x.movedim(3, 0).contiguous()
 
 

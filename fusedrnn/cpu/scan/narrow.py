@@ -50,9 +50,8 @@ def run_narrow(loop: Loop, direction: Direction, steps: int, rows: int, masks: i
     for size, first, count in ((LANES, 0, rows // LANES), (1, rows - rows % LANES, rows % LANES)):
         if threads := min(count, 1 + steps * count * size // _TOKENS_PER_THREAD):
             key, turn = (loop.digest, size, masks), max(_STEPS_IN_A_ROUND // count, _SHORTEST_TURN)
-            time = array.array(
-                "q", (steps, turn, steps - 1, -1) if direction.reverse else (steps, turn, 0, 1)
-            )
+            order = (steps - 1, -1) if direction.reverse else (0, 1)
+            time = array.array("q", (steps, turn, *order))
             code = _code.get(key) or _code.setdefault(key, _compile(loop, size, masks))
             pointers = code.address("blocks"), table.buffer_info()[0], time.buffer_info()[0]
             narrow.start([*pointers, first, count, rows], threads)

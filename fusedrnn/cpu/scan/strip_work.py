@@ -201,10 +201,8 @@ class _Strip:
 
     def _crossed(self, store: Store) -> list[Any]:
         """Where this strip lies along each axis on which other strips have terms for the same columns."""
-        is_step = self.kinds.get(store.buffer) == "step"
-        return [
-            first for first, stride in zip(self.firsts, store.strides, strict=False) if is_step and not stride
-        ]
+        crossed = [first for first, stride in zip(self.firsts, store.strides, strict=False) if not stride]
+        return crossed if self.kinds.get(store.buffer) == "step" else []
 
     def _copy(self, carry: int, tensor: Any, half: Any, inward: bool, t: Any = None) -> None:
         """Copy between a row of a tensor, and the half of a carry that the next step reads."""
@@ -249,11 +247,9 @@ class _Strip:
                     self._run(local, t, b.and_(b.add(half, taken), I64(1)))
 
     def _passes(self, stages: Sequence[Stage]) -> _Passes:
-        passes = (work for stage in stages for work in stage.passes)
-        saved = self.in_place.values()
-        needed = (
-            replace(work, stores=tuple(x for x in work.stores if x.buffer not in saved)) for work in passes
-        )
+        """A carry that lives in its replayed buffer needs no store to copy it there."""
+        passes, saved = (work for stage in stages for work in stage.passes), self.in_place.values()
+        needed = (replace(p, stores=tuple(x for x in p.stores if x.buffer not in saved)) for p in passes)
         return [(work, self._local(work)) for work in needed if work.stores]
 
     def emit(self) -> int:

@@ -185,12 +185,9 @@ def has_forward_hooks(module: nn.Module) -> tuple[bool, bool]:
 def bare_call(module: nn.Module) -> Callable[..., Any]:
     """The module's `forward` if calling the module would do nothing else, and otherwise the module."""
     every = nn.modules.module
-    if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    ):
+    if module._forward_hooks or module._forward_pre_hooks:
+        return module
+    if module._backward_hooks or module._backward_pre_hooks:
         return module
     if every._global_forward_hooks or every._global_forward_pre_hooks:
         return module
@@ -328,13 +325,8 @@ def flatten_for_cudnn_(weights: list[Tensor], mode: str, gates: int, layers: int
     weight_ih, weight_hh, *_ = weights
     each = len(weights) // (layers * directions)  # two weights, perhaps two biases, and perhaps weight_hr
     hidden_size, proj_size = len(weight_hh) // gates, weight_hh.shape[1] if each % 2 else 0
-    sizes = (
-        weight_ih.shape[1],
-        torch.backends.cudnn.rnn.get_cudnn_mode(mode),
-        hidden_size,
-        proj_size,
-        layers,
-    )
+    code = torch.backends.cudnn.rnn.get_cudnn_mode(mode)
+    sizes = weight_ih.shape[1], code, hidden_size, proj_size, layers
     with torch.cuda.device_of(weight_ih):
         _flatten_cudnn_weights(weights, each, *sizes, False, directions == 2)
 

@@ -182,9 +182,8 @@ class _Starts:
             before = F.pad(live, (0, 0, 0, 1))[1:] if self.reverse else F.pad(live, (0, 0, 1, 0))[:-1]
             self.start = self.start | (live & ~before)
         self.go_on = live & ~self.start
-        self.readable = torch_compat.runs_eagerly() and not (
-            torch.compiler.is_compiling() or gpu.capturing(zeros.device)
-        )
+        is_recorded = torch.compiler.is_compiling() or gpu.capturing(zeros.device)
+        self.readable = torch_compat.runs_eagerly() and not is_recorded
 
     def told(self, call: StepCall, function: Function) -> StepCall:
         """The call with another step, which gets `Inputs`."""

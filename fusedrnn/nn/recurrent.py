@@ -192,9 +192,8 @@ class Recurrent(CountsClipping):
         self, input: Any, hx: Any, lengths: Lengths, reset: Tensor | None, grad_window: GradWindow
     ) -> StepCall:
         layout = self._layout(input, lengths, reset)
-        return self._call(
-            layout, None if hx is None else _batched_state(hx, layout), lengths, reset, grad_window
-        )
+        hx = None if hx is None else _batched_state(hx, layout)
+        return self._call(layout, hx, lengths, reset, grad_window)
 
     def _call(
         self,

@@ -60,9 +60,8 @@ class Layer(NamedTuple):
 
     @staticmethod
     def of(mode: str, given: LayerInputs) -> "Layer":
-        names = tuple(
-            [k for k, x in zip(Parameters._fields, given.parameters[0], strict=True) if x is not None]
-        )
+        pairs = zip(Parameters._fields, given.parameters[0], strict=True)
+        names = tuple([name for name, x in pairs if x is not None])
         return Layer(mode, len(given.parameters), len(given.probes), given.state_mask is not None, names)
 
     def text(self) -> str:
@@ -77,9 +76,8 @@ class Layer(NamedTuple):
         for pick in _pickers(self.parameters, first, len(flat)):
             parameters.append(Parameters._make(pick(padded)))
         probes = flat[states + 1 : states + 1 + self.probes]
-        return LayerInputs(
-            flat[:states], flat[states], probes, flat[first - 1] if self.masked else None, parameters
-        )
+        state_mask = flat[first - 1] if self.masked else None
+        return LayerInputs(flat[:states], flat[states], probes, state_mask, parameters)
 
 
 @functools.cache
@@ -171,9 +169,8 @@ def joined(results: Sequence[Sequence[Tensor]], states: int, outputs: int) -> li
     """The results of a call, from those of `ScanCall.by_direction`."""
     if len(results) == 1:
         return list(results[0])
-    whole = [
-        torch.cat([each[k] for each in results], 0 if k < states else 2) for k in range(states + outputs)
-    ]
+    axes = [0] * states + [2] * outputs
+    whole = [torch.cat([each[k] for each in results], axis) for k, axis in enumerate(axes)]
     return whole + [x for each in results for x in each[states + outputs :]]
 
 

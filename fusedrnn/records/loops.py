@@ -224,9 +224,8 @@ class Loop:
     def narrow(self) -> bool:
         """Whether it is small, and has no product and no pass that fills a vector of eight floats."""
         widths = [work.width for work in self.passes for _ in work.values]
-        return (
-            self.plain and not any(x.products for x in self.stages) and max(widths) < 8 and sum(widths) < 2000
-        )
+        multiplies = any(stage.products for stage in self.stages)
+        return self.plain and not multiplies and max(widths) < 8 and sum(widths) < 2000
 
     @functools.cached_property
     def digest(self) -> str:

@@ -57,10 +57,8 @@ def scan(
         clipped = list(JointClipFunction.apply(*clipper, *floats))
         ties.extend(clipped)
         results = [clipped.pop(0) if _floats([x]) else x for x in tensors]
-        return [
-            torch.complex(*y.unbind(-1)) if x.is_complex() else y
-            for x, y in zip(tensors, results, strict=True)
-        ]
+        pairs = zip(tensors, results, strict=True)
+        return [torch.complex(*y.unbind(-1)) if x.is_complex() else y for x, y in pairs]
 
     outputs: list[Sequence[Tensor]] = [()] * T
     attached = {k for k, x in enumerate(states) if x.requires_grad and flags is not None}  # among the results
@@ -100,12 +98,8 @@ def scan(
     # that a backward pass may follow whatever the window.
     zero = tie(ties)
     # `requires_grad` says nothing under a transform, nor of the tensors that a stored program will get.
-    if (
-        not attached
-        or torch_compat.under_transform()
-        or torch.compiler.is_exporting()
-        or torch.jit.is_tracing()
-    ):
+    is_stored = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    if not attached or is_stored or torch_compat.under_transform():
         attached = {k for k, x in enumerate(results) if _floats([x])}
     return [x + zero if k in attached else x.detach() for k, x in enumerate(results)]
 

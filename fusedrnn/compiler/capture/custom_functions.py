@@ -66,9 +66,8 @@ def _function_call(recorder: Recorder, node: Any, outputs: dict[int, Tensor], li
             x for x in node.saved_tensors if x is not None and x.grad_fn is node and x.output_nr in outputs
         )
         same = {recorder.number_of(x): recorder.number_of(outputs[x.output_nr]) for x in saved}
-    backward = tuple(
-        call._replace(inputs=tuple(same.get(k, k) for k in call.inputs)) for call in recorder.calls
-    )
+    calls = (call._replace(inputs=tuple(same.get(k, k) for k in call.inputs)) for call in recorder.calls)
+    backward = tuple(calls)
     recorder.calls = forward
 
     returned = returned if isinstance(returned, tuple) else (returned,)

@@ -94,9 +94,8 @@ class _Match:
             self.zeros.update(map(id, results))
             return True
         if not signature.mutated:  # no harm is done unless a later call uses it, and that one has no twin
-            self.spare.update(
-                id(x) for x, y in zip(results, signature.outputs, strict=False) if y.aliases is None
-            )
+            pairs = zip(results, signature.outputs, strict=False)
+            self.spare.update(id(x) for x, output in pairs if output.aliases is None)
             return self.varying is not None  # in a Python loop, the call may be part of a side effect
         if signature.name != "zero_":
             self.zeros.clear()

@@ -177,13 +177,8 @@ class Recorder(TorchFunctionMode):
         A new one requires a gradient even under the step's own `no_grad`, since a change in place may give it
         one later. Autograd would otherwise make no node for a custom Function of it.
         """
-        kind = self.is_symbolic or (
-            spec,
-            self.device,
-            self.differentiable,
-            number is None,
-            torch.is_inference_mode_enabled(),
-        )
+        setting = self.device, self.differentiable, torch.is_inference_mode_enabled()
+        kind = self.is_symbolic or (spec, number is None, setting)
         try:
             tensor = _spares[kind].pop()
         except (KeyError, IndexError):
@@ -364,9 +359,8 @@ class Recorder(TorchFunctionMode):
                 for spec, aliases, is_argument in signature.outputs
             ]
             result, outputs = filled(signature.result, iter(results)), tuple(map(self.number_of, results))
-        self.calls.append(
-            Call(signature, tuple(inputs), outputs, torch.is_grad_enabled(), self.line, len(self.numbers))
-        )
+        call = Call(signature, tuple(inputs), outputs, torch.is_grad_enabled(), self.line, len(self.numbers))
+        self.calls.append(call)
         self.numbers += signature.numbers
         return result
 
@@ -389,9 +383,8 @@ class Recorder(TorchFunctionMode):
     def replace(self, target: Tensor, owner: int) -> Placeholder:
         """From now on, a placeholder stands for this real tensor, which a noted call is about to change."""
         original = target if target.requires_grad else target.detach()
-        copy = self.replaced[id(target)] = self.note(
-            *self.signature_of(per_step_copy, (original,), {}, self.spec_of)
-        )
+        signature, tensors = self.signature_of(per_step_copy, (original,), {}, self.spec_of)
+        copy = self.replaced[id(target)] = self.note(signature, tensors)
         self.outdated.update(key for key, other in self.owners.items() if other == owner)
         if copy.requires_grad:  # the step still holds `target`, and may pass it to a custom Function
             target.requires_grad_()
@@ -406,9 +399,8 @@ class Recorder(TorchFunctionMode):
         self.line = users_line(caller)
         if op is torch.ops.aten.detach.default:
             # Without a state it may be `Variable(zeros)`, which the history must show even under `no_grad`.
-            if (self.state_count and not torch.is_grad_enabled()) or caller.f_code.co_filename.startswith(
-                LIBRARY_FOLDERS
-            ):
+            in_library = caller.f_code.co_filename.startswith(LIBRARY_FOLDERS)
+            if in_library or (self.state_count and not torch.is_grad_enabled()):
                 return self.placeholder(args[0].spec, args[0].number)
             with torch_compat.without_torch_function():
                 return self.run_or_note(Tensor.detach, args[:1], {})
@@ -448,9 +440,8 @@ class Listener(TorchFunctionMode):
             versions = [*map(torch_compat.version_of, tensors)]
         result, is_constant = function(*args, **arguments[1]), False
         with torch_compat.without_torch_function():
-            signature.mutated = [
-                k for k, x in enumerate(tensors) if torch_compat.version_of(x) != versions[k]
-            ]
+            later = map(torch_compat.version_of, tensors)
+            signature.mutated = [k for k, version in enumerate(later) if version != versions[k]]
         if varying is not None:
             read = (x for k, x in enumerate(tensors) if k != _LIKE_ARGUMENT.get(function))
             is_constant = varying.isdisjoint(map(id, read)) and not _DRAWS.search(signature.name)

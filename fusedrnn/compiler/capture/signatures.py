@@ -92,9 +92,7 @@ class Signature:
     @functools.cached_property
     def needs_checks(self) -> bool:
         """Whether there may be a reason not to note it."""
-        return bool(
-            self.name == "__set__" or self.reads_values or self.error or self.multiplies or self.mutated
-        )
+        return any([self.name == "__set__", self.reads_values, self.error, self.multiplies, self.mutated])
 
     @functools.cached_property
     def gives_one_tensor(self) -> bool:
@@ -325,9 +323,7 @@ def _note_results(signature: Signature, dummies: list[Tensor], result: Any) -> N
     elif signature.name == "tensor_split":  # it reads a tensor of indices without calling an op
         signature.reads_values = len(dummies) > 1
     elif signature.name == "one_hot":  # it reads its input to check it, or to count the classes
-        signature.reads_values = all(
-            type(leaf) is not int or leaf < 0 for leaf in leaves(signature.arguments)
-        )
+        signature.reads_values = all(x < 0 for x in leaves(signature.arguments) if type(x) is int)
     for output in tensors_in(result):
         if output.layout != torch.strided:
             signature.error = f"{signature.name} gives a sparse tensor"

@@ -72,9 +72,7 @@ def schedule_backward(forward: Forward, variant: BackwardVariant) -> Backward:
     stored: dict[tuple[Row, bool], Source] = {}
 
     def learnt(row: Row, value: Callable[[Expr], Expr] = value) -> Row:
-        return tuple(
-            piece if ex.is_constant(piece, 0) else masking.where(masks.LEARNS, value(piece)) for piece in row
-        )
+        return tuple(x if ex.is_constant(x, 0) else masking.where(masks.LEARNS, value(x)) for x in row)
 
     def store(row: Row, each_step: bool, value: Callable[[Expr], Expr] = value) -> Source:
         """Have the loop write a gradient at each step, or else add it up over the steps."""
@@ -89,10 +87,8 @@ def schedule_backward(forward: Forward, variant: BackwardVariant) -> Backward:
         replayed = write_step(loop, graph, forward.saved.rows, masks.Masking(forward.masked), "replay")
         # A gradient that needs none from later steps is cheapest here, where the new state is at hand.
         for each in graph.gradients:
-            carried = ex.derived_from(
-                each.row, lambda x: isinstance(x, Load) and x.source.role == "grad_state"
-            )
-            if not (carried or product_after(graph, each)):
+            roles = {x.source.role for x in ex.in_order(each.row) if isinstance(x, Load)}
+            if "grad_state" not in roles and not product_after(graph, each):
                 store(each.row, graph.inputs[each.input].kind == "step", replayed)
         loop.end_replay()
     for index, row in enumerate(graph.grad_states):
@@ -118,6 +114,5 @@ def schedule_backward(forward: Forward, variant: BackwardVariant) -> Backward:
     for_products = {source for (_, each_step), source in stored.items() if each_step}
     for_products -= {term.value for term in terms if term.matrix is None}
     bound = loop.build(forward.loop.loop.strips is not None, kept)
-    return Backward(
-        graph, buffers, bound, terms, matrix_terms, forward.saved.only_for_products | for_products
-    )
+    for_products |= forward.saved.only_for_products
+    return Backward(graph, buffers, bound, terms, matrix_terms, frozenset(for_products))

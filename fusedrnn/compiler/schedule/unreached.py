@@ -80,10 +80,8 @@ def without_unreached(graph: Graph, dead: Results, idle: Results) -> Graph:
         if isinstance(expr, ex.Load):
             return ex.constant(0, expr.width) if origins[expr] <= dead else expr
         operands = tuple(map(pruned, expr.operands))
-        zero = [
-            ex.is_constant(new, 0) and bool(origins[old])
-            for old, new in zip(expr.operands, operands, strict=True)
-        ]
+        pairs = zip(expr.operands, operands, strict=True)
+        zero = [ex.is_constant(new, 0) and bool(origins[old]) for old, new in pairs]
         op = expr.op if isinstance(expr, ex.Apply) else None
         if op in ("mul", "div"):
             side = 0 if op == "div" or origins[expr.operands[0]] else 1

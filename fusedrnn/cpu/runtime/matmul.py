@@ -151,9 +151,8 @@ def _multiply_many_rows(
                 for slab in range(slabs):
                     packed = at(buffers.packed, (slab * panels + panel) * plan.packed_slab * PANEL)
                     k = first_k + slab * plan.slab
-                    _multiply_slab(
-                        plan, buffers, left, strips, block_row * _BLOCK_ROWS, k, packed, columns, N
-                    )
+                    top = block_row * _BLOCK_ROWS
+                    _multiply_slab(plan, buffers, left, strips, top, k, packed, columns, N)
             barrier(group)
 
 

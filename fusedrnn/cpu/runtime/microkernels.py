@@ -81,9 +81,8 @@ def _emit_any_tile(b: Any, strip: bool, paired: bool) -> None:
         if height < ROWS:
             fits = b.icmp_signed("==", rows, I64(height))
         else:
-            fits = (
-                b.icmp_signed("<=", columns, I64(vectors * LANES)) if vectors < VECTORS else cgutils.true_bit
-            )
+            is_widest = vectors == VECTORS
+            fits = cgutils.true_bit if is_widest else b.icmp_signed("<=", columns, I64(vectors * LANES))
         with b.if_then(fits):
             b.call(tile, b.function.args)
             b.ret_void()

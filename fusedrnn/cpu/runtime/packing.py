@@ -112,7 +112,6 @@ def pack_strips(
                 row = strip * STRIP + r
                 values = load(matrix.data, source + row, rows - row)
                 if matrix.paired:
-                    values = pair(
-                        values, load(matrix.data, following + row, rows - row if k + 1 < depth else 0)
-                    )
+                    second = load(matrix.data, following + row, rows - row if k + 1 < depth else 0)
+                    values = pair(values, second)
                 store(out, strip * stride + r, LANES, values)

@@ -28,12 +28,11 @@ def given(_: Any, pointer: Any) -> Any:
 def _pointer_to(element: Any) -> Any:
     """An intrinsic that turns an address into a pointer."""
     kind = types.CPointer(element)
-    return intrinsic(
-        lambda _, address: (
-            kind(types.int64),
-            lambda c, b, s, args: b.inttoptr(args[0], c.get_value_type(kind)),
-        )
-    )
+
+    def emit(context: Any, b: Any, _: Any, args: Any) -> Any:
+        return b.inttoptr(args[0], context.get_value_type(kind))
+
+    return intrinsic(lambda _, address: (kind(types.int64), emit))
 
 
 floats_at, doubles_at, longs_at = map(_pointer_to, (types.float32, types.float64, types.int64))

@@ -183,9 +183,8 @@ def _emit_clamp(b: Any, x: Any, limit: Any) -> Any:
 
 
 def _emit_flush(b: Any, x: Any) -> Any:
-    return b.select(
-        b.fcmp_ordered("<", emit_call(b, "fabs", x), vector_constant(2.0**-100)), vector_constant(0), x
-    )
+    is_tiny = b.fcmp_ordered("<", emit_call(b, "fabs", x), vector_constant(2.0**-100))
+    return b.select(is_tiny, vector_constant(0), x)
 
 
 def _as_vectors(context: Any, b: Any, signature: Any, args: Any) -> list[Any]:
@@ -265,9 +264,8 @@ def transpose_block(_: Any, source: Any, source_stride: Any, target: Any, target
         rows = [b.load(emit_address(b, args[0], b.mul(args[1], I64(i))), align=4) for i in range(LANES)]
         step = LANES
         while step := step // 2:
-            rows = [
-                emit_exchange(b, rows[i & ~step], rows[i | step], step)[bool(i & step)] for i in range(LANES)
-            ]
+            pairs = (emit_exchange(b, rows[i & ~step], rows[i | step], step) for i in range(LANES))
+            rows = [pair[bool(i & step)] for i, pair in enumerate(pairs)]
         for i, row in enumerate(rows):
             b.store(row, emit_address(b, args[2], b.mul(args[3], I64(i))), align=4)
 

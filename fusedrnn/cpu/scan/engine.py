@@ -59,9 +59,7 @@ class EngineArgs(NamedTuple):
     products: int
     carries: int
     written: int
-    masks: (
-        int  # the index of the masks' address, which may be null. A row has ended where its first mask is 0
-    )
+    masks: int  # the index of their address, which may be null. A row has ended where its first mask is 0
     masks_stride: int
     visits: int  # the index of the address of scratch memory, [threads, visits_stride]
     visits_stride: int
@@ -87,9 +85,8 @@ def call_stage(_: Any, function: Any, addresses: Any, visits: Any, count: Any, h
 @device_function
 def _matrix(args: EngineArgs, product: Longs) -> Matrix:
     data, depth, width = floats_at(args.addresses[product[_MATRIX]]), product[_DEPTH], product[_WIDTH]
-    return Matrix(
-        data, depth, width, product[_DEPTH_STRIDE], product[_WIDTH_STRIDE], longs_at(0), args.paired
-    )
+    depth_stride, width_stride = product[_DEPTH_STRIDE], product[_WIDTH_STRIDE]
+    return Matrix(data, depth, width, depth_stride, width_stride, longs_at(0), args.paired)
 
 
 @device_function
@@ -163,12 +160,8 @@ def _list_visits(
             for number in range(args.carries):
                 carry = at(carries, number * CARRY_FIELDS)
                 width, halves = carry[_CARRY_WIDTH], floats_at(args.addresses[carry[_CARRY]])
-                _copy(
-                    halves,
-                    (step % 2 * rows + row) * width,
-                    at(halves, ((1 - step % 2) * rows + row) * width),
-                    width,
-                )
+                read, written = step % 2 * rows + row, (1 - step % 2) * rows + row
+                _copy(halves, read * width, at(halves, written * width), width)
             for number in range(args.written if exists else 0):
                 buffer = at(carries, args.carries * CARRY_FIELDS + number * WRITTEN_FIELDS)
                 target = at(floats_at(args.addresses[buffer[_WRITTEN]]), token * buffer[_WRITTEN_STRIDE])

@@ -109,9 +109,8 @@ class Launch:
             place, depth, width, *matrix_strides = matrices[product.matrix]
             packed = self._scratch(packed_size(depth, width, self._threads)) if shape.packing.ahead else None
             self._table.extend((index_of(place), depth, width, *matrix_strides, index_of(packed)))
-            self._table.extend(
-                (product.operand, strides[product.operand], product.result, strides[product.result])
-            )
+            for index in (product.operand, product.result):
+                self._table.extend((index, strides[index]))
         for carry, initial, final in ends:
             self._table.extend((carry, index_of(initial), index_of(final), strides[carry]))
         written = {x.buffer for work in passes for x in work.stores if loop.buffers[x.buffer].kind == "step"}
@@ -160,12 +159,8 @@ class Launch:
             starts = [*tensors, own_scratch, 0]
             addresses.extend([starts[tensor] + offset for tensor, offset in self._places])
             own_scratch += self._scratch_floats * _FLOAT_BYTES
-        values = [
-            addresses.buffer_info()[0],
-            self._arguments.reverse,
-            self._steps_taken,
-            *self._arguments[3:],
-        ]
+        values = [addresses.buffer_info()[0], self._arguments.reverse, self._steps_taken]
+        values += self._arguments[3:]
         engine.start(values, self._threads, len(directions), self._moves)
         self._steps_taken += self._arguments.length
         if self._scratch_floats <= _MOST_KEPT_FLOATS:
@@ -180,9 +175,8 @@ class Launch:
         scratch, notes = floats(self._scratch_floats), array.array("q", [0] * NOTES)
         starts = [*tensors, scratch.data_ptr(), 0]
         addresses = array.array("q", [starts[tensor] + offset for tensor, offset in self._places])
-        arguments = self._arguments._replace(
-            addresses=addresses.buffer_info()[0], notes=notes.buffer_info()[0]
-        )
+        places = {"addresses": addresses.buffer_info()[0], "notes": notes.buffer_info()[0]}
+        arguments = self._arguments._replace(**places)
 
         def prepare(steps: int) -> Prepared:
             run, kept_alive = engine.prepare([*arguments._replace(T=steps, length=steps)], self._threads)
@@ -225,9 +219,8 @@ def run_loops(
     strides = tuple([x.tensor.shape[-1] if isinstance(x, Columns) else 0 for x in first.tensors])
     layouts = tuple([(*x.shape, *x.stride()) for x in matrices[0]])
     packing = packing_for(windows.length if windows else steps, bfloat16)
-    shape = Shape(
-        steps, rows, first.reverse, packing, torch.get_num_threads(), len(directions), masks, windows
-    )
+    threads = torch.get_num_threads()
+    shape = Shape(steps, rows, first.reverse, packing, threads, len(directions), masks, windows)
     _launch(loop, strides, layouts, shape)(*addresses)
 
 

@@ -78,9 +78,8 @@ def _compile(loop: Loop, rows: int, masks: int | None) -> Library:
 
         def pointer(access: Access) -> Any:
             place = token if buffers[access.buffer].kind == "step" else row
-            return variable(access) or b.gep(
-                starts[access.buffer], [b.mul(place, I64(widths[access.buffer]))]
-            )
+            offset = b.mul(place, I64(widths[access.buffer]))
+            return variable(access) or b.gep(starts[access.buffer], [offset])
 
         def across_rows(column: int, access: Access) -> Access:
             start = access.start + column * access.strides[0]

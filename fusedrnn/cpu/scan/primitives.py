@@ -43,9 +43,8 @@ def _log1p(b: Any, x: Any) -> Any:
     """The logarithm of the rounded sum, corrected by what the rounding lost."""
     rounded = b.fadd(x, constant(1))
     correction = b.fdiv(b.fsub(x, b.fsub(rounded, constant(1))), rounded)
-    return b.fadd(
-        _log(b, rounded), b.select(b.fcmp_ordered("ord", correction, correction), correction, constant(0))
-    )
+    is_number = b.fcmp_ordered("ord", correction, correction)
+    return b.fadd(_log(b, rounded), b.select(is_number, correction, constant(0)))
 
 
 def _erf(b: Any, x: Any) -> Any:

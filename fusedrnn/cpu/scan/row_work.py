@@ -55,9 +55,7 @@ def compile_row_work(loop: Loop, strides: Sequence[int]) -> RowWork:
                 key = relative, tuple(strides[k] if fields[k] == TOKEN else 0 for k, *_ in places)
                 if key not in functions:
                     functions[key] = _emit_pass(module, f"pass{len(functions)}", *key)
-                pointers = (
-                    _emit_pointer(b, loop, strides, values[fields[place[0]]], *place) for place in places
-                )
+                pointers = (_emit_pointer(b, loop, strides, values[fields[x[0]]], *x) for x in places)
                 b.call(functions[key], [*pointers, values[TO_NEXT_TOKEN]])
         b.ret_void()
 
@@ -87,9 +85,8 @@ def _relative(work: Pass, loop: Loop) -> tuple[Pass, list[tuple[int, bool, int]]
     def moved(access: Access) -> Access:
         written = isinstance(access, Store)
         first = starts.setdefault((access.buffer, written), access.start)
-        return replace(
-            access, buffer=list(starts).index((access.buffer, written)), start=access.start - first
-        )
+        pointer = list(starts).index((access.buffer, written))
+        return replace(access, buffer=pointer, start=access.start - first)
 
     return work.with_accesses(moved), [(*key, start) for key, start in starts.items()]
 

@@ -81,9 +81,8 @@ def problem_of(
     """`dtypes` are those of the given tensors. Make their device current, since TF32 depends on it."""
     schedule = schedule_of(loop, dtypes)
     if strips := schedule.strips:
-        dtypes = [
-            torch.float32 if k in strips.summed else x for k, x in zip(strips.given, dtypes, strict=True)
-        ]
+        pairs = zip(strips.given, dtypes, strict=True)
+        dtypes = [torch.float32 if k in strips.summed else dtype for k, dtype in pairs]
     for_products = (dtype, torch.int64, *[dtype] * len(schedule.matrices)) if schedule.products else ()
     shape = Shape(schedule, rows, dtype.itemsize, uses_tf32(dtype, like))
     return Problem(shape, (*dtypes, torch.float32, *for_products))

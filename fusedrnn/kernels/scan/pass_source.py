@@ -127,9 +127,8 @@ class PassPrinter:
     def wait_for_warps(self, reads: Sequence[Span], writes: Sequence[Span]) -> None:
         """Any warp may hold any element of a tile, so two uses of the same memory need a barrier between."""
         writes = [span for span in writes if self.kind(span) != "carry"]  # its halves are apart
-        if any(span.overlaps(self._writes) for span in [*reads, *writes]) or any(
-            span.overlaps(self._reads) for span in writes
-        ):
+        follows_write = any(span.overlaps(self._writes) for span in [*reads, *writes])
+        if follows_write or any(span.overlaps(self._reads) for span in writes):
             self.barrier()
 
     def load_early(self, passes: Sequence[Pass], columns: dict[int, str], sizes: dict[int, int]) -> None:

@@ -296,12 +296,10 @@ def _step_time(shape: Shape, card: Card, plan: Plan) -> float:
     time = (schedule.barriers - tiles.REPEATS) * BARRIER_TIME * (1 if plan.group_size > 1 else 0.3)
     for phase in schedule.phases:
         if phase.by_rows:
-            turns = cdiv(
-                cdiv(min(tiles.BLOCK_B, shape.rows), tiles.PASS_ROWS), 1 if tiles.REPEATS else plan.group_size
-            )
-            chunks = sum(
-                cdiv(x.width, tiles.PASS_COLUMNS) for x in phase.passes if x.width > tiles.PASS_COLUMNS
-            )
+            row_blocks = cdiv(min(tiles.BLOCK_B, shape.rows), tiles.PASS_ROWS)
+            turns = cdiv(row_blocks, 1 if tiles.REPEATS else plan.group_size)
+            wide = (x for x in phase.passes if x.width > tiles.PASS_COLUMNS)
+            chunks = sum(cdiv(x.width, tiles.PASS_COLUMNS) for x in wide)
             elements = tiles.PASS_ROWS * phase.elements
             time += turns * ((1 + chunks) * _TURN_TIME + elements / rate)
             continue

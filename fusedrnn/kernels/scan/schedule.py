@@ -124,9 +124,8 @@ class Schedule:
     def inputs(self, *passes: Pass) -> list[Span]:
         """What these passes read from the step buffers that the loop never writes."""
         spans = loaded(*passes)
-        return [
-            x for x in spans if self.loop.buffers[x.buffer].kind == "step" and x.buffer not in self.written
-        ]
+        timed = (x for x in spans if self.loop.buffers[x.buffer].kind == "step")
+        return [x for x in timed if x.buffer not in self.written]
 
     @functools.cached_property
     def adjacent(self) -> int:

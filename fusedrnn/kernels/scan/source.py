@@ -290,9 +290,8 @@ class KernelPrinter(PassPrinter):
             sums = self.assign(f"product({weights}, load_exchanged, {operand}, PRODUCT{each.number})")
             if each.pieces == 1 and phase.passes:
                 sums = self.assign(f"out_of_dot_layout({sums})")
-            spans = [
-                Span(each.product.result, n * each.piece_width, each.piece_width) for n in range(each.pieces)
-            ]
+            width = each.piece_width
+            spans = [Span(each.product.result, n * width, width) for n in range(each.pieces)]
             self.wait_for_warps([], spans)
             for span, piece in zip(spans, self._pieces(sums, power_of_two(each.pieces)), strict=False):
                 self.store(span, "columns", piece)

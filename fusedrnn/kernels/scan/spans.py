@@ -35,10 +35,8 @@ class Span(NamedTuple):
         return self._replace(axes=axes)
 
     def overlaps(self, others: Iterable["Span"]) -> bool:
-        return any(
-            other.buffer == self.buffer and -other.width < other.start - self.start < self.width
-            for other in others
-        )
+        beside = (other for other in others if other.buffer == self.buffer)
+        return any(-other.width < other.start - self.start < self.width for other in beside)
 
 
 def span_of(access: Load | Store, work: Pass) -> Span:

@@ -32,9 +32,8 @@ class Buffers(dict[Source, Tensor]):
             if tensor.device != call.inputs[0].device:
                 devices = f"{call.inputs[0].device} and {tensor.device}"
                 raise RuntimeError(f"a scan's tensors must be on one device, got {devices}")
-            leading = (
-                (call.steps, call.rows) if kind == "step" else (call.rows,) * (kind in ("state", "sequence"))
-            )
+            rows = (call.rows,) if kind in ("step", "state", "sequence") else ()
+            leading = (call.steps, *rows) if kind == "step" else rows
             tensor = dense(tensor, dtype_of(call, self.schedule, source), (*leading, width))
             tensor = self.in_window(tensor) if kind == "step" else tensor
         self[source] = tensor

@@ -67,10 +67,8 @@ def scan(
     A step that does not compile runs as that loop, with a warning. The options are those of `Recurrent`.
     """
     given: dict[str, Any] = {}
-    if (
-        lengths is reset is grad_window is bptt_steps is clip_threshold is grad_scale is None
-        and clip_mode == "joint"
-    ):
+    is_uncut = lengths is reset is grad_window is bptt_steps is None
+    if is_uncut and clip_threshold is grad_scale is None and clip_mode == "joint":
         is_plain = type(inputs) is Tensor and inputs.dim() > 1 and length is None and not reverse
         if is_plain and state is not None and plain_loop.applies(step, state, inputs):
             return plain_loop.run(step, state, inputs)
@@ -168,9 +166,8 @@ def _without_steps(call: StepCall) -> list[Tensor]:
             f"with no steps, the outputs' shapes need a step that can be traced, but {failure}"
         ) from None
     numbers = traced.results[traced.states : traced.states + call.step.outputs.size]
-    outputs = [
-        call.inputs[0].new_empty(0, *traced.specs[k].shape, dtype=traced.specs[k].dtype) for k in numbers
-    ]
+    specs = (traced.specs[k] for k in numbers)
+    outputs = [call.inputs[0].new_empty(0, *spec.shape, dtype=spec.dtype) for spec in specs]
     tie = reference.tie([*call.states, *call.inputs, *closed_over])
     return [*call.states, *(x + tie if has_gradients(x.dtype) else x for x in outputs)]
 
@@ -179,12 +176,9 @@ def _run_on_backend(call: StepCall, counts: Tensor | None) -> list[Tensor]:
     choice, compiled, warns = scan_choice.choose(call)
     scan_choice.note_outcome(call.owner, failed=warns)
     if call.options.clip_mode != NO_CLIP:
-        scale = threshold_scale(
-            "clip_threshold", call.grad_scale, call.inputs[0].device, torch.is_grad_enabled()
-        )
-        call = call._replace(
-            options=call.options._replace(clip_threshold=scale * call.options.clip_threshold)
-        )
+        device, threshold = call.inputs[0].device, call.options.clip_threshold
+        threshold *= threshold_scale("clip_threshold", call.grad_scale, device, torch.is_grad_enabled())
+        call = call._replace(options=call.options._replace(clip_threshold=threshold))
     results = None
     if compiled is not None:
         results = run_compiled(call, choice.name, compiled, counts)
@@ -220,6 +214,8 @@ def _rowless_outputs(call: StepCall) -> set[int]:
     """
     rows = call.inputs[0].shape[1]
     if rows < 2 or isinstance(call.recorded, Unsupported) or torch.compiler.is_compiling():
+        return set()
+    if call.flags is None or (call.flags.is_cpu and not (call.flags & SKIP).any()):  # no row is masked
         return set()
     # PyTorch may warn of sizes that the user never gave. `catch_warnings` is not safe among threads.
     (filters := cast(list[Any], warnings.filters)).insert(0, quiet := ("ignore", None, UserWarning, None, 0))

@@ -57,9 +57,8 @@ def choose(call: StepCall) -> ScanChoice:
     tensors = *call.states, *(x for x in call.inputs if x.dim() > 1)  # a 0-d tensor does not set a dtype
     device, floats = tensors[0].device, [x.dtype.to_real() for x in tensors if has_gradients(x.dtype)]
     dtype = torch.float64 if torch.float64 in floats else next(iter(floats), torch.float32)
-    choice = backend.choose(
-        device, dtype, native_obstacle=_NO_NATIVE, transformed=torch_compat.under_transform()
-    )
+    transformed = torch_compat.under_transform()
+    choice = backend.choose(device, dtype, native_obstacle=_NO_NATIVE, transformed=transformed)
     if choice.name == "reference":
         return ScanChoice(choice, warns=dtype == torch.float64 and backend.requested() == "auto")
     if not call.inputs[0].shape[1]:
@@ -86,11 +85,8 @@ def record_of(call: StepCall, history: History | None = None) -> tuple[Record, l
 
 def refuse_counted_padding(call: StepCall) -> StepCall:
     """Raise if `scale_grad_by_freq` would count the ids in the padding. It may record the call."""
-    if (
-        (flags := call.flags) is None
-        or not torch.is_grad_enabled()
-        or not any(map(holds_integers, call.inputs))
-    ):
+    flags = call.flags
+    if flags is None or not torch.is_grad_enabled() or not any(map(holds_integers, call.inputs)):
         return call
     if call.recorded is None and not (torch_compat.under_transform() or torch.jit.is_tracing()):
         with contextlib.suppress(Unsupported):

@@ -112,9 +112,8 @@ def _requiring_grad(
 def _hoisted(call: StepCall, compiled: scan_choice.Compiled) -> list[Tensor]:
     """The results of the hoisted calls. Outside `grad_window` they too run as under `no_grad`."""
     inputs = [*map(widened, call.inputs)] if call.step.autocast else call.inputs
-    run = functools.partial(
-        run_hoisted, compiled.record, compiled.step.split, closed_over=compiled.closed_over
-    )
+    record, step, closed_over = compiled
+    run = functools.partial(run_hoisted, record, step.split, closed_over=closed_over)
     T, start, stop = inputs[0].shape[0], call.options.start, call.options.stop
     if torch.compiler.is_compiling():
         return _for_any_length(run, inputs, start, stop)

@@ -58,11 +58,8 @@ def empty_results(call: ScanCall, keep: bool) -> list[Tensor]:
     for given, (_, width) in zip(
         call.inputs[: len(schedule.graph.new_states)], schedule.graph.inputs, strict=False
     ):
-        states.append(
-            given.new_empty(given.shape)
-            if call.layer
-            else given.new_empty(call.rows, width, dtype=torch.float32)
-        )
+        shape, dtype = (given.shape, given.dtype) if call.layer else ((call.rows, width), torch.float32)
+        states.append(given.new_empty(shape, dtype=dtype))
     outputs = _empty_outputs(Buffers(call, schedule, 0, call.steps), D)
     window = Buffers(call, schedule, start, stop)
     return [*states, *outputs.values(), *(window.empty(source) for source in schedule.kept * D)]
@@ -108,9 +105,8 @@ def backward(
                 source = Source("grad_output", number)
                 shape = call.steps, call.rows, D * schedule.buffers[source].width
                 dtype = dtype_of(call, schedule, source)
-                grad_outputs[source] = dense(
-                    directions[0].in_window(grad.reshape(shape)), dtype, (stop - start, *shape[1:])
-                )
+                in_window = directions[0].in_window(grad.reshape(shape))
+                grad_outputs[source] = dense(in_window, dtype, (stop - start, *shape[1:]))
         grad_states = loops.run_loop(directions, grad_states, grad_outputs, backward=True, windows=windows)
         found = _other_gradients(call, directions, wanted)
     grad_states = _across(directions, grad_states, entering=False)
@@ -152,15 +148,11 @@ def _written_over(schedule: Forward | Backward) -> dict[Source, Source]:
         pairs = [(ACTIVATIONS, x) for x in sources if x and x.role == "before" and x not in schedule.kept]
     else:
         read_later = {term.operand.source for term in schedule.matrix_terms}
-        pairs = [
-            (x, ACTIVATIONS) for x in sources if x and x.role == "gradient" and ACTIVATIONS not in read_later
-        ]
+        gradients = [x for x in sources if x and x.role == "gradient"]
+        pairs = [] if ACTIVATIONS in read_later else [(x, ACTIVATIONS) for x in gradients]
     for written, read in pairs if loop.plain else ():
-        if (
-            written in sources
-            and read in sources
-            and loop.may_overwrite(sources.index(read), sources.index(written))
-        ):
+        has_both = written in sources and read in sources
+        if has_both and loop.may_overwrite(sources.index(read), sources.index(written)):
             return {written: read}
     return {}
 
@@ -200,9 +192,7 @@ def _across(
         side = slice(start) if tensors.call.options.reverse == entering else slice(stop, None)
         crosses.append((flags.view(call.steps, call.rows)[side] & SKIP != 0).all(0))
     mask = torch.stack(crosses).unsqueeze(2)
-    return [
-        None if grad is None else torch.where(mask, grad.reshape(*mask.shape[:2], -1), 0) for grad in grads
-    ]
+    return [x if x is None else torch.where(mask, x.reshape(*mask.shape[:2], -1), 0) for x in grads]
 
 
 def _counts(call: ScanCall, directions: list[Buffers]) -> Tensor:

@@ -61,9 +61,8 @@ def backward_schedule(call: ScanCall, forward: Forward, reach: unreached.Reach |
     """With no `reach`, every result has a gradient."""
     masked = call.flags is not None or call.options.bptt_steps > 0
     variant = BackwardVariant(masked, NO_CLIP if call.layer else call.options.clip_mode)
-    return _backward_schedule(
-        forward, variant._replace(dead=reach.dead, idle=reach.idle) if reach else variant
-    )
+    variant = variant._replace(dead=reach.dead, idle=reach.idle) if reach else variant
+    return _backward_schedule(forward, variant)
 
 
 _backward_schedule = functools.lru_cache(maxsize=256)(schedule_backward)
@@ -120,26 +119,23 @@ def _reach(
     inputs = {k for k in onward.inputs | back.inputs if k < len(graph.inputs) - each} | onward.inputs
     inputs |= {k + each for k in back.inputs if k >= len(graph.inputs) - each}
     dead = onward.dead & back.dead
-    return unreached.Reach(
-        frozenset(inputs), dead, (onward.dead | back.dead | onward.idle | back.idle) - dead
-    )
+    idle = (onward.dead | back.dead | onward.idle | back.idle) - dead
+    return unreached.Reach(frozenset(inputs), dead, idle)
 
 
 @functools.lru_cache(maxsize=256)
 def _compile(sized: _SizedLayer) -> Graph:
     layer, H, R, gates = sized.layer, sized.H, sized.R, GATES[sized.layer.mode] * sized.H
-    shapes = Parameters._make(
-        [(gates, sized.inputs), (gates, R), (gates,), (gates,), (sized.outputs, H), (sized.outputs,), (3, H)]
-    )
+    projection = (sized.outputs, H), (sized.outputs,)
+    shapes = Parameters._make([(gates, sized.inputs), (gates, R), (gates,), (gates,), *projection, (3, H)])
     states = [R, H] if layer.mode == "LSTM" else [H]
     probes = [gates, sized.outputs if layer.mode == "LSTM" else gates][: layer.probes]
 
     def clip(clipper: int, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if sized.clip_mode == NO_CLIP:
             return tensors
-        row = placed_clip_op(
-            torch.cat(list(tensors), 1), sized.clip_mode == VALUE, None, clipper, sized.zeroes
-        )
+        joined = torch.cat(list(tensors), 1)
+        row = placed_clip_op(joined, sized.clip_mode == VALUE, None, clipper, sized.zeroes)
         return row.split([x.shape[1] for x in tensors], 1)
 
     def step(*tensors: Tensor) -> list[Tensor]:
@@ -147,11 +143,9 @@ def _compile(sized: _SizedLayer) -> Graph:
         cell = reference.Cell(layer.mode, weights, state_mask, sized.decay, sized.clip_mode)
         return reference.step(cell, states, [input, *probes], clip)
 
-    inputs = [("state", [width]) for width in states] + [
-        ("step", [width]) for width in (sized.inputs, *probes)
-    ]
+    inputs = [("state", [width]) for width in states]
+    inputs += [("step", [width]) for width in (sized.inputs, *probes)]
     inputs += [("sequence", [R])] * layer.masked
-    inputs += [
-        ("matrix" if "weight" in name else "shared", getattr(shapes, name)) for name in layer.parameters
-    ]
+    for name in layer.parameters:
+        inputs.append(("matrix" if "weight" in name else "shared", getattr(shapes, name)))
     return compile_fixed(step, inputs)

@@ -84,9 +84,8 @@ class Layout(NamedTuple):
     def results(self, output: Tensor, state: States) -> tuple[Any, Any]:
         """The output and the final state, in the caller's form."""
         if self.packed is not None:
-            return PackedSequence._make((output, *self.packed[1:])), _permuted(
-                state, self.packed.unsorted_indices
-            )
+            state = _permuted(state, self.packed.unsorted_indices)
+            return PackedSequence._make((output, *self.packed[1:])), state
         if self.unbatched:
             return output.squeeze(0 if self.batch_first else 1), tuple(tensor.squeeze(1) for tensor in state)
         return output, state

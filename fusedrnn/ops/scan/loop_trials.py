@@ -81,9 +81,8 @@ def _pass(call: ScanCall, schedules: Sequence[Forward | Backward]) -> bool:
         return False
     for schedule in schedules:
         dtypes = tuple(source and dtype_of(call, schedule, source) for source in schedule.loop.sources)
-        kernels.append(
-            _Kernel(schedule.loop, schedule.loop.loop.digest, dtypes, call.tf32_like, device, call.dtype)
-        )
+        bound = schedule.loop
+        kernels.append(_Kernel(bound, bound.loop.digest, dtypes, call.tf32_like, device, call.dtype))
     if (size := max(kernel.operations for kernel in kernels)) > MOST_OPERATIONS:
         reason = f"its GPU kernel would have {size} operations, and the limit is {MOST_OPERATIONS}"
         _obstacles[key] = reason
@@ -115,9 +114,8 @@ class _Kernel:
 
     def problem(self, rows: int) -> Any:
         dtypes = [*filter(None, self.dtypes)]
-        return launchers("triton", "scan").problem_of(
-            self.bound.loop, dtypes, rows, self.dtype, self.tf32_like
-        )
+        problem_of = launchers("triton", "scan").problem_of
+        return problem_of(self.bound.loop, dtypes, rows, self.dtype, self.tf32_like)
 
     def fault(self, plan: Any) -> str | None:
         return _fault(self, plan)

@@ -37,11 +37,9 @@ def windows_of(call: ScanCall, bound: BoundLoop) -> Windows | None:
         return None
     origin, length, number = call.options.windows()
     joined = -(-number // -(-_ENOUGH_ROWS // call.rows))  # the masks make the cuts inside a joined window
-    return (
-        Windows(origin - call.options.start, length * joined, -(-number // joined))
-        if joined < number
-        else None
-    )
+    if joined >= number:
+        return None
+    return Windows(origin - call.options.start, length * joined, -(-number // joined))
 
 
 def run_loop(
@@ -62,12 +60,8 @@ def run_loop(
     like, carries = call.inputs[0], list[Carry]()
     for x, (_, width) in zip(carried, first.schedule.graph.inputs, strict=False):
         shape = (D, call.rows, width) if call.layer else (call.rows, width)
-        carries.append(
-            Carry(
-                x if x is None else dense(x, torch.float32, shape),
-                like.new_empty(*shape, dtype=torch.float32),
-            )
-        )
+        initial = x if x is None else dense(x, torch.float32, shape)
+        carries.append(Carry(initial, like.new_empty(*shape, dtype=torch.float32)))
 
     def given(d: int, source: Source) -> Any:
         if source.role == "carry":

@@ -98,9 +98,7 @@ def flatten(name: str, nest: Any, leaf: Any = Tensor) -> tuple[list[Any], Form]:
         )
     tensors, parts = [], []
     for key, item in zip(keys, items, strict=True):
-        found, part = (
-            ([item], ALONE) if isinstance(item, leaf) else flatten(_name(name, nest, key), item, leaf)
-        )
+        found, part = flatten(_name(name, nest, key), item, leaf)
         tensors += found
         parts.append(part)
     arguments = (nest.default_factory,) if isinstance(nest, collections.defaultdict) else ()

@@ -42,9 +42,8 @@ def infer(forward: Forward, call: ScanCall) -> list[Tensor]:
 def around_window(forward: Forward, call: ScanCall) -> list[Tensor]:
     """The results of a call of one direction, which keeps only what the steps inside its window need."""
     start, stop, *_ = call.options
-    return _chained(
-        forward, call, [*_cut(call, 0, start), (start, stop, True), *_cut(call, stop, call.steps)]
-    )
+    pieces = [*_cut(call, 0, start), (start, stop, True), *_cut(call, stop, call.steps)]
+    return _chained(forward, call, pieces)
 
 
 def _cut(call: ScanCall, start: int, stop: int) -> list[tuple[int, int, bool]]:
@@ -76,9 +75,8 @@ def _chained(forward: Forward, call: ScanCall, pieces: Sequence[tuple[int, int, 
         for output, part in zip(outputs, parts, strict=True):
             for own_times, target, source in zip(times, output.chunk(D, 2), part.chunk(D, 2), strict=True):
                 target[own_times] = source
-    states = [
-        x.to(given.dtype) if call.layer else x for x, given in zip(inputs[:count], call.inputs, strict=False)
-    ]
+    pairs = zip(inputs[:count], call.inputs, strict=False)
+    states = [x.to(given.dtype) if call.layer else x for x, given in pairs]
     return [*states, *outputs, *saved]
 
 

@@ -83,7 +83,7 @@ def _time_first(x: Tensor) -> Tensor:
     if x.is_cpu and x.stride(3) == 1 and x.shape[2] % _TILE == 0 and not torch.compiler.is_compiling():
         tiles = x.unflatten(2, (x.shape[2] // _TILE, _TILE)).mT.contiguous()
         return tiles.movedim(3, 0).flatten(3).contiguous()
-    return x.movedim(3, 0).contiguous()
+    return x.movedim(3, 0) if x.stride(2) == 1 else x.movedim(3, 0).contiguous()
 
 
 def gated_delta_rule(
@@ -124,7 +124,7 @@ def gated_delta_rule(
         S = decay[..., None] * S + k[..., None] * (beta[..., None] * error)[..., None, :]
         return S, (S * q[..., None]).sum(-2) * factor
 
-    inputs = [x.transpose(0, 1).to(dtype).contiguous() for x in (q, k, v, g, beta)]
+    inputs = [x.transpose(0, 1).to(dtype) for x in (q, k, v, g, beta)]
     if use_qk_l2norm_in_kernel:
         if lengths is not None:  # a NaN in the padding must not reach the norm's gradient
             padding = torch.arange(T, device=q.device)[:, None] >= flags.checked_lengths(lengths, inputs[3])

@@ -70,7 +70,7 @@ CHEAP = frozenset(["add", "sub", "mul", "neg", "abs", "where", "maximum", "minim
 Kind = Literal["shared", "sequence", "step", "carry", "scratch", "operand", "kept", "replayed"]
 
 PRIVATE = ("carry", "scratch", "replayed")  # the kinds that a loop with strips both writes and reads
-STRETCH = 16
+STRETCH = 24
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tests.helpers.compare import assert_matches
 from tests.scan.cells import leaves
 from tests.scan.oracle import with_gradients
 
-B, T = 2, 19
+B, T = 2, 27  # more than one stretch of replay
 RAGGED = {"lengths": [T, 11], "reset": torch.arange(B * T).view(B, T) % 23 == 4}
 
 
@@ -142,13 +142,13 @@ def test_the_last_state_is_returned_only_on_request():
 @pytest.mark.parametrize(
     ("function", "name", "shape", "message"),
     [
-        (selective_scan, "delta", (B, 18, 1), r"delta .* \[2, 18, 1\] and u .* \[2, 18, 19\] disagree in T"),
-        (selective_scan, "C", (B, 3, 4, T), r"C .* \[2, 3, 4, 19\] and A .* \[18, 5\] disagree in N"),
-        (selective_scan, "B", (B, 4, 5, T), r"groups must divide .* \[2, 18, 19\], B of \[2, 4, 5, 19\]"),
+        (selective_scan, "delta", (B, 18, 1), r"delta .* \[2, 18, 1\] and u .* \[2, 18, 27\] disagree in T"),
+        (selective_scan, "C", (B, 3, 4, T), r"C .* \[2, 3, 4, 27\] and A .* \[18, 5\] disagree in N"),
+        (selective_scan, "B", (B, 4, 5, T), r"groups must divide .* \[2, 18, 27\], B of \[2, 4, 5, 27\]"),
         (selective_scan, "A", (18,), r"A must be \[D, N\], got \[18\]"),
-        (selective_scan, "reset", (T, B), r"reset .* \[19, 2\] and u .* disagree in B"),
+        (selective_scan, "reset", (T, B), r"reset .* \[27, 2\] and u .* disagree in B"),
         (gated_delta_rule, "initial_state", (B, 4, 18, 5), r"\[2, 4, 18, 5\] and q .* disagree in K"),
-        (gated_delta_rule, "beta", (B, T, 1), r"beta .* \[2, 19, 1\] and v .* disagree in heads"),
+        (gated_delta_rule, "beta", (B, T, 1), r"beta .* \[2, 27, 1\] and v .* disagree in heads"),
     ],
 )
 def test_shapes_that_disagree_are_both_named(function, name, shape, message):

@@ -84,6 +84,26 @@ def test_a_gradient_with_an_infinite_factor_is_infinite_whatever_the_lanes_in_us
     assert torch.equal(shift.grad, size * scale)
 
 
+@pytest.mark.parametrize("window", [None, (2, STRETCH + 3)])
+def test_strips_read_inputs_that_are_batch_first_or_sliced_or_expanded_where_they_lie(window):
+    from fusedrnn.cpu import scan as cpu_scan
+
+    def make(dtype, device):
+        problem = sized("gated_delta_rule", T=LONG, I=5, H=9)(dtype=dtype, device=device)
+        q, k, v, *others = (x.detach() for x in problem.inputs)
+        views = (
+            q.transpose(0, 1).contiguous().transpose(0, 1),
+            k[:, :1].expand_as(k),
+            v.repeat(2, 2, 1, 1)[::2, 1::2],
+        )
+        return problem._replace(inputs=tuple(x.requires_grad_() for x in (*views, *others)))
+
+    with mock.patch.object(cpu_scan, "run_strips", wraps=cpu_scan.run_strips) as run:
+        assert_compiles_and_matches("cpu", make, grad_window=window)
+    given = [x for x in run.call_args_list[0].args[1].tensors if isinstance(x, torch.Tensor)]
+    assert sum(not x.is_contiguous() for x in given) == 3
+
+
 def test_the_replay_works_out_the_gradient_that_needs_none_from_later_steps():
     with loops_that_run() as ran:
         assert_compiles_and_matches("cpu", sized("mamba", I=7, H=9))

@@ -57,6 +57,7 @@ class Nest:
     gradients: Container[int] = ()  # buffers. What comes from these is never compared, and may round less
     # For a sum, the places along the summed axes over which it is the caller that loops.
     outer_places: Callable[[Store], list[Any]] = lambda _: []
+    descends: bool = False  # whether the innermost loop, unless it is along the lanes, begins at its end
 
     def __post_init__(self) -> None:
         work = self.work
@@ -134,6 +135,8 @@ class Nest:
             with cgutils.for_range_slice(b, I64(0), I64(size), I64(turns)) as (first, _):
                 for turn in range(turns):
                     self.places[axis], self.turn = b.add(first, I64(turn)), turn
+                    if self.descends and axis == self.order[-1]:
+                        self.places[axis] = b.sub(I64(size - 1), self.places[axis])
                     self.emit(depth + 1)
             for store in folded:
                 self._fold(store, axis)

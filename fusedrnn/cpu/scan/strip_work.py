@@ -1,9 +1,9 @@
 """Compiles a `Loop` that has strips to one function, which takes a strip through all its steps.
 
-    void strip(int64 *addresses, float *memory, int64 steps, int64 rows, int64 reverse,
-               int64 row, int64 number)
+    void strip(int64 *addresses, float *memory, int64 steps, int64 reverse, int64 row, int64 number)
 
-`addresses` has two for each buffer, of which a carry uses both: where it starts from, and where it ends.
+`addresses` has FIELDS for each buffer: its address; for a carry, that of the tensor in which it ends; and for
+a step buffer or a kept one, its strides along time and along the rows.
 `memory` is the thread's own, and holds the strip's part of each private buffer.
 
 A strip has a few vectors' worth of one strip axis, the *lane axis*, and one place along each other.
@@ -29,7 +29,8 @@ from fusedrnn.cpu.scan.passes import MOST_VECTORS, Access, Nest
 from fusedrnn.records.loops import PRIVATE, STRETCH, Constant, Load, Loop, Pass, Stage, Store
 
 _FLOATS = ir.FloatType().as_pointer()
-STRIP_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), _FLOATS, *[I64] * 5])
+STRIP_TYPE = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), _FLOATS, *[I64] * 4])
+FIELDS = 4
 
 _STATE_FLOATS = 1 << 12  # of a strip's widest carry, which then takes half of the first-level cache
 _STEPS_AHEAD = 4  # a strip's share of a step is too short for the processor to prefetch
@@ -105,7 +106,7 @@ class _Strip:
     def __init__(self, b: Any, loop: Loop, lane_axis: int | None, lanes: int, firsts: Sequence[Any]) -> None:
         self.b, self.loop, self.lane_axis, self.lanes, self.firsts = b, loop, lane_axis, lanes, firsts
         self.sizes = loop.strips or ()
-        self.addresses, self.memory, self.steps, self.rows, reverse, self.row, _ = b.function.args
+        self.addresses, self.memory, self.steps, reverse, self.row, _ = b.function.args
         self.reverse = b.icmp_signed("!=", reverse, I64(0))
         self.floats = 0
         restored = [carry for carry, _ in loop.kept if loop.replay]
@@ -173,10 +174,13 @@ class _Strip:
 
     def _tensor(self, buffer: int, time: Any = None, end: int = 0) -> Any:
         """This row of a buffer's tensor."""
-        b, width = self.b, self.loop.buffers[buffer].width
-        start = b.inttoptr(b.load(b.gep(self.addresses, [I64(2 * buffer + end)])), _FLOATS)
-        row = self.row if time is None else b.add(b.mul(time, self.rows), self.row)
-        return start if self.loop.buffers[buffer].kind == "shared" else b.gep(start, [b.mul(row, I64(width))])
+        b, own = self.b, self.loop.buffers[buffer]
+        fields = [b.load(b.gep(self.addresses, [I64(FIELDS * buffer + k)])) for k in (end, 2, 3)]
+        if time is None:
+            offset = I64(0) if own.kind == "shared" else b.mul(self.row, I64(own.width))
+        else:
+            offset = b.add(b.mul(time, fields[1]), b.mul(self.row, fields[2]))
+        return b.gep(b.inttoptr(fields[0], _FLOATS), [offset])
 
     def _pointer(self, access: Access, t: Any, half: Any, outside: Any = None) -> Any:
         b, kind = self.b, self.kinds.get(access.buffer)
@@ -194,10 +198,12 @@ class _Strip:
             pointer = b.gep(pointer, [b.mul(first, I64(stride))])
         return pointer
 
-    def _run(self, work: Pass, t: Any = None, half: Any = None, outside: Any = None) -> None:
+    def _run(
+        self, work: Pass, t: Any = None, half: Any = None, outside: Any = None, descends: bool = False
+    ) -> None:
         gradients = self.carries if self.loop.replay else ()
         pointer_of = functools.partial(self._pointer, t=t, half=half, outside=outside)
-        Nest(self.b, work, pointer_of, None, gradients, self._crossed).emit()
+        Nest(self.b, work, pointer_of, None, gradients, self._crossed, descends).emit()
 
     def _crossed(self, store: Store) -> list[Any]:
         """Where this strip lies along each axis on which other strips have terms for the same columns."""
@@ -238,13 +244,15 @@ class _Strip:
         with self._counting(first, count, backwards) as (taken, t):
             ahead = b.add(t, b.select(backwards, I64(-_STEPS_AHEAD), I64(_STEPS_AHEAD)))
             self._prefetch([local for _, local in passes], ahead)
+            # Passes over the whole state go up and down in turn, so each begins with what is still cached.
+            wide = [work for work, _ in passes if work.width >= self.loop.widest_carry.width]
             for work, local in passes:
                 once = self.loop.buffers[work.stores[0].buffer].kind not in PRIVATE
                 lacking = [x for x, size in zip(self.firsts, work.shape, strict=False) if size == 1 and once]
                 with contextlib.ExitStack() as conditions:
                     for place in lacking:
                         conditions.enter_context(b.if_then(b.icmp_signed("==", place, I64(0))))
-                    self._run(local, t, b.and_(b.add(half, taken), I64(1)))
+                    self._run(local, t, b.and_(b.add(half, taken), I64(1)), descends=work in wide[1::2])
 
     def _passes(self, stages: Sequence[Stage]) -> _Passes:
         """A carry that lives in its replayed buffer needs no store to copy it there."""

@@ -21,11 +21,12 @@ from fusedrnn.cpu.runtime.memory import floats
 from fusedrnn.cpu.runtime.pointers import Floats, Longs, at
 from fusedrnn.cpu.runtime.threads import ThreadGroup, own_range
 from fusedrnn.cpu.scan.launch import addresses_of
-from fusedrnn.cpu.scan.strip_work import STRIP_TYPE, StripWork, compile_strip_work
+from fusedrnn.cpu.scan.strip_work import FIELDS, STRIP_TYPE, StripWork, compile_strip_work
 from fusedrnn.records.loops import Carry, Direction, Loop
 
 _WORK_PER_THREAD = 1 << 20  # elements of the passes' values, over all steps, that repay one more thread
 _ROWS_PER_THREAD = 8  # with this many, whole rows divide the work evenly enough
+_GAP = 2048  # floats between two threads' memory, or one core would prefetch the lines that the other writes
 
 _strip_work: dict[str, StripWork] = {}  # by the loop's digest
 
@@ -58,7 +59,7 @@ def strips(
         row, part = divmod(task, parts)
         tensors, own = at(addresses, part * addresses_stride), at(memory, group.rank * memory_stride)
         for number in range(count * part // parts, count * (part + 1) // parts):
-            _call_strip(function, tensors, own, (steps, rows, reverse, row, number))
+            _call_strip(function, tensors, own, (steps, reverse, row, number))
 
 
 def run_strips(loop: Loop, direction: Direction, steps: int, rows: int) -> None:
@@ -79,9 +80,12 @@ def run_strips(loop: Loop, direction: Direction, steps: int, rows: int) -> None:
             tensor.zero_()
     copies = [sums, *({k: torch.zeros_like(x) for k, x in sums.items()} for _ in range(1, parts))]
     by_part = [own.get(k, x) for own in copies for k, x in enumerate(tensors)]
-    table = array.array("q", [address for x in by_part for address in addresses_of(x)])
-    memory = floats(threads * code.floats)
-    addresses = table.buffer_info()[0], 2 * len(tensors), memory.data_ptr(), code.floats
+    table = array.array("q")
+    for x in by_part:
+        table.extend(addresses_of(x))
+        table.extend(x.stride()[:2] if isinstance(x, Tensor) and x.dim() > 1 else (0, 0))
+    memory = floats(threads, code.floats + _GAP)
+    addresses = table.buffer_info()[0], FIELDS * len(tensors), memory.data_ptr(), memory.stride(0)
     strips.start([code.address, *addresses, steps, rows, direction.reverse, code.strips, parts], threads)
     for own in copies[1:]:
         for index, tensor in own.items():

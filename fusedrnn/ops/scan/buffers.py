@@ -39,6 +39,16 @@ class Buffers(dict[Source, Tensor]):
         self[source] = tensor
         return tensor
 
+    def in_place(self, source: Source) -> Tensor:
+        """A step's input with any strides for T and B, if each row is dense. Any other buffer is as usual."""
+        call = self.call
+        if source.role == "input" and self.schedule.graph.inputs[source.number].kind == "step":
+            x, width = call.inputs[source.number], self.schedule.graph.inputs[source.number].width
+            if x.dtype is torch.float32 and x.shape[:2] == (call.steps, call.rows) and not x.is_contiguous():
+                if (row := x[0, 0]).is_contiguous() and row.numel() == width:
+                    return self.in_window(x)
+        return self[source]
+
     def in_window(self, tensor: Tensor) -> Tensor:
         return tensor if self.stop - self.start == tensor.shape[0] else tensor[self.start : self.stop]
 

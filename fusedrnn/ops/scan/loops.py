@@ -63,6 +63,8 @@ def run_loop(
         initial = x if x is None else dense(x, torch.float32, shape)
         carries.append(Carry(initial, like.new_empty(*shape, dtype=torch.float32)))
 
+    by_strips = on_cpu(call) and bound.loop.strips is not None
+
     def given(d: int, source: Source) -> Any:
         if source.role == "carry":
             initial, final = carry = carries[source.number]
@@ -73,7 +75,9 @@ def run_loop(
             return torch.arange(source.number, dtype=torch.float32, device=call.inputs[0].device)
         if source in shared:
             return shared[source] if D == 1 else Columns(shared[source], d * shared[source].shape[2] // D)
-        return constants(bound.numbers, call.inputs[0].device) if source == NUMBERS else directions[d][source]
+        if source == NUMBERS:
+            return constants(bound.numbers, call.inputs[0].device)
+        return directions[d].in_place(source) if by_strips else directions[d][source]
 
     runs = [
         Direction(
@@ -86,7 +90,7 @@ def run_loop(
     masks = bound.sources.index(MASKS) if MASKS in bound.sources else None
     if on_cpu(call) and bound.loop.narrow:  # with no product it is no layer's, and so has one direction
         launchers("cpu", "scan.narrow").run_narrow(bound.loop, *runs, steps, call.rows, masks)
-    elif on_cpu(call) and bound.loop.strips is not None:
+    elif by_strips:
         for each in runs:
             launchers("cpu", "scan").run_strips(bound.loop, each, steps, call.rows)
     elif on_cpu(call):

@@ -44,6 +44,7 @@ class StripWork(NamedTuple):
     strips: int  # in a row
     floats: int  # of `memory`
     summed: frozenset[int]  # the buffers in which several strips add to one column
+    narrow: frozenset[int]  # the step buffers that it writes whose rows take only a few cache lines
     apart: int  # a row's strips fall into this many equal runs, of which no two add to one column
     library: Library
 
@@ -72,8 +73,10 @@ def compile_strip_work(loop: Loop) -> StripWork:
     library = Library(object_file(optimized(module)))
     crossing = [x for work in loop.passes for x in work.stores if _crosses_strips(loop, x)]
     summed = frozenset(x.buffer for x in crossing)
+    written = {x.buffer for work in loop.passes for x in work.stores if loop.buffers[x.buffer].kind == "step"}
+    narrow = frozenset(k for k in written if loop.buffers[k].width <= 4 * LINE)
     apart = math.prod(counts[: min((x.strides.index(0) for x in crossing), default=len(counts))])
-    return StripWork(library.address("strip"), math.prod(counts), floats, summed, apart, library)
+    return StripWork(library.address("strip"), math.prod(counts), floats, summed, narrow, apart, library)
 
 
 def _lane_axis(loop: Loop) -> int | None:

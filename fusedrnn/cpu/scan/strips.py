@@ -73,7 +73,9 @@ def run_strips(loop: Loop, direction: Direction, steps: int, rows: int) -> None:
         Carry(torch.zeros_like(x.final), x.final) if isinstance(x, Carry) and x.initial is None else x
         for x in direction.tensors
     ]
-    meeting = code.summed if code.apart % parts else ()  # parts that have whole heads, say, never meet
+    # Parts that have whole heads, say, never add to one column, but they may still write to one cache line.
+    meeting = code.narrow if parts > 1 else frozenset()
+    meeting |= code.summed if code.apart % parts else frozenset()
     sums = {k: x for k, x in enumerate(tensors) if k in meeting and isinstance(x, Tensor)}
     for index, tensor in sums.items():
         if loop.buffers[index].kind == "step":

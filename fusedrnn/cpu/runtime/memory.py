@@ -7,6 +7,7 @@ import mmap
 import torch
 
 LINE = 16  # floats in a cache line
+GAP = 2048  # floats between two threads' memory, or one core would prefetch the lines that the other writes
 _HUGE_PAGE = 2 << 20
 _CPU = torch.device("cpu")
 _madvise = None

@@ -61,8 +61,11 @@ class EngineArgs(NamedTuple):
     written: int
     masks: int  # the index of their address, which may be null. A row has ended where its first mask is 0
     masks_stride: int
-    visits: int  # the index of the address of scratch memory, [threads, visits_stride]
+    visits: int  # the index of the address of [threads, visits_stride]: a thread's addresses and its visits
     visits_stride: int
+    address_count: int
+    own: int  # the index of the address at which the buffers in scratch memory start
+    own_bytes: int  # from one range's copy of those buffers to the next one's, or 0 if they share one
     T: int
     B: int
     origin: int  # the time at which the first window starts, which may be before 0
@@ -174,12 +177,17 @@ def _list_visits(
 
 
 @Kernel
-def engine(group: ThreadGroup, args: EngineArgs) -> None:
-    table, addresses, rows = args.table, args.addresses, args.windows * args.B
+def engine(group: ThreadGroup, shared: EngineArgs) -> None:
+    table, rows = shared.table, shared.windows * shared.B
+    own = partition(group, rows, shared.widest, shared.weights)
+    addresses = at(longs_at(shared.addresses[shared.visits]), group.rank * shared.visits_stride)
+    for index in range(shared.address_count):
+        address = shared.addresses[index]
+        is_copied = 0 <= address - shared.addresses[shared.own] < shared.own_bytes
+        addresses[index] = address + is_copied * own.range_index * shared.own_bytes
+    args, visits = EngineArgs(addresses, *shared[1:]), at(addresses, shared.address_count)
     first_product = at(table, args.stages * STAGE_FIELDS)
     carries = at(first_product, args.products * PRODUCT_FIELDS)
-    visits = at(longs_at(addresses[args.visits]), group.rank * args.visits_stride)
-    own = partition(group, rows, args.widest, args.weights)
     _exchange_carries(args, own, carries, boolean(1))  # Numba would compile it anew for each literal
     keeps = given(args.notes)
     earlier_steps = args.notes[_STEPS_TAKEN] if keeps else args.earlier_steps

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn.cpu.runtime.kernel import Prepared
-from fusedrnn.cpu.runtime.memory import LINE, floats
+from fusedrnn.cpu.runtime.memory import GAP, LINE, floats
 from fusedrnn.cpu.runtime.recurrence import Packing, packed_size, packing_for, whole_lines
 from fusedrnn.cpu.scan.engine import NOTES, EngineArgs, engine
 from fusedrnn.cpu.scan.row_work import VISIT_FIELDS, RowWork, compile_row_work, stride_of
@@ -19,6 +19,7 @@ from fusedrnn.records.scan import Windows
 _WORK_PER_THREAD = 50_000  # multiply-adds in a step that repay one more thread
 _WORK_PER_VALUE = 2  # what a column of a pass's value costs, in a product's multiply-adds
 _FLOAT_BYTES = 4
+_MOST_COPIED_FLOATS = 1 << 17
 _MOST_KEPT_FLOATS = 1 << 14  # scratch up to this size is kept, since allocating it would slow so small a call
 
 
@@ -95,6 +96,10 @@ class Launch:
             strides.append((place and place.stride) or stride_of(buffer))
             copies = {"carry": 2, "step": shape.steps}.get(buffer.kind, 1)
             places.append(place or self._scratch(copies * rows * strides[-1]))
+        # Small buffers would put the threads' rows too close together, so each range of rows has a copy.
+        is_copied = self._threads > 1 and rows >= 8 and self._scratch_floats <= _MOST_COPIED_FLOATS
+        own_floats, gap = (self._scratch_floats + GAP, GAP) if is_copied else (0, LINE)
+        self._scratch_floats = max(self._scratch_floats, self._threads * own_floats)
 
         def index_of(place: Place | None) -> int:
             places.append(place or _NULL)
@@ -117,7 +122,9 @@ class Launch:
         for index in written:
             self._table.extend((index, loop.buffers[index].width, strides[index]))
 
-        visits_floats = whole_lines(2 * VISIT_FIELDS * rows) + LINE  # an int64 takes two floats
+        masks, own = index_of(None) if shape.masks is None else shape.masks, index_of(Place(_SCRATCH))
+        count = len(places) + 1  # with that of the visits
+        visits_floats = whole_lines(2 * (count + VISIT_FIELDS * rows)) + gap  # an int64 takes two floats
         self._arguments = EngineArgs(
             addresses=0,
             reverse=shape.reverse,
@@ -127,10 +134,13 @@ class Launch:
             products=len(products),
             carries=len(ends),
             written=len(written),
-            masks=index_of(None) if shape.masks is None else shape.masks,
+            masks=masks,
             masks_stride=0 if shape.masks is None else strides[shape.masks],
             visits=index_of(self._scratch(self._threads * visits_floats)),
             visits_stride=visits_floats // 2,
+            address_count=count,
+            own=own,
+            own_bytes=own_floats * _FLOAT_BYTES,
             T=shape.steps,
             B=shape.rows,
             origin=windows.origin,

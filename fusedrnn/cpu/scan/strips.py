@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from fusedrnn.cpu.runtime.kernel import Kernel
-from fusedrnn.cpu.runtime.memory import floats
+from fusedrnn.cpu.runtime.memory import GAP, floats
 from fusedrnn.cpu.runtime.pointers import Floats, Longs, at
 from fusedrnn.cpu.runtime.threads import ThreadGroup, own_range
 from fusedrnn.cpu.scan.launch import addresses_of
@@ -26,7 +26,6 @@ from fusedrnn.records.loops import Carry, Direction, Loop
 
 _WORK_PER_THREAD = 1 << 20  # elements of the passes' values, over all steps, that repay one more thread
 _ROWS_PER_THREAD = 8  # with this many, whole rows divide the work evenly enough
-_GAP = 2048  # floats between two threads' memory, or one core would prefetch the lines that the other writes
 
 _strip_work: dict[str, StripWork] = {}  # by the loop's digest
 
@@ -86,7 +85,7 @@ def run_strips(loop: Loop, direction: Direction, steps: int, rows: int) -> None:
     for x in by_part:
         table.extend(addresses_of(x))
         table.extend(x.stride()[:2] if isinstance(x, Tensor) and x.dim() > 1 else (0, 0))
-    memory = floats(threads, code.floats + _GAP)
+    memory = floats(threads, code.floats + GAP)
     addresses = table.buffer_info()[0], FIELDS * len(tensors), memory.data_ptr(), memory.stride(0)
     strips.start([code.address, *addresses, steps, rows, direction.reverse, code.strips, parts], threads)
     for own in copies[1:]:

@@ -194,6 +194,23 @@ def test_threads_share_the_strips_of_a_sequence_and_give_the_same_bits_again(thr
     assert_matches(first, oracle.run(oracle.loop, make(dtype=torch.float64)))
 
 
+def test_an_output_of_which_each_thread_has_a_copy_keeps_the_sign_of_a_zero(monkeypatch):
+    from fusedrnn.cpu.scan import strips
+
+    def step(S, v):
+        return S * v[:, None], v * S.amax(1)
+
+    monkeypatch.setattr(strips, "_WORK_PER_THREAD", 1)
+    before, state, inputs = torch.get_num_threads(), torch.ones(1, 5, 64), torch.full((1, 1, 64), -0.0)
+    torch.set_num_threads(2)
+    try:
+        with mock.patch.object(strips.strips, "start", wraps=strips.strips.start) as start, running_on("cpu"):
+            _, outputs = scan(step, state, inputs)
+    finally:
+        torch.set_num_threads(before)
+    assert start.call_args.args[1] == 2 and outputs.signbit().all()
+
+
 CORNERS = {
     "amax": lambda x: x.amax(2),
     "max": lambda x: x.max(2).values,

@@ -1,8 +1,8 @@
 """Runs a `Loop` that has strips. Threads take strips and need no barrier, so one sequence can use them all.
 
 A task is one of the equal parts into which a row's strips are divided. Where parts add to the same columns,
-each has a copy of that buffer, and the copies are added up in order. So for one number of threads the
-result has the same bits on every run.
+or would write to the same cache lines, each has a copy of that buffer, and the copies are added up in order.
+So for one number of threads the result has the same bits on every run.
 """
 
 from __future__ import annotations
@@ -78,8 +78,8 @@ def run_strips(loop: Loop, direction: Direction, steps: int, rows: int) -> None:
     sums = {k: x for k, x in enumerate(tensors) if k in meeting and isinstance(x, Tensor)}
     for index, tensor in sums.items():
         if loop.buffers[index].kind == "step":
-            tensor.zero_()
-    copies = [sums, *({k: torch.zeros_like(x) for k, x in sums.items()} for _ in range(1, parts))]
+            tensor.fill_(-0.0)  # adding this changes nothing, whereas 0.0 would make 0.0 of a result of -0.0
+    copies = [sums, *({k: torch.full_like(x, -0.0) for k, x in sums.items()} for _ in range(1, parts))]
     by_part = [own.get(k, x) for own in copies for k, x in enumerate(tensors)]
     table = array.array("q")
     for x in by_part:

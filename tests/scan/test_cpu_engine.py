@@ -54,6 +54,32 @@ def test_windows_are_joined_once_there_are_enough_rows(launches):
     assert launches[-1].args[-2] == (0, 6, 3)
 
 
+@pytest.mark.parametrize(("threads", "B"), [(2, 9), (3, 13)])
+def test_each_range_of_rows_works_in_its_own_copy_of_the_scratch_memory(threads, B, monkeypatch):
+    from fusedrnn.cpu.scan import launch
+
+    made = []
+
+    def unwritten(size):
+        made.append(torch.full((size,), torch.nan))
+        return made[-1]
+
+    monkeypatch.setattr(launch, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(launch, "_launch", launch._launch.__wrapped__)  # a cached launch has its threads set
+    monkeypatch.setattr(launch, "floats", unwritten)
+    before, make = torch.get_num_threads(), functools.partial(cells.build, "ln_lstm_haste", T=11, B=B, H=8)
+    torch.set_num_threads(threads)
+    try:
+        with mock.patch.object(launch.engine, "start", wraps=launch.engine.start) as start:
+            assert_compiles_and_matches("cpu", make, lengths=[11 - b % 5 for b in range(B)])
+    finally:
+        torch.set_num_threads(before)
+    assert len(made) == 2  # forward and backward
+    for scratch, call in zip(made, start.call_args_list, strict=True):
+        size = launch.EngineArgs(*call.args[0]).own_bytes // scratch.itemsize
+        assert scratch[: threads * size].view(threads, size).isfinite().any(1).all()
+
+
 @pytest.mark.parametrize("kind", [fusedrnn.LSTM, fusedrnn.GRU])
 def test_two_directions_share_a_launch(kind, launches):
     assert_like_reference("cpu", kind(3, 5, bidirectional=True), torch.randn(4, 2, 3), lengths=[2, 4])

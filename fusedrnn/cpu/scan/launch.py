@@ -19,7 +19,7 @@ from fusedrnn.records.scan import Windows
 _WORK_PER_THREAD = 50_000  # multiply-adds in a step that repay one more thread
 _WORK_PER_VALUE = 2  # what a column of a pass's value costs, in a product's multiply-adds
 _FLOAT_BYTES = 4
-_MOST_COPIED_FLOATS = 1 << 17
+_MOST_COPIED_FLOATS = 1 << 17  # each range of rows has its own copy of scratch buffers up to this size
 _MOST_KEPT_FLOATS = 1 << 14  # scratch up to this size is kept, since allocating it would slow so small a call
 
 

@@ -82,7 +82,8 @@ def test_step(race, device, tmp_path, monkeypatch, name, preset):
 
     recipe, twin, optimizer_type = both_sides(kind, settings, corpus, device)
     trainer = Trainer(recipe, corpus, RunFolder(tmp_path), Workers(device))
-    optimizer = optimizer_type(twin.model.parameters(), lr=twin.rate(batch, 0.0), fused=True)
+    rate = twin.rate(batch, 0.0) / (1000 if name == "frames" else 1)  # without max-change it would diverge
+    optimizer = optimizer_type(twin.model.parameters(), lr=rate, fused=True)
 
     def ours():
         assert math.isfinite(trainer.step(batch, 0.0)), "a skipped step would look fast"

@@ -169,6 +169,8 @@ _SETTINGS = (
     "int clip_mode, float clip_threshold, ScalarType dtype, str backend, bool keep, "
     "float zeroing_threshold=0., float decay=1."
 )
+# AOTInductor in torch 2.11 reads a dtype by another table than the one that wrote it. No call has these keys.
+_MISREAD_DTYPES = {torch.float64: torch.float32, torch.quint8: torch.bfloat16}
 _FROM_INPUTS = -1  # in place of `steps` and `rows`, which torch.jit.trace would keep as constants
 
 
@@ -199,6 +201,7 @@ def _call_of(
 ) -> tuple[ScanCall, bool]:
     if type(steps) is int and steps == _FROM_INPUTS:
         steps, rows = inputs[graphs.timed_inputs(step)[0]].shape[:2]
+    dtype = _MISREAD_DTYPES.get(dtype, dtype)
     limits = from_argument(clip_threshold), from_argument(zeroing_threshold)
     options = ScanOptions(start, stop, reverse, bptt_steps, decay, clip_mode, *limits).within(steps)
     return ScanCall(step, inputs, flags, steps, rows, options, dtype, backend), keep

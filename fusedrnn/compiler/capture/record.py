@@ -18,7 +18,8 @@ from fusedrnn.compiler.capture.assignments import Assignments
 from fusedrnn.compiler.capture.calls import Record
 from fusedrnn.compiler.capture.custom_functions import check_all_noted, function_calls
 from fusedrnn.compiler.capture.history import History
-from fusedrnn.compiler.capture.recorder import Listener, Placeholder, Recorder
+from fusedrnn.compiler.capture.listener import Listener
+from fusedrnn.compiler.capture.recorder import Placeholder, Recorder
 from fusedrnn.compiler.capture.signatures import Spec, has_gradients
 from fusedrnn.compiler.errors import Line, TracingError, Unsupported
 

@@ -7,14 +7,12 @@ returns placeholders.
 
 import functools
 import inspect
-import re
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -36,7 +34,6 @@ from fusedrnn.compiler.capture.signatures import (
     mapped,
     name_of,
     signature_of,
-    template_of,
     tensors_in,
 )
 from fusedrnn.compiler.errors import LIBRARY_FOLDERS, Line, TracingError, Unsupported, users_line
@@ -53,7 +50,7 @@ _METADATA = _attributes(
     "is_complex element_size device get_device is_cuda is_cpu is_meta layout is_sparse is_nested"
 ) | {torch.numel, torch.is_floating_point, torch.is_complex, torch.result_type}
 # These look only at the shape, dtype and device of the argument at this position.
-_LIKE_ARGUMENT = {
+LIKE_ARGUMENT = {
     **{getattr(torch, f"{kind}_like"): 0 for kind in "empty zeros ones full rand randn randint".split()},
     **dict.fromkeys(_attributes("new new_empty new_zeros new_ones new_full new_tensor"), 0),
     **dict.fromkeys(_attributes("to type_as expand_as view_as reshape_as"), 1),
@@ -62,7 +59,6 @@ _EQUALITIES = _attributes("__eq__ __ne__")
 _MAY_NEED_NO_VALUES = _METADATA | _EQUALITIES
 _SETS_REQUIRES_GRAD = inspect.getattr_static(Tensor, "requires_grad").__set__
 _DROPOUTS = frozenset([F.dropout, torch.dropout])
-_DRAWS = re.compile("rand|dropout|normal_?$|uniform|bernoulli|multinomial")
 # These reach into autograd or into memory, so a record of the calls would not show their effect.
 _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backward grad_fn data_ptr") | {
     *_attributes("untyped_storage as_strided apply_ map_ map2_"),
@@ -72,7 +68,7 @@ _FORBIDDEN = _attributes("register_hook retain_grad requires_grad_ detach_ backw
 }
 
 
-def _needs_no_values(function: Any, args: Any) -> bool:
+def needs_no_values(function: Any, args: Any) -> bool:
     """`x == None` is left to Python, which finds it false."""
     return function in _METADATA or (function in _EQUALITIES and args[1] is None)
 
@@ -242,7 +238,7 @@ class Recorder(TorchFunctionMode):
         watcher = tracing.current()
         tracing.switch(None)
         try:
-            if function in _MAY_NEED_NO_VALUES and _needs_no_values(function, args):
+            if function in _MAY_NEED_NO_VALUES and needs_no_values(function, args):
                 return function(*args, **(kwargs or {}))
             line, in_function = users_line(sys._getframe(1)), torch_compat.inside_custom_function()
             try:
@@ -281,7 +277,7 @@ class Recorder(TorchFunctionMode):
         return self.run_or_note(function, args, kwargs)
 
     def run_or_note(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        like, position = None, _LIKE_ARGUMENT.get(function)
+        like, position = None, LIKE_ARGUMENT.get(function)
         if position is not None and position < len(args):
             like = self.like(args[position]) if type(args[position]) is Placeholder else args[position]
             args = (*args[:position], like, *args[position + 1 :])
@@ -366,6 +362,7 @@ class Recorder(TorchFunctionMode):
 
     def check(self, signature: Signature, tensors: list[Tensor]) -> None:
         """Refuse a call that cannot be noted. A placeholder replaces each real tensor that it changes."""
+        # A new reason must go into `Signature.needs_checks` too, or this is never called for it.
         if signature.name == "__set__":
             self.refuse("it sets an attribute of a tensor")
         if signature.reads_values:
@@ -420,31 +417,3 @@ class Recorder(TorchFunctionMode):
         calls = self.function_calls(self, made)
         self.calls += calls
         self.history = history
-
-
-class Listener(TorchFunctionMode):
-    """Adds each call to a history, and lets it run as it would."""
-
-    def __init__(self, history: History) -> None:
-        super().__init__()
-        self.history = history
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments, varying = (args, kwargs or {}), self.history.varying
-        if _needs_no_values(function, args):
-            return function(*args, **arguments[1])
-        # An array's `==` gives no bool.
-        plain = mapped(template_of(arguments), lambda x: id(x) if isinstance(x, np.ndarray) else x)
-        signature, tensors = Signature(function, plain, []), tensors_in(arguments)
-        with torch_compat.without_torch_function():
-            versions = [*map(torch_compat.version_of, tensors)]
-        result, is_constant = function(*args, **arguments[1]), False
-        with torch_compat.without_torch_function():
-            later = map(torch_compat.version_of, tensors)
-            signature.mutated = [k for k, version in enumerate(later) if version != versions[k]]
-        if varying is not None:
-            read = (x for k, x in enumerate(tensors) if k != _LIKE_ARGUMENT.get(function))
-            is_constant = varying.isdisjoint(map(id, read)) and not _DRAWS.search(signature.name)
-            varying.update(() if is_constant else map(id, tensors_in(result)))
-        self.history.events.append(Event(signature, tensors, result, torch.is_grad_enabled(), is_constant))
-        return result

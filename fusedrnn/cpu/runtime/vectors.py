@@ -154,18 +154,24 @@ def emit_even_and_odd(b: Any, first: Any, second: Any) -> list[Any]:
     return [b.shuffle_vector(first, second, INDICES([*range(k, 2 * LANES, 2)])) for k in (0, 1)]
 
 
-def emit_exchange(b: Any, upper: Any, lower: Any, size: int) -> list[Any]:
+def _emit_exchange(b: Any, upper: Any, lower: Any, size: int) -> list[Any]:
     """Two rows, with the off-diagonal blocks of this size swapped, as in one round of a transposition."""
     from_upper = [i - size + LANES if i & size else i for i in range(LANES)]
     return [b.shuffle_vector(upper, lower, INDICES([i + shift for i in from_upper])) for shift in (0, size)]
 
 
+def emit_folded(b: Any, rows: list[Any], combine: Callable[[Any, Any], Any]) -> Any:
+    """A vector whose lane k combines all the lanes of row k, in a fixed order. There is one row, or LANES."""
+    size = LANES
+    while size := size // 2:
+        pairs = zip(rows, rows[size:] or rows, strict=False)
+        rows = [combine(*_emit_exchange(b, *pair, size)) for pair in pairs]
+    return rows[0]
+
+
 def _emit_across_lanes(b: Any, value: Any, combine: Callable[..., Any]) -> Any:
-    """Combine all the lanes into a scalar, in a fixed order."""
-    step = LANES
-    while step := step // 2:
-        value = combine(b, value, b.shuffle_vector(value, value, INDICES([i ^ step for i in range(LANES)])))
-    return b.extract_element(value, I32(0))
+    """Combine all the lanes into a scalar."""
+    return b.extract_element(emit_folded(b, [value], functools.partial(combine, b)), I32(0))
 
 
 def emit_sum_lanes(b: Any, value: Any) -> Any:
@@ -264,7 +270,7 @@ def transpose_block(_: Any, source: Any, source_stride: Any, target: Any, target
         rows = [b.load(emit_address(b, args[0], b.mul(args[1], I64(i))), align=4) for i in range(LANES)]
         step = LANES
         while step := step // 2:
-            pairs = (emit_exchange(b, rows[i & ~step], rows[i | step], step) for i in range(LANES))
+            pairs = (_emit_exchange(b, rows[i & ~step], rows[i | step], step) for i in range(LANES))
             rows = [pair[bool(i & step)] for i, pair in enumerate(pairs)]
         for i, row in enumerate(rows):
             b.store(row, emit_address(b, args[2], b.mul(args[3], I64(i))), align=4)

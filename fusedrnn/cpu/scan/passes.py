@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from fusedrnn.cpu.runtime import vectors
-from fusedrnn.cpu.runtime.vectors import I32, I64, LANES, VECTOR, vector_constant
+from fusedrnn.cpu.runtime.vectors import I32, I64, LANES, VECTOR, emit_folded, vector_constant
 from fusedrnn.cpu.scan.primitives import EMITTERS
 from fusedrnn.records.loops import CHEAP, Apply, Load, Pass, Store
 
@@ -37,15 +37,6 @@ def _cost_along(work: Pass, axis: int) -> float:
 
 def _axes_of(access: Access) -> set[int]:
     return {axis for axis, stride in enumerate(access.strides) if stride}
-
-
-def _folded(b: Any, rows: list[Any], combine: Callable[[Any, Any], Any]) -> Any:
-    """A vector whose lane k combines all the lanes of row k. There is one row, or there are LANES."""
-    size = LANES
-    while size := size // 2:
-        pairs = zip(rows, rows[size:] or rows, strict=False)
-        rows = [combine(*vectors.emit_exchange(b, *pair, size)) for pair in pairs]
-    return rows[0]
 
 
 @dataclass
@@ -212,7 +203,9 @@ class Nest:
             if store in self.unfolded:
                 b.store(total, b.gep(self.unfolded[store], [self.places[self.order[depth - 1]]]))
             else:
-                self._write(store, k, total if store.strides[self.lanes] else _folded(b, [total], combine))
+                self._write(
+                    store, k, total if store.strides[self.lanes] else emit_folded(b, [total], combine)
+                )
 
     def _is_folded_later(self, store: Store, depth: int) -> bool:
         """Whether each turn of this loop gives the next column a sum across the lanes."""
@@ -227,7 +220,7 @@ class Nest:
         with cgutils.for_range_slice(b, I64(0), I64(self.work.shape[axis]), I64(LANES)) as (first, _):
             rows = [b.load(b.gep(totals, [b.add(first, I64(k))])) for k in range(LANES)]
             along.lanes, along.counts, along.places = axis, [LANES], self.places | {axis: first}
-            along._write(store, 0, _folded(b, rows, functools.partial(self._combined, store)))
+            along._write(store, 0, emit_folded(b, rows, functools.partial(self._combined, store)))
 
     def _write(self, store: Store, k: int, total: Any) -> None:
         """Loops further out may have brought earlier terms for the same columns."""

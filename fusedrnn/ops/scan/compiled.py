@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedrnn import torch_compat
+from fusedrnn.compiler.capture.calls import reached_from
 from fusedrnn.compiler.capture.symbolic import known
 from fusedrnn.compiler.lower.gradient_flow import results_requiring_grad
 from fusedrnn.compiler.lower.hoist import run_hoisted
@@ -145,10 +146,8 @@ def _for_any_length(
 def _steps_that_may_be_idle(call: StepCall, compiled: scan_choice.Compiled) -> set[int]:
     """The steps before each end or cut, if the loss could reach other steps' hoisted work and not theirs."""
     record, step, _ = compiled
-    wanting, (start, stop, reverse, bptt_steps, *_) = {*record.requires_grad}, call.options
-    for each in step.split.hoisted:
-        if each.grad_enabled and not wanting.isdisjoint(each.inputs):
-            wanting.update(each.outputs)
+    start, stop, reverse, bptt_steps, *_ = call.options
+    wanting = reached_from(record.requires_grad, (each for each in step.split.hoisted if each.grad_enabled))
     wanting &= {*step.split.handed_over} & frozenset().union(*step.sources)
     if not wanting or (not bptt_steps and all(wanting <= each for each in step.sources if each)):
         return set()
